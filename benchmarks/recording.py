@@ -3,11 +3,10 @@
 import json
 import shlex
 import sys
+from importlib.metadata import version
 from pathlib import Path
 
 from measuring import machine
-
-import gpsig
 
 RESULTS = Path(__file__).parent / "results"
 DIGITS = 4
@@ -16,7 +15,7 @@ DIGITS = 4
 def record(name, rows, command=None):
     """Write `rows`, a list of flat dicts, to `results/<name>.json`. Give `command` if the real one names a folder."""
     typed = shlex.join(["python", f"benchmarks/{Path(sys.argv[0]).name}", *sys.argv[1:]])
-    header = {"command": command or typed, "hardware": machine(), "version": gpsig.__version__}
+    header = {"command": command or typed, "hardware": machine(), "version": version("gpsig")}
     lines = [f"  {json.dumps(key)}: {json.dumps(value)}," for key, value in header.items()]
     table = ",\n".join(f"    {json.dumps({key: _rounded(value) for key, value in row.items()})}" for row in rows)
     RESULTS.mkdir(exist_ok=True)
