@@ -1,6 +1,6 @@
 """The types of what users pass."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from decimal import Decimal
 from typing import Any, Protocol, TypeAlias
 
@@ -21,3 +21,5 @@ PathsLike: TypeAlias = SupportsArray | Iterable[Numbers]
 TimesLike: TypeAlias = str | SupportsArray | Iterable[object]
 # One hashable label for each path.
 LabelsLike: TypeAlias = SupportsArray | Iterable[object]
+# Fixed facts about each path: `(n, k)` or `(n,)` numbers and labels, or a mapping from names to columns.
+CovariatesLike: TypeAlias = SupportsArray | Mapping[Any, Any] | Iterable[object]
