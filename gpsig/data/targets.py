@@ -119,7 +119,9 @@ def read_weights(weights: Numbers, count: int, ids: Ids = NO_IDS, *, scikit_lear
     return values
 
 
-def read_labels(labels: LabelsLike, count: int | None, ids: Ids = NO_IDS, *, scikit_learn: bool = False) -> np.ndarray:
+def read_labels(
+    labels: LabelsLike, count: int | None, ids: Ids = NO_IDS, *, scikit_learn: bool = False, noun: str = "label"
+) -> np.ndarray:
     """A vector with the label of each path, in the paths' order, each of the type that it came in.
 
     Args:
@@ -127,21 +129,22 @@ def read_labels(labels: LabelsLike, count: int | None, ids: Ids = NO_IDS, *, sci
         count: The number of paths, or None to allow any.
         ids: Their ids.
         scikit_learn: As in `Ids.align`. scikit-learn also expects a warning about a column of labels.
+        noun: What errors call a label.
     """
-    array = _as_label_array(ids.align(labels, "labels", scikit_learn=scikit_learn))
+    array = _as_label_array(ids.align(labels, f"{noun}s", scikit_learn=scikit_learn))
     if scikit_learn and array.ndim != 1:
         from sklearn.utils import column_or_1d
 
         array = column_or_1d(array, warn=True)
     if array.ndim == 0 or array.shape[1:] not in ((), (1,)):
-        raise ValueError(f"Expected one label for each path, got shape {array.shape}.")
+        raise ValueError(f"Expected one {noun} for each path, got shape {array.shape}.")
     array = array.ravel()
     if count is not None:
-        ids.check_count(count, len(array), "labels")
+        ids.check_count(count, len(array), f"{noun}s")
     missing = ~np.isfinite(array) if array.dtype.kind == "f" else pd.isna(array)
     if missing.any():
         raise ValueError(
-            f"The label of path {ids.name(int(missing.argmax()))} is missing, NaN or infinity. Drop that path."
+            f"The {noun} of path {ids.name(int(missing.argmax()))} is missing, NaN or infinity. Drop that path."
         )
     return array
 
