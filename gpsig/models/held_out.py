@@ -1,0 +1,111 @@
+"""Predicting observations without their relatives. With no relatives, these are `gaussian`'s own quantities.
+
+Throughout, `K` is the covariance of the observations, noise included. All is differentiable.
+"""
+
+from collections import defaultdict
+from collections.abc import Callable, Iterator
+
+import torch
+from torch import Tensor
+
+from gpsig.data.relatives import Fold, Relatives
+from gpsig.models import entries, gaussian
+from gpsig.models.gaussian import LeaveOneOut
+
+ENTRIES_AT_ONCE = 2**22  # in the blocks of K⁻¹ for a batch of folds
+
+
+def log_density(covariance: Tensor, residuals: Tensor, relatives: Relatives | None) -> Tensor:
+    """The log marginal likelihood, but with no observation predicted from a relative.
+
+        Σᵢ log p(yᵢ | the observations that come before the first relative of i),    less `n m log(2π) / 2`.
+
+    Along a chain of windows, that is validation from a rolling origin. One Cholesky factor gives every term.
+
+    Args:
+        covariance: `(..., n, n)`.
+        residuals: `(..., n, m)` independent columns of observations, less their mean.
+        relatives: Of the `n` paths.
+
+    Returns:
+        `(...)`.
+    """
+    if relatives is None:
+        return gaussian.log_marginal_likelihood(covariance, residuals, gaussian.cholesky(covariance.detach()))
+    order, before = (part.to(covariance.device) for part in relatives.in_sequence())
+    root = gaussian.cholesky(covariance[..., order, :][..., order])
+    white = gaussian.whiten(root, residuals[..., order, :])
+    # Observation i is row i of the factor times the white residuals, of which those before its relatives are known.
+    unknown = root * (torch.arange(len(order), device=order.device) >= before[:, None])
+    variance = unknown.square().sum(-1, keepdim=True)
+    return -((unknown @ white).square() / variance + variance.log()).sum((-2, -1)) / 2
+
+
+def leave_out(root: Tensor, white_residuals: Tensor, relatives: Relatives | None) -> LeaveOneOut:
+    """`gaussian.leave_one_out`, with each observation's relatives left out too.
+
+    For the paths `F` of a fold, the covariance is `([K⁻¹]_FF)⁻¹`, and the errors are that times `[K⁻¹ residuals]_F`.
+
+    Args:
+        root: `(..., n, n)`, the factor of `K`.
+        white_residuals: `(..., n, m)`, from `gaussian.whiten`.
+        relatives: Of the `n` paths.
+    """
+    if relatives is None:
+        return gaussian.leave_one_out(root, white_residuals)
+    precision = torch.cholesky_inverse(root)
+    weights = gaussian.unwhiten(root, white_residuals)
+
+    def predict(removed: Tensor) -> LeaveOneOut:
+        covariance = torch.linalg.inv(precision[..., removed[:, :, None], removed[:, None, :]])
+        return LeaveOneOut(covariance @ weights[..., removed, :], covariance.diagonal(dim1=-2, dim2=-1)[..., None])
+
+    return _fold_by_fold(predict, relatives, 1, root.device)
+
+
+def leave_out_entries(
+    precision: Callable[[Tensor], Tensor], weights: Tensor, is_observed: Tensor, relatives: Relatives
+) -> LeaveOneOut:
+    """`leave_out` for correlated outputs. Missing entries get NaN.
+
+    Args:
+        precision: From `(folds, size)` positions of paths to their `(..., folds, size * outputs, size * outputs)`
+            blocks of `K⁻¹`.
+        weights: `(..., n, outputs)`, `K⁻¹ residuals`.
+        is_observed: `(..., n, outputs)`.
+        relatives: Of the `n` paths.
+    """
+
+    def predict(removed: Tensor) -> LeaveOneOut:
+        in_folds = (part[..., removed, :].flatten(-2) for part in (weights, is_observed))
+        found = entries.leave_one_out(precision(removed), *in_folds)
+        return LeaveOneOut(*(part.unflatten(-1, (removed.shape[1], -1)) for part in found))
+
+    return _fold_by_fold(predict, relatives, weights.shape[-1], weights.device)
+
+
+def _fold_by_fold(
+    predict: Callable[[Tensor], LeaveOneOut], relatives: Relatives, outputs: int, device: torch.device
+) -> LeaveOneOut:
+    """Each path's part of what `predict` gives, as `(..., folds, size, columns)`, for the fold that scores it."""
+    predictions = []
+    sources = torch.empty(len(relatives), dtype=torch.int64, device="cpu")
+    done = 0
+    for batch in _batches(relatives.folds(), outputs):
+        predictions.append(predict(torch.stack([fold.removed for fold in batch]).to(device)))
+        for removed, scored in batch:
+            sources[removed[scored]] = torch.arange(done + scored.start, done + scored.stop, device="cpu")
+            done += len(removed)
+    joined = (torch.cat([each.flatten(-3, -2) for each in parts], -2) for parts in zip(*predictions, strict=True))
+    return LeaveOneOut(*(part[..., sources.to(device), :] for part in joined))
+
+
+def _batches(folds: list[Fold], outputs: int) -> Iterator[list[Fold]]:
+    """Folds of one size."""
+    by_size = defaultdict(list)
+    for fold in folds:
+        by_size[len(fold.removed)].append(fold)
+    for size, alike in by_size.items():
+        count = max(1, ENTRIES_AT_ONCE // (size * outputs) ** 2)
+        yield from (alike[first : first + count] for first in range(0, len(alike), count))
