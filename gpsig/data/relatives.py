@@ -60,17 +60,20 @@ class Relatives:
         """From an integer for each path, which is equal within a group."""
         return cls(torch.stack([groups, groups + 1], dim=1).cpu())
 
+    @classmethod
+    def of_first_groups(cls, groups: Tensor, count: int) -> Relatives | None:
+        """For `count` paths, of which only the first are in these groups. None if no group holds two paths."""
+        if len(groups.unique()) == len(groups):
+            return None
+        later = groups.max() + 1 + torch.arange(count - len(groups), device=groups.device)
+        return cls.from_groups(torch.cat([groups, later]))
+
     def __len__(self) -> int:
         return len(self.spans)
 
     def __getitem__(self, index: slice | Tensor) -> Relatives:
         """The relations among some of the paths."""
         return Relatives(self.spans[index.cpu() if isinstance(index, Tensor) else index])
-
-    def with_strangers(self, count: int) -> Relatives:
-        """With more paths at the end, each related to no other."""
-        strangers = Relatives.from_groups(self.spans.max() + torch.arange(count, device="cpu"))
-        return Relatives(torch.cat([self.spans, strangers.spans]))
 
     def in_sequence(self) -> tuple[Tensor, Tensor]:
         """The paths' positions along the line, and for each of those, how many come before its first relative."""
@@ -135,7 +138,7 @@ def find_relatives(
         groups: What `read_groups` gave. These are then the relatives, and no others are sought.
     """
     if groups is not None:
-        return Relatives.from_groups(groups) if len(groups.unique()) < len(groups) else None
+        return Relatives.of_first_groups(groups, len(paths))
     count = len(paths)
     outcomes = _Outcomes(count, targets, classes)
     originals = find_originals(paths)

@@ -66,7 +66,8 @@ class Fitted:
 
 def exact_model(rows: Tensor, outputs: Tensor, kernel: SumOfViews, noise: float) -> ExactPathGP:
     """A GP that is conditioned on these rows of views."""
-    return ExactPathGP(rows, outputs, **_model_options(kernel, noise))
+    # Rows of views are not paths, among which the model could look for relatives.
+    return ExactPathGP(rows, outputs, groups=range(len(rows)), **_model_options(kernel, noise))
 
 
 def variational_model(rows: Tensor, outputs: Tensor, kernel: SumOfViews, noise: float) -> VariationalPathGP:

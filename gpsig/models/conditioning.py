@@ -11,7 +11,8 @@ from functools import cached_property
 
 from torch import Tensor
 
-from gpsig.models import gaussian
+from gpsig.data.relatives import Relatives
+from gpsig.models import gaussian, held_out
 from gpsig.models.covariances import Covariance, Deferred
 from gpsig.models.pairs import Pairs
 
@@ -43,9 +44,9 @@ class Block:
         columns[positions, range(len(positions))] = self.prior_variance[positions]
         return columns
 
-    def leave_one_out(self) -> gaussian.LeaveOneOut:
-        """Each row of a first block, as its other rows predict it."""
-        return gaussian.leave_one_out(self.root, self.white_residual)
+    def leave_one_out(self, relatives: Relatives | None = None) -> gaussian.LeaveOneOut:
+        """Each row of a first block, as the rows unrelated to it predict it."""
+        return held_out.leave_out(self.root, self.white_residual, relatives)
 
 
 class Query:

@@ -15,13 +15,15 @@ from gpytorch.models import ExactGP
 from torch import Tensor, nn
 
 from gpsig.data.packing import pad_rows
+from gpsig.data.padded import PaddedPaths
 from gpsig.data.ragged import RaggedPaths
+from gpsig.data.relatives import Relatives, find_relatives, read_groups
 from gpsig.data.schema import Schema
 from gpsig.data.targets import check_outputs_are_observed, read_targets
-from gpsig.data.typing import Numbers, PathsLike, TimesLike
+from gpsig.data.typing import LabelsLike, Numbers, PathsLike, TimesLike
 from gpsig.kernels.base import rows_held_fixed
 from gpsig.kernels.lifts import StaticKernel
-from gpsig.models import entries, gaussian, kronecker
+from gpsig.models import entries, held_out, kronecker
 from gpsig.models.base import Factorised
 from gpsig.models.checks import check_lengths, check_own_kernel, warn_of_slips
 from gpsig.models.defaults import default_parts, with_outputscale
@@ -73,6 +75,8 @@ class ExactPathGP(ConditionablePathGP, ExactGP):
         paths: Anything that `pack` takes or, with `channels`, packed rows.
         targets: `(n,)` or `(n, outputs)`. pandas objects are matched by id, if the paths have ids. Of several outputs,
             any may be missing for a path: NaN, None or masked.
+        groups: A label of any type for each path. A group's paths are not independent, like those of one subject, and
+            are held out together. By default, overlapping windows and copies are found and treated so.
         channels: The channels of packed rows, time included.
         times: As in `pack`.
         static_kernel: Replaces the RBF lift. It sees the channels after `transform`, standardised.
@@ -88,6 +92,7 @@ class ExactPathGP(ConditionablePathGP, ExactGP):
     Attributes:
         train_inputs: A tuple of one tensor, the `(n, width)` packed training rows.
         train_targets: `(n,)` for one output, and otherwise `(n, outputs)`, in their own units.
+        groups: The given groups as integers from 0, on the CPU, or None.
 
     Raises:
         ValueError: If a path or a target cannot be read, or two options contradict each other.
@@ -113,6 +118,7 @@ class ExactPathGP(ConditionablePathGP, ExactGP):
         paths: PathsLike,
         targets: Numbers,
         *,
+        groups: LabelsLike | None = None,
         channels: int | None = None,
         times: TimesLike | None = None,
         static_kernel: StaticKernel | None = None,
@@ -132,6 +138,7 @@ class ExactPathGP(ConditionablePathGP, ExactGP):
         values, target_names = read_targets(targets, count, reading.ids, allow_missing=True)
         check_outputs_are_observed(values, target_names)
         values = values.to(training.points)
+        groups = None if groups is None else read_groups(groups, count, reading.ids)
         if isinstance(likelihood, FixedNoiseGaussianLikelihood) and likelihood.noise.shape != (count,):
             raise ValueError(f"Expected {count} fixed noise variances, got shape {tuple(likelihood.noise.shape)}.")
 
@@ -154,6 +161,7 @@ class ExactPathGP(ConditionablePathGP, ExactGP):
         ExactGP.__init__(self, rows, without_lone_output_axis(values), likelihood)
         self._set_up(schema, covar_module, mean_module, units)
         self.target_names = target_names
+        self.groups = groups
         self._one_column = values.shape[1:] == (1,)
         self._growth = growth
         self._default_parts = parts
@@ -165,6 +173,7 @@ class ExactPathGP(ConditionablePathGP, ExactGP):
         The search is Rprop. It stops early once it has converged, and keeps its best values even if interrupted.
         A first fit of several outputs starts their signals and noises from the data, unless you have set them.
         With under 8 paths for each output, the correlations come from the leave-one-out errors, after the search.
+        So they do for related paths, whose likelihood is that of each path given the earlier ones unrelated to it.
 
         Args:
             steps: The most gradient steps to take.
@@ -194,16 +203,16 @@ class ExactPathGP(ConditionablePathGP, ExactGP):
         if distributed:
             join_processes(self, *self._observed_data())
             verbose = verbose and own_rank() == 0
-        is_scarce = steps > 0 and not self.batch_shape and has_too_few_paths(self)
+        relatives = self._relatives() if steps > 0 else None
+        is_scarce = steps > 0 and not self.batch_shape and has_too_few_paths(self, relatives)
         self.train()
         try:
             with uncorrelated(self) if is_scarce else nullcontext():
-                self._climb(steps, lr, verbose, distributed)
+                self._climb(steps, lr, verbose, distributed, relatives)
         finally:
             self.eval()
         if is_scarce:
-            mean, variance = self.leave_one_out()
-            correlate_like(self, (self.train_targets - mean) / variance.sqrt())
+            correlate_like(self, *self.leave_one_out())
         return self
 
     @torch.no_grad()
@@ -211,6 +220,8 @@ class ExactPathGP(ConditionablePathGP, ExactGP):
         """Predict each training target from all the others, in closed form, with the hyperparameters as they are.
 
             varianceᵢ = 1 / [A⁻¹]ᵢᵢ,    meanᵢ = yᵢ − varianceᵢ [A⁻¹ (y − m)]ᵢ,    with A = K + σ² I.
+
+        A path's group, or the windows and copies that are found to be related to it, are left out with it.
 
         Returns:
             The mean and the variance, noise included, each shaped like the targets. All the outputs of a path are left
@@ -228,7 +239,7 @@ class ExactPathGP(ConditionablePathGP, ExactGP):
         blocks = factorised.blocks
         # A conditioned model holds several blocks, and the closed form needs a single factor.
         block = blocks[0] if len(blocks) == 1 else self._as_one_block(factorised.gram)
-        standardised = block.leave_one_out()
+        standardised = block.leave_one_out(self._relatives())
         mean = self._with_output_axis(self.train_targets) - self.target_scale * standardised.errors
         variance = (self.target_scale**2 * standardised.variance).expand_as(mean).clone()
         return self._like_targets(mean.squeeze(-1)), self._like_targets(variance.squeeze(-1))
@@ -267,7 +278,7 @@ class ExactPathGP(ConditionablePathGP, ExactGP):
     def set_train_data(
         self, inputs: Tensor | Iterable[Tensor] | None = None, targets: Tensor | None = None, strict: bool = True
     ) -> None:
-        """Replace the training data, and keep the hyperparameters and the scales.
+        """Replace the training data, and keep the hyperparameters, the scales and, for as many paths, the groups.
 
         Args:
             inputs: `(n, width)` packed rows.
@@ -285,6 +296,8 @@ class ExactPathGP(ConditionablePathGP, ExactGP):
         ExactGP.set_train_data(self, inputs, targets, strict)
         if self._told_noise is not None and self._told_noise.shape[-2] != self.train_inputs[0].shape[-2]:
             self._told_noise = None
+        if self.groups is not None and len(self.groups) != self.train_inputs[0].shape[-2]:
+            self.groups = None
 
     @property
     def batch_shape(self) -> torch.Size:
@@ -310,15 +323,25 @@ class ExactPathGP(ConditionablePathGP, ExactGP):
         may_be_training_paths = len(paths) <= count and paths.longest * paths.channels == width
         return may_be_training_paths or super()._wants_one_width(paths)
 
-    def _climb(self, steps: int, lr: float, verbose: bool, distributed: bool) -> None:
-        if steps > 0 and needs_splitting(self):
+    def _relatives(self) -> Relatives | None:
+        """Those among the training paths. Paths that came by conditioning are in no group."""
+        (rows,) = self.train_inputs
+        if self.groups is not None:
+            return Relatives.of_first_groups(self.groups, rows.shape[-2])
+        if self.batch_shape or rows.ndim > 2:
+            return None
+        padded = PaddedPaths.from_repeats(rows.detach().cpu().unflatten(-1, (-1, self.schema.channels)))
+        return find_relatives(RaggedPaths.from_padded(padded), self.train_targets)
+
+    def _climb(self, steps: int, lr: float, verbose: bool, distributed: bool, relatives: Relatives | None) -> None:
+        if steps > 0 and relatives is None and needs_splitting(self):
             self._split_outputs()
             if distributed:  # each has rounded in its own way
                 join_processes(self, *self._observed_data())
         learned = [parameter for parameter in self.parameters() if parameter.requires_grad]
         if learned:
             with rows_held_fixed(self.covar_module, self.train_inputs[0]):
-                self._search(learned, distributed).run(steps, lr, verbose)
+                self._search(learned, distributed, relatives).run(steps, lr, verbose)
 
     @torch.no_grad()
     def _split_outputs(self) -> None:
@@ -328,7 +351,7 @@ class ExactPathGP(ConditionablePathGP, ExactGP):
             residuals = self._standardised(self.train_targets[chosen]) - self._prior_mean(rows)
             split_outputs(self, self._gram(rows), residuals)
 
-    def _search(self, learned: list[nn.Parameter], distributed: bool) -> Search:
+    def _search(self, learned: list[nn.Parameter], distributed: bool, relatives: Relatives | None) -> Search:
         """A search whose loss is minus GPyTorch's `ExactMarginalLogLikelihood`, with its constants worked out once."""
         (rows,) = self.train_inputs
         targets = self._standardised(self._with_output_axis(self.train_targets)).detach()
@@ -339,7 +362,7 @@ class ExactPathGP(ConditionablePathGP, ExactGP):
         def log_density() -> Tensor:
             inputs = self.transform_inputs(rows)
             gram = shared_gram(self._gram, inputs) if distributed else self._gram(inputs)
-            log_likelihood = self._log_likelihood(inputs, gram, targets)
+            log_likelihood = self._log_likelihood(inputs, gram, targets, relatives)
             total = log_likelihood.sum() if log_likelihood.ndim else log_likelihood
             return log_prior.add_to(sum((term.loss() for term in ExactGP.added_loss_terms(self)), start=total))
 
@@ -347,14 +370,16 @@ class ExactPathGP(ConditionablePathGP, ExactGP):
             log_density, lambda total: constant_for_each_target - total / targets.numel(), learned, distributed
         )
 
-    def _log_likelihood(self, rows: Tensor, gram: Tensor, targets: Tensor) -> Tensor:
+    def _log_likelihood(self, rows: Tensor, gram: Tensor, targets: Tensor, relatives: Relatives | None) -> Tensor:
         """That of `(..., n, outputs)` standardised targets, less its constant."""
         noise = self._training_noise()
         residuals = targets - self.mean_module(rows)[..., None]
         signal = self._signal()
         if signal is None:
             covariance = gram + noise.expand(targets.shape[:-1]).diag_embed()
-            return gaussian.log_marginal_likelihood(covariance, residuals, gaussian.cholesky(covariance.detach()))
+            return held_out.log_density(covariance, residuals, relatives)
+        if relatives is not None:
+            return held_out.log_density_of_each_output(gram, signal, noise, residuals, relatives)
         if self._told_noise is None and residuals.ndim == 2:
             return kronecker.log_density(gram, signal, noise[0], residuals)
         covariance = entries.with_outputs(gram, signal) + entries.block_diagonal(noise, rows.shape[-2])

@@ -8,12 +8,13 @@ from collections.abc import Callable, Iterator
 
 import torch
 from torch import Tensor
+from torch.utils.checkpoint import checkpoint
 
 from gpsig.data.relatives import Fold, Relatives
 from gpsig.models import entries, gaussian
 from gpsig.models.gaussian import LeaveOneOut
 
-ENTRIES_AT_ONCE = 2**22  # in the blocks of K⁻¹ for a batch of folds
+ENTRIES_AT_ONCE = 2**22  # in the matrices of a batch of folds or of outputs
 
 
 def log_density(covariance: Tensor, residuals: Tensor, relatives: Relatives | None) -> Tensor:
@@ -42,6 +43,36 @@ def log_density(covariance: Tensor, residuals: Tensor, relatives: Relatives | No
     return -((unknown @ white).square() / variance + variance.log()).sum((-2, -1)) / 2
 
 
+def log_density_of_each_output(
+    gram: Tensor, signal: Tensor, noise: Tensor, residuals: Tensor, relatives: Relatives
+) -> Tensor:
+    """The sum of the outputs' own `log_density`, in which their correlations play no part.
+
+    Args:
+        gram: `(n, n)`.
+        signal: `(outputs, outputs)`, the covariance of their signals.
+        noise: `(..., 1 or n, outputs, outputs)`, that of each path's noises.
+        residuals: `(..., n, outputs)`, with NaN for missing entries.
+        relatives: Of the `n` paths.
+    """
+
+    def of_some(gram: Tensor, signals: Tensor, noises: Tensor, values: Tensor) -> Tensor:
+        is_observed = ~values.isnan()
+        covariance = signals[:, None, None] * gram[..., None, :, :] + noises.diag_embed()
+        covariance = entries.without_missing(covariance, is_observed)
+        return log_density(covariance, values.where(is_observed, 0)[..., None], relatives).sum(-1)
+
+    noises = noise.diagonal(dim1=-2, dim2=-1).mT.expand(*noise.shape[:-3], -1, gram.shape[-1])
+    at_once = max(1, ENTRIES_AT_ONCE // gram.numel())
+    if at_once >= len(signal):
+        return of_some(gram, signal.diagonal(), noises, residuals.mT)
+    # Factoring again on the way back keeps the memory to that of a few outputs.
+    parts = zip(
+        signal.diagonal().split(at_once), noises.split(at_once, -2), residuals.mT.split(at_once, -2), strict=True
+    )
+    return torch.stack([checkpoint(of_some, gram, *part, use_reentrant=False) for part in parts]).sum(0)
+
+
 def leave_out(root: Tensor, white_residuals: Tensor, relatives: Relatives | None) -> LeaveOneOut:
     """`gaussian.leave_one_out`, with each observation's relatives left out too.
 
@@ -65,7 +96,7 @@ def leave_out(root: Tensor, white_residuals: Tensor, relatives: Relatives | None
 
 
 def leave_out_entries(
-    precision: Callable[[Tensor], Tensor], weights: Tensor, is_observed: Tensor, relatives: Relatives
+    precision: Callable[[Tensor], Tensor], weights: Tensor, is_observed: Tensor, relatives: Relatives | None
 ) -> LeaveOneOut:
     """`leave_out` for correlated outputs. Missing entries get NaN.
 
@@ -76,6 +107,9 @@ def leave_out_entries(
         is_observed: `(..., n, outputs)`.
         relatives: Of the `n` paths.
     """
+    if relatives is None:
+        each_alone = torch.arange(weights.shape[-2], device=weights.device)[:, None]
+        return entries.leave_one_out(precision(each_alone), weights, is_observed)
 
     def predict(removed: Tensor) -> LeaveOneOut:
         in_folds = (part[..., removed, :].flatten(-2) for part in (weights, is_observed))

@@ -11,7 +11,8 @@ from typing import NamedTuple, Protocol
 import torch
 from torch import Tensor
 
-from gpsig.models import entries
+from gpsig.data.relatives import Relatives
+from gpsig.models import entries, held_out
 from gpsig.models.covariances import Deferred, JointCovariance, deferred
 from gpsig.models.gaussian import LeaveOneOut, cholesky, unwhiten, whiten
 from gpsig.models.kronecker import Eigensystem
@@ -161,9 +162,12 @@ class EigenBlock(DrawingBlock):
         vectors = self.system.path_vectors
         return (vectors @ (vectors[positions] * self.system.path_values).T).to(self.rows.dtype)
 
-    def leave_one_out(self) -> LeaveOneOut:
-        """Each row, as the other rows predict it."""
-        return LeaveOneOut(*(part.to(self.rows.dtype) for part in self.system.leave_one_out()))
+    def leave_one_out(self, relatives: Relatives | None = None) -> LeaveOneOut:
+        """Each row, as the rows unrelated to it predict it."""
+        system = self.system
+        weights = system.unrotated(system.weights)
+        found = held_out.leave_out_entries(system.precision, weights, system.is_observed, relatives)
+        return LeaveOneOut(*(part.to(self.rows.dtype) for part in found))
 
 
 class EntryBlock:
@@ -189,9 +193,14 @@ class EntryBlock:
     def explained(self, left: Projection, right: Projection) -> Tensor:
         return left.factors[0].mT @ right.factors[0]
 
-    def leave_one_out(self) -> LeaveOneOut:
-        """Each row of a first block, as its other rows predict it."""
-        inverse = torch.cholesky_inverse(self._root).unflatten(-1, self._shape).unflatten(-3, self._shape)
-        precision = inverse.diagonal(dim1=-4, dim2=-2).movedim(-1, -3)
+    def leave_one_out(self, relatives: Relatives | None = None) -> LeaveOneOut:
+        """Each row of a first block, as the rows unrelated to it predict it."""
+        inverse = torch.cholesky_inverse(self._root)
+        positions = torch.arange(self._shape.numel(), device=inverse.device).view(self._shape)
+
+        def precision(paths: Tensor) -> Tensor:
+            chosen = positions[paths].flatten(-2)
+            return inverse[..., chosen[:, :, None], chosen[:, None, :]]
+
         weights = unwhiten(self._root, self._white_residual)[..., 0].unflatten(-1, self._shape)
-        return entries.leave_one_out(precision, weights, self._is_observed.unflatten(-1, self._shape))
+        return held_out.leave_out_entries(precision, weights, self._is_observed.unflatten(-1, self._shape), relatives)

@@ -14,7 +14,7 @@ from torch import Tensor
 
 from gpsig.errors import NumericalError
 from gpsig.models import entries
-from gpsig.models.gaussian import LeaveOneOut, cholesky, unwhiten, whiten
+from gpsig.models.gaussian import cholesky, unwhiten, whiten
 from gpsig.runtime.autograd import first_order_only
 from gpsig.runtime.memory import require_memory
 
@@ -75,11 +75,6 @@ class Eigensystem:
         whole = torch.einsum("gstj,abj->gsatb", for_each_direction, outputs[:, None] * outputs)
         correction = (torch.einsum("gsi,cij->gcsj", paths, self.correction) @ outputs.T).flatten(-2)
         return entries.flattened(whole) - correction.mT @ correction
-
-    def leave_one_out(self) -> LeaveOneOut:
-        """All the outputs of each path, as the other paths predict them."""
-        each_alone = torch.arange(len(self.weights), device=self.weights.device)[:, None]
-        return entries.leave_one_out(self.precision(each_alone), self.unrotated(self.weights), self.is_observed)
 
     def _correction(self) -> tuple[Tensor, Tensor]:
         """The correction's vectors, and the factor of `C⁻¹[M, M]`."""

@@ -10,6 +10,7 @@ from contextlib import contextmanager
 import torch
 from torch import Tensor
 
+from gpsig.data.relatives import Relatives
 from gpsig.models.base import PathGP
 from gpsig.models.correlations import Correlation, correlation_of
 from gpsig.runtime.autograd import frozen
@@ -18,9 +19,10 @@ LEAST_PATHS = 8  # for each output, from which the search takes in the correlati
 IMAGINED_PATHS = 0.5  # for each output, with uncorrelated errors; they keep the estimate positive definite
 
 
-def has_too_few_paths(model: PathGP) -> bool:
-    """Whether the model has correlations to learn, and few `(n, outputs)` targets to learn them from."""
-    return bool(_learned(model)) and len(model.train_targets) < LEAST_PATHS * model.num_outputs
+def has_too_few_paths(model: PathGP, relatives: Relatives | None) -> bool:
+    """Whether the model has correlations to learn, and targets that are too few or too related to search for them."""
+    is_scarce = len(model.train_targets) < LEAST_PATHS * model.num_outputs
+    return bool(_learned(model)) and (is_scarce or relatives is not None)
 
 
 @contextmanager
@@ -33,9 +35,9 @@ def uncorrelated(model: PathGP) -> Iterator[None]:
         yield
 
 
-def correlate_like(model: PathGP, errors: Tensor) -> None:
-    """Set the learned correlations to that of `(n, outputs)` errors of about unit size, of which NaN are missing."""
-    errors = errors.nan_to_num()
+def correlate_like(model: PathGP, mean: Tensor, variance: Tensor) -> None:
+    """Set the learned correlations to that of the errors of these leave-one-out predictions."""
+    errors = ((model.train_targets - mean) / variance.sqrt()).nan_to_num()
     count, outputs = errors.shape
     identity = torch.eye(outputs).to(errors)
     # An output that is constant has no error at all.
