@@ -12,6 +12,7 @@ import torch
 from torch import Tensor, nn
 
 from gpsig.data.clocks import even_clock, step_clock, with_clock
+from gpsig.data.ends import without_marks
 from gpsig.data.padded import PaddedPaths
 from gpsig.data.scaling import moments
 from gpsig.runtime.options import check_integer, check_number
@@ -306,6 +307,41 @@ class ChannelScaler(nn.Module):
             The same shape.
         """
         return (paths - self.centre) / self.scale
+
+
+class Features(nn.Sequential):
+    """What a model's default kernel compares: any transform of the user's, any `StepClock`, and a `ChannelScaler`.
+
+    Its paths may have their true ends marked, as `data.ends` describes, and the clock then runs on to those.
+
+    Attributes:
+        removes_marks: Whether the marks must come off, since a transform or a lift might see them.
+        clock_stops_early: Whether the clock stops at a path's last change all the same, as in states from 0.1.0.
+    """
+
+    removes_marks = False
+    clock_stops_early = False
+
+    def forward(self, paths: Tensor) -> Tensor:  # type: ignore[override]
+        if not (self.removes_marks or self.clock_stops_early):
+            return super().forward(paths)
+        given = without_marks(paths)
+        points = given.points
+        for part in self:
+            if isinstance(part, StepClock) and not self.clock_stops_early:
+                points = with_clock(points, step_clock(self._with_true_lengths(points, given)), first=False)
+            else:
+                points = part(points)
+        return points
+
+    def _with_true_lengths(self, transformed: Tensor, given: PaddedPaths) -> PaddedPaths:
+        if transformed.shape[-2] == given.points.shape[-2]:
+            return given.with_points(transformed)
+        # What the transform does to lengths shows on paths that never stand still.
+        with torch.no_grad():
+            moving = self[0](given.points + step_clock(given)[..., None] * (1 + given.points.abs()))
+        lengths = [PaddedPaths.from_repeats(points).lengths for points in (transformed, moving)]
+        return PaddedPaths(transformed, torch.maximum(*lengths))
 
 
 def _with_zeros_in_front(paths: Tensor) -> Tensor:

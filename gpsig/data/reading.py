@@ -4,6 +4,7 @@ from collections.abc import Hashable, Sequence
 from typing import NamedTuple
 
 import torch
+from torch import Tensor
 
 from gpsig.data.clocks import with_clock
 from gpsig.data.collecting import Collected, Layout, collect
@@ -23,6 +24,7 @@ class Reading(NamedTuple):
         column_names: The tables' columns, less a time that was taken by name. None if the channels had no names.
         step_names: A wide table's columns.
         dated: Whether the times were dates or durations, and not plain numbers. None if there were no times.
+        gaps: `(all points, channels)`, True for each value that was filled in. None if no value was missing.
     """
 
     paths: RaggedPaths
@@ -30,6 +32,7 @@ class Reading(NamedTuple):
     column_names: list[Hashable] | None = None
     step_names: list[Hashable] | None = None
     dated: bool | None = None
+    gaps: Tensor | None = None
 
 
 def read_paths(
@@ -59,8 +62,30 @@ def read_paths(
         found = _take_time_channel(found, time_position)
     elif times is not None and time_name is None:
         found = found._replace(times=read_times(times, found.paths, found.ids, found.step_names))
+    points = found.paths.points
+    if found.times is not None:
+        points = with_clock(points, found.times.values, first=True)
     dated = None if found.times is None else found.times.dated
-    return Reading(_completed(found), found.ids, column_names, found.step_names, dated)
+    reading = Reading(found.paths.with_points(points), found.ids, found.channel_names, found.step_names, dated)
+    return completed(reading)._replace(column_names=column_names)
+
+
+def completed(reading: Reading) -> Reading:
+    """Paths in which NaN stands for what is missing, without their padding and with their gaps filled."""
+    paths = reading.paths
+    is_timed = reading.dated is not None
+    values = paths.with_points(paths.points[:, int(is_timed) :])
+    is_complete = bool(values.points.isfinite().all())
+    names = reading.column_names
+    lengths = paths.lengths if is_complete else observed_lengths(values, reading.ids, names)
+    if not torch.equal(lengths, paths.lengths):
+        paths = truncated(paths, lengths)
+    if is_timed:
+        _check_clock(paths, reading.ids)
+    if is_complete:
+        return reading._replace(paths=paths, gaps=None)
+    filled = fill_gaps(paths, paths.points[:, 0] if is_timed else paths.steps().double())
+    return reading._replace(paths=filled, gaps=paths.points.isnan())
 
 
 def _take_time_channel(found: Collected, position: int) -> Collected:
@@ -73,22 +98,6 @@ def _take_time_channel(found: Collected, position: int) -> Collected:
     return found._replace(
         paths=found.paths.with_points(found.paths.points[:, others]), channel_names=names, times=times
     )
-
-
-def _completed(found: Collected) -> RaggedPaths:
-    """The paths with their times in front, without their padding, and with their gaps filled."""
-    paths = found.paths
-    complete = bool(paths.points.isfinite().all())
-    lengths = paths.lengths if complete else observed_lengths(paths, found.ids, found.channel_names)
-    if found.times is not None:
-        paths = paths.with_points(with_clock(paths.points, found.times.values, first=True))
-    if not torch.equal(lengths, paths.lengths):
-        paths = truncated(paths, lengths)
-    if found.times is not None:
-        _check_clock(paths, found.ids)
-    if complete:
-        return paths
-    return fill_gaps(paths, paths.steps().double() if found.times is None else paths.points[:, 0])
 
 
 def _check_clock(paths: RaggedPaths, ids: Ids) -> None:

@@ -14,6 +14,7 @@ from gpytorch.kernels import Kernel
 from linear_operator import to_dense
 from torch import Tensor
 
+from gpsig.kernels.covariates import PathAndCovariateKernel
 from gpsig.kernels.signature import SignatureKernel
 from gpsig.kernels.tree import Branch, Operation, fold, leaves
 
@@ -43,7 +44,7 @@ def takes_any_width(kernel: Kernel) -> bool:
 
 
 def _reads_whole_paths(leaf: Any) -> bool:
-    return isinstance(leaf, SignatureKernel) and leaf.active_dims is None
+    return isinstance(leaf, SignatureKernel | PathAndCovariateKernel) and leaf.active_dims is None
 
 
 def _combine(branch: Branch, values: list[Tensor]) -> Tensor:

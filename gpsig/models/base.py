@@ -1,7 +1,8 @@
 """What the exact and the variational model share: units, caching, prediction and BoTorch's interface."""
 
-from collections.abc import Callable, Collection, Hashable, Iterator, Mapping
+from collections.abc import Callable, Hashable, Iterator
 from contextlib import AbstractContextManager, nullcontext
+from copy import deepcopy
 from typing import Any, NamedTuple, Self, TypeAlias
 
 import torch
@@ -15,28 +16,27 @@ from gpytorch import settings
 from gpytorch.distributions import MultivariateNormal
 from gpytorch.kernels import Kernel
 from gpytorch.likelihoods import Likelihood
-from gpytorch.means import ConstantMean, Mean, ZeroMean
+from gpytorch.means import ConstantMean, ZeroMean
 from torch import Tensor, nn
 
 from gpsig.data.ids import NO_IDS, Ids
 from gpsig.data.ragged import Chunks, RaggedPaths
-from gpsig.data.reading import Reading
 from gpsig.data.schema import Schema
-from gpsig.data.typing import PathsLike, TimesLike
+from gpsig.data.typing import CovariatesLike, PathsLike, TimesLike
 from gpsig.kernels.dense import dense_gram, takes_any_width
-from gpsig.models.checks import check_lengths
 from gpsig.models.conditioning import Query
 from gpsig.models.correlations import OutputCovariance
 from gpsig.models.covariances import Covariance, Deferred, DeferredCovariance, KroneckerCovariance
 from gpsig.models.defaults import DefaultParts
 from gpsig.models.distributions import normal, with_covariance
 from gpsig.models.joint import JointQuery
-from gpsig.models.likelihoods import CorrelatedGaussianLikelihood, ScaledGaussianLikelihood
+from gpsig.models.likelihoods import ScaledGaussianLikelihood
+from gpsig.models.options import ModelOptions
 from gpsig.models.outputs import Units
 from gpsig.models.pairs import Gram, Pairs, SolvedRows
+from gpsig.models.rows import Inputs, RowFormat
 from gpsig.models.snapshots import Fingerprint, gram_as_it_is
 from gpsig.runtime.autograd import frozen
-from gpsig.runtime.migrations.state import separated_outputs
 
 CHUNK_ENTRIES = 2**22  # the most kernel entries that a prediction holds at once
 
@@ -88,19 +88,22 @@ class PathGP(GPyTorchModel):
     likelihood: Likelihood
     train_targets: Tensor
     prediction_strategy: Cache | None  # GPyTorch clears this attribute whenever the training data changes
+    _format: RowFormat
+    _options: ModelOptions
     _default_parts: DefaultParts | None  # None under the user's own kernel
     _one_column: bool  # whether the targets came as `(n, 1)`, which predictions then follow
 
-    def _set_up(self, schema: Schema, covar_module: Kernel, mean_module: Mean | None, units: Units) -> None:
-        self.schema = schema
+    def _set_up(self, row_format: RowFormat, options: ModelOptions, covar_module: Kernel, units: Units) -> None:
+        self._format = row_format
+        self._options = options
+        self.schema = row_format.schema
         self.covar_module = covar_module
-        self.mean_module = ConstantMean() if mean_module is None else mean_module
+        self.mean_module = ConstantMean() if options.mean_module is None else options.mean_module
         self.register_buffer("target_centre", units.centre)
         self.register_buffer("target_scale", units.scale)
         self._num_outputs = len(units.scale)
         self.output_covariance = None if units.outputs_are_alike else OutputCovariance(len(units.scale))
         self.prediction_strategy = None
-        self.register_load_state_dict_pre_hook(_upgrade_state)
 
     def forward(self, rows: Tensor) -> MultivariateNormal:
         """The prior, in the targets' units. No kernel entry is solved until it is read.
@@ -130,6 +133,8 @@ class PathGP(GPyTorchModel):
         output_indices: list[int] | None = None,
         observation_noise: bool | Tensor = False,
         posterior_transform: PosteriorTransform | None = None,
+        *,
+        covariates: CovariatesLike | None = None,
     ) -> Posterior:
         """The joint posterior, as BoTorch's acquisition functions take it. It puts the model in evaluation mode.
 
@@ -138,6 +143,7 @@ class PathGP(GPyTorchModel):
             output_indices: The outputs to keep. By default, all.
             observation_noise: Whether to add the likelihood's noise, or `(..., q, outputs)` variances to add.
             posterior_transform: Applied to the result.
+            covariates: Those of the paths, unless `X` holds the rows that the model's `pack` makes.
 
         Returns:
             A posterior over `(..., q, outputs)` values, which can be differentiated with respect to `X`.
@@ -151,8 +157,8 @@ class PathGP(GPyTorchModel):
             torch.Size([100, 3, 1])
         """
         self._leave_training_mode()
-        if hasattr(self, "input_transform"):
-            X = self.transform_inputs(self._read_rows(X)[0])
+        if hasattr(self, "input_transform") or covariates is not None:
+            X = self.transform_inputs(self._read_rows(X, covariates)[0])
         distribution = self._with_noise(self(X), observation_noise)
         chosen = None
         if output_indices and self.num_outputs > 1 and list(output_indices) != list(range(self.num_outputs)):
@@ -163,13 +169,19 @@ class PathGP(GPyTorchModel):
 
     @torch.no_grad()
     def predict(
-        self, paths: PathsLike, *, times: TimesLike | None = None, observation_noise: bool = False
+        self,
+        paths: PathsLike,
+        *,
+        times: TimesLike | None = None,
+        covariates: CovariatesLike | None = None,
+        observation_noise: bool = False,
     ) -> tuple[Tensor, Tensor]:
         """The posterior mean and variance at each path, in bounded memory and with no gradient.
 
         Args:
             paths: Paths of any lengths, or packed rows.
             times: Their times, if the model was trained with times.
+            covariates: Their covariates, if the model was trained with covariates.
             observation_noise: Whether the variance is that of a new observation.
 
         Returns:
@@ -188,10 +200,11 @@ class PathGP(GPyTorchModel):
             >>> bool(variance[0] < variance[1])  # it is surer of the path that it has seen
             True
         """
-        chunks = self._chunks(self._read(paths, times).paths)
+        inputs = self._read(paths, times, covariates)
+        chunks = self._chunks(inputs.paths)
         means = []
         variances = []
-        for latent in self._latents(chunks):
+        for latent in self._latents(inputs, chunks):
             posterior: Any = self._untransformed(self._with_noise(latent, observation_noise))
             means.append(posterior.mean.squeeze(-1))
             variances.append(posterior.variance.squeeze(-1))
@@ -200,32 +213,29 @@ class PathGP(GPyTorchModel):
         variance = chunks.join(variances, path_axis)
         return self._like_targets(mean), self._like_targets(variance)
 
-    def load_state_dict(  # type: ignore[override]
-        self, state_dict: Mapping[str, Tensor], strict: bool = True, keep_transforms: bool = True, assign: bool = False
-    ) -> tuple[list[str], list[str]]:
-        """Take the parameters and the scales of a model that was made with the same options.
+    def pack(
+        self, paths: PathsLike, *, times: TimesLike | None = None, covariates: CovariatesLike | None = None
+    ) -> Tensor:
+        """The rows that this model makes of some paths, for BoTorch and for anything else that takes only a tensor.
+
+        Unlike those of `gpsig.pack`, they keep the length of a path that ends by standing still. Any covariates follow
+        the path as the last columns: numbers as they are, and each category as its position among the column's.
 
         Args:
-            state_dict: What that model's `state_dict()` returned.
-            strict: Whether its keys must be exactly this model's.
-            keep_transforms: BoTorch's option, which has no effect here.
-            assign: Whether to take its tensors themselves, and not copies.
+            paths: Paths of any lengths.
+            times: Their times, if the model was trained with times.
+            covariates: Their covariates, if the model was trained with covariates.
 
         Returns:
-            The missing keys and the unexpected ones, as from any Torch module.
+            `(n, width)` rows, in the model's dtype and on its device.
 
         Examples:
             >>> from gpsig.models import ExactPathGP
-            >>> first, second = (ExactPathGP([[0, 1, 2], [0, -1, -2]], [10.0, 20.0]) for _ in range(2))
-            >>> first.likelihood.noise = 0.25
-            >>> second.load_state_dict(first.state_dict())
-            <All keys matched successfully>
-            >>> round(second.likelihood.noise.item(), 2)
-            0.25
+            >>> model = ExactPathGP([[0, 1, 2], [0, -1, -2]], [10.0, 20.0], covariates=[["A", 0.5], ["B", 0.7]])
+            >>> model.pack([[3, 4]], covariates=[["B", 0.6]]).tolist()
+            [[3.0, 4.0, 1.0, 0.6]]
         """
-        self._follow_stored_clock(state_dict)
-        # BoTorch's version restandardises the training targets, which are kept here in their own units.
-        return nn.Module.load_state_dict(self, state_dict, strict, assign)
+        return self._read(paths, times, covariates).rows().to(self.target_scale)
 
     @property
     def _supports_cache_root(self) -> bool:
@@ -250,6 +260,14 @@ class PathGP(GPyTorchModel):
         """The tensors that `_factorise` reads, apart from those of the submodules."""
         raise NotImplementedError
 
+    def _held_data(self) -> list[object]:
+        """The attributes that hold observations. The model never changes them in place, so its copies share them."""
+        raise NotImplementedError
+
+    def _observed_pairs(self) -> list[tuple[Tensor, Tensor]]:
+        """The `(n, width)` rows and `(n, outputs)` targets that predictions depend on, beyond the model's state."""
+        raise NotImplementedError
+
     def _entries_per_path(self) -> int:
         """The numbers that a prediction holds for each path."""
         raise NotImplementedError
@@ -260,21 +278,17 @@ class PathGP(GPyTorchModel):
 
     # From paths to rows
 
-    def _follow_stored_clock(self, stored_names: Collection[str]) -> None:
-        if self._default_parts is not None:
-            self._default_parts.follow_stored_clock(self, stored_names)
+    def _read(
+        self, paths: PathsLike, times: TimesLike | None = None, covariates: CovariatesLike | None = None
+    ) -> Inputs:
+        return self._format.read(paths, times, covariates, self.target_scale.dtype, self)
 
-    def _read(self, paths: PathsLike, times: TimesLike | None = None) -> Reading:
-        reading = self.schema.read_paths_or_rows(paths, times)
-        check_lengths(reading, self)
-        return reading
-
-    def _read_rows(self, inputs: PathsLike) -> tuple[Tensor, Ids]:
+    def _read_rows(self, paths: PathsLike, covariates: CovariatesLike | None = None) -> tuple[Tensor, Ids]:
         """`(..., n, width)` rows on the model's device, and their ids. A tensor from a host is taken unread."""
-        if isinstance(inputs, Tensor):
-            return self.schema.tensor_as_rows(inputs).to(self.target_scale), NO_IDS
-        reading = self._read(inputs)
-        return reading.paths.padded().points.flatten(1).to(self.target_scale), reading.ids
+        if isinstance(paths, Tensor) and covariates is None:
+            return self._format.tensor_as_rows(paths.to(self.target_scale)), NO_IDS
+        inputs = self._read(paths, covariates=covariates)
+        return inputs.rows().to(self.target_scale), inputs.ids
 
     def _reads_fixed_columns(self) -> bool:
         """Whether the kernel or the mean might notice how far a row is padded."""
@@ -292,10 +306,10 @@ class PathGP(GPyTorchModel):
         parts = torch.arange(len(paths), device="cpu").split(most_paths)
         return Chunks(paths, [(positions, paths.longest) for positions in parts])
 
-    def _latents(self, chunks: Chunks) -> Iterator[MultivariateNormal]:
+    def _latents(self, inputs: Inputs, chunks: Chunks) -> Iterator[MultivariateNormal]:
         self._leave_training_mode()
-        for chunk in chunks:
-            yield self._latent(self._like_training_rows(chunk.points.flatten(1).to(self.target_scale)))
+        for rows in inputs.row_groups(chunks):
+            yield self._latent(self._like_training_rows(rows.to(self.target_scale)))
 
     # The prior, for standardised outputs
 
@@ -454,11 +468,9 @@ class PathGP(GPyTorchModel):
             self._clear_cache()
         return super()._apply(fn)
 
+    def _copy(self) -> Self:
+        not_copied = {id(item): item for item in (self.schema, self._format, *self._held_data())}
+        return deepcopy(self, not_copied)
+
     def __getstate__(self) -> dict[str, Any]:
         return self.__dict__ | {"prediction_strategy": None}
-
-
-def _upgrade_state(model: PathGP, state: dict[str, Tensor], prefix: str, *others: object) -> None:
-    """Called with a copy of any state that the model is about to load."""
-    if isinstance(model.likelihood, CorrelatedGaussianLikelihood):
-        state.update(separated_outputs(state, prefix))

@@ -14,6 +14,8 @@ from gpsig.data.padded import pad_paths
 from gpsig.data.ragged import RaggedPaths
 from gpsig.data.reading import Reading
 from gpsig.kernels.base import PathKernel, is_gpsigs_own
+from gpsig.kernels.tree import leaves
+from gpsig.models.options import ModelOptions
 from gpsig.transforms import TimeGrid
 
 Transform = Callable[[Tensor], Tensor]
@@ -51,15 +53,21 @@ def check_lengths(reading: Reading, *modules: object) -> None:
     )
 
 
-def check_own_kernel(covar_module: Kernel, **default_kernel_options: object) -> None:
+def check_own_kernel(covar_module: Kernel, options: ModelOptions, *, has_covariates: bool) -> None:
     """Refuse a `covar_module` that a model cannot use, or that would silently override other options."""
-    ignored = [name for name, value in default_kernel_options.items() if value is not None]
+    ignored = [name for name in ("static_kernel", "transform", "add_time") if getattr(options, name) is not None]
     if ignored:
         raise ValueError(f"covar_module is the whole kernel, so {', '.join(ignored)} would be ignored. Pass only one.")
     if len(covar_module.batch_shape):
         raise ValueError(
             f"All outputs share one kernel, so covar_module must have no batch_shape, got "
             f"{tuple(covar_module.batch_shape)}. For a kernel each, use BoTorch's ModelListGP."
+        )
+    path_kernels = [leaf for leaf, _ in leaves(covar_module) if isinstance(leaf, PathKernel)]
+    if has_covariates and any(kernel.active_dims is None for kernel in path_kernels):
+        raise ValueError(
+            "Covariates are the last columns of a row, which this covar_module would read as part of the path. Give "
+            "its path kernel the path's columns as active_dims, and another kernel the covariates'."
         )
 
 

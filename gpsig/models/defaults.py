@@ -8,26 +8,30 @@ import torch
 from gpytorch.kernels import AdditiveKernel, Kernel, LinearKernel, RBFKernel, ScaleKernel
 from torch import Tensor, nn
 
+from gpsig.data.covariates import CovariateSchema
 from gpsig.data.padded import PaddedPaths
 from gpsig.data.ragged import RaggedPaths
 from gpsig.data.scaling import moments_without_wild_values
-from gpsig.data.schema import Schema
 from gpsig.data.typing import PathsLike, TimesLike
+from gpsig.kernels.covariates import PathAndCovariateKernel
 from gpsig.kernels.function_kernel import FunctionKernel
 from gpsig.kernels.lifts import StaticKernel, check_static_kernel
 from gpsig.kernels.parameters import AMPLITUDE_SAMPLE, starting_amplitude
 from gpsig.kernels.signature import SignatureKernel
-from gpsig.models.checks import check_lengths, holds_time_grid, warn_of_slips
-from gpsig.models.priors import log_normal
-from gpsig.transforms import ChannelScaler, StepClock
+from gpsig.models.options import ModelOptions
+from gpsig.models.priors import log_normal, register_normal_prior, register_prior
+from gpsig.models.rows import RowFormat
+from gpsig.transforms import ChannelScaler, Features, StepClock
 
 SCALING_SAMPLE = 4096  # paths from which the channels are standardised
 START_LOG_NORM = 3.0  # the median log k(x, x) at which the lift's amplitude starts
 CLOCK_VARIANCE = 0.1  # where the linear lift of an added clock starts, beside a user's static kernel
+COVARIATE_LENGTHSCALE = 2.0  # for one standardised covariate; that of several grows as their distances do
 
 # The standard deviations of the logarithms of parameters, under their priors.
 LIFT_PRIOR_STD = 1.0
 OUTPUTSCALE_PRIOR_STD = 1.5
+WEIGHT_PRIOR_STD = 2.0
 
 
 def default_kernel(
@@ -74,13 +78,12 @@ def default_kernel(
         >>> bool(torch.corrcoef(torch.cat([model.posterior(rows[30:]).mean, rise[30:]], 1).T)[0, 1] > 0.8)
         True
     """
-    schema, reading = Schema.learn(paths, times, channels=channels)
-    warn_of_slips(reading, channels_confirmed=channels is not None)
-    check_lengths(reading, transform)
-    parts = default_parts(
-        reading.paths, schema, static_kernel=static_kernel, transform=transform, add_time=add_time, order=order
+    row_format, _, training = RowFormat.learn(
+        paths, times, None, channels=channels, transform=transform, add_time=add_time
     )
-    return with_outputscale(parts.on_given_paths()).to(reading.paths.points)
+    options = ModelOptions(static_kernel=static_kernel, transform=transform, add_time=add_time, order=order)
+    parts = default_parts(training.paths, row_format, options)
+    return with_outputscale(parts.on_given_paths()).to(training.paths.points)
 
 
 @dataclass
@@ -95,7 +98,7 @@ class DefaultParts:
         add_time: The option.
     """
 
-    features: nn.Sequential
+    features: Features
     signature: SignatureKernel
     given_channels: int
     static_kernel: StaticKernel | None
@@ -107,6 +110,11 @@ class DefaultParts:
         self.signature.channels = self.given_channels
         return self.signature
 
+    def name_of_centre(self, model: nn.Module, shift: int = 0) -> str:
+        """The name in the model's state of the scaler's centre, were the scaler `shift` places further on."""
+        prefix = next(name for name, module in model.named_modules() if module is self.features)
+        return f"{prefix}.{len(self.features) - 1 + shift}.centre"
+
     def follow_stored_clock(self, model: nn.Module, stored_names: Collection[str]) -> None:
         """Add or drop the step clock, if it was left to the default and a state that is about to be loaded differs.
 
@@ -115,8 +123,7 @@ class DefaultParts:
         """
         has_clock = len(self.features) > 1 and isinstance(self.features[-2], StepClock)
         change = -1 if has_clock else 1
-        prefix = next(name for name, module in model.named_modules() if module is self.features)
-        if self.add_time is not None or f"{prefix}.{len(self.features) - 1 + change}.centre" not in stored_names:
+        if self.add_time is not None or self.name_of_centre(model, change) not in stored_names:
             return
         like = self.features.pop(-1).get_buffer("centre")
         channels = len(like) + change
@@ -132,30 +139,21 @@ class DefaultParts:
 
 
 @torch.no_grad()
-def default_parts(
-    paths: RaggedPaths,
-    schema: Schema,
-    *,
-    static_kernel: StaticKernel | None,
-    transform: nn.Module | None,
-    add_time: bool | None,
-    order: int,
-) -> DefaultParts:
-    """The parts of the default signature kernel for these training paths. The options are those of `ExactPathGP`."""
+def default_parts(paths: RaggedPaths, row_format: RowFormat, options: ModelOptions) -> DefaultParts:
+    """The parts of the default signature kernel for these training paths."""
+    static_kernel = options.static_kernel
+    transform = options.transform
+    order = options.order
     check_static_kernel(static_kernel)
     if not isinstance(transform, nn.Module | None):
         raise TypeError(f"transform must be a torch module, such as Lags(1) or a Sequential, not {transform!r}.")
-    features = nn.Sequential() if transform is None else nn.Sequential(transform).to(paths.points)
+    features = Features() if transform is None else Features(transform).to(paths.points)
+    adds_clock = row_format.has_step_clock
+    if adds_clock:
+        features.append(StepClock())
+        features.removes_marks = transform is not None or static_kernel is not None
     sample = _evenly_spaced(paths, SCALING_SAMPLE)
     chunks = [features(chunk.points) for chunk in sample.chunks()]
-
-    # Without a clock, a signature cannot see speed, nor an excursion that is retraced. Only the user can say that
-    # there is one already: a channel that rises may be an odometer.
-    adds_clock = not (schema.timed or holds_time_grid(transform)) if add_time is None else add_time
-    if adds_clock:
-        clock = StepClock()
-        features.append(clock)
-        chunks = [clock(chunk) for chunk in chunks]
     features.append(_scaler_of(chunks))
 
     few = features(_evenly_spaced(sample, AMPLITUDE_SAMPLE).padded().points)
@@ -163,7 +161,26 @@ def default_parts(
     lift = _unscaled_lift(static_kernel, channels, adds_clock).to(few)
     amplitude = starting_amplitude(few, lift, order=order, log_norm=START_LOG_NORM)
     signature = SignatureKernel(_with_amplitude(lift, amplitude).to(few), channels=channels, order=order)
-    return DefaultParts(features, signature, paths.channels, static_kernel, add_time)
+    return DefaultParts(features, signature, paths.channels, static_kernel, options.add_time)
+
+
+def with_covariates(signature: SignatureKernel, covariates: Tensor | None, row_format: RowFormat) -> Kernel:
+    """The kernel on rows that also hold the `(n, k)` training covariates, if there are any."""
+    if covariates is None or row_format.covariates is None:
+        return signature
+    scale = covariate_scale(covariates, row_format.covariates)
+    lengthscale = log_normal("lengthscale", mode=COVARIATE_LENGTHSCALE * math.sqrt(len(scale)), std=LIFT_PRIOR_STD)
+    kernel = PathAndCovariateKernel(signature, scale, row_format.covariates.categorical, **lengthscale)
+    register_normal_prior(kernel, "raw_weights", std=WEIGHT_PRIOR_STD)
+    return kernel
+
+
+def covariate_scale(covariates: Tensor, schema: CovariateSchema) -> Tensor:
+    """`(k,)`: the spread of each numeric covariate, and 1 for each category."""
+    owners = torch.arange(len(covariates), device=covariates.device)
+    scale = moments_without_wild_values(covariates, owners).scale
+    scale[schema.categorical] = 1
+    return scale
 
 
 def with_outputscale(kernel: Kernel, start: float = 1.0) -> ScaleKernel:
@@ -207,13 +224,5 @@ def _beside_clock(kernel: Kernel, clock_channel: int) -> Kernel:
     variance = log_normal("variance", mode=CLOCK_VARIANCE, std=LIFT_PRIOR_STD)
     on_clock = LinearKernel(active_dims=[clock_channel], variance_constraint=variance["variance_constraint"])
     # Given the prior, LinearKernel would reach its variance through lambdas, which cannot be pickled.
-    on_clock.register_prior("variance_prior", variance["variance_prior"], _variance_of, _set_variance)
+    register_prior(on_clock, "variance_prior", variance["variance_prior"], "variance")
     return AdditiveKernel(on_own_channels, on_clock)
-
-
-def _variance_of(kernel: LinearKernel) -> Tensor:
-    return kernel.variance
-
-
-def _set_variance(kernel: LinearKernel, variance: Tensor) -> None:
-    kernel.variance = variance

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable, Iterable
 from contextlib import nullcontext
+from datetime import timedelta
 from typing import Any, NamedTuple, Self
 
 import torch
@@ -14,25 +15,29 @@ from gpytorch.means import Mean
 from gpytorch.models import ExactGP
 from torch import Tensor, nn
 
-from gpsig.data.packing import pad_rows
+from gpsig.data.ends import without_marks
 from gpsig.data.padded import PaddedPaths
+from gpsig.data.prefixes import gap_positions
 from gpsig.data.ragged import RaggedPaths
 from gpsig.data.relatives import Relatives, find_relatives, read_groups
-from gpsig.data.schema import Schema
-from gpsig.data.targets import check_outputs_are_observed, read_targets
-from gpsig.data.typing import LabelsLike, Numbers, PathsLike, TimesLike
+from gpsig.data.targets import Targets, check_outputs_are_observed, read_targets
+from gpsig.data.typing import CovariatesLike, LabelsLike, Numbers, PathsLike, TimesLike
 from gpsig.kernels.base import rows_held_fixed
 from gpsig.kernels.lifts import StaticKernel
 from gpsig.models import entries, held_out, kronecker
 from gpsig.models.base import Factorised
-from gpsig.models.checks import check_lengths, check_own_kernel, warn_of_slips
-from gpsig.models.defaults import default_parts, with_outputscale
+from gpsig.models.checks import check_own_kernel
+from gpsig.models.defaults import default_parts, with_covariates, with_outputscale
 from gpsig.models.fantasies import ConditionablePathGP
 from gpsig.models.fitting import Search
+from gpsig.models.options import ModelOptions
 from gpsig.models.outputs import gaussian_outputs, without_lone_output_axis
 from gpsig.models.pairs import Gram, SolvedRows
 from gpsig.models.priors import LogPrior
 from gpsig.models.processes import own_rank
+from gpsig.models.rows import Inputs, RowFormat
+from gpsig.models.running import check_takes_prefixes, options_for_prefixes, training_until
+from gpsig.models.saving import ROWS_TRIED, StorablePathGP
 from gpsig.models.scarcity import correlate_like, has_too_few_paths, uncorrelated
 from gpsig.models.sharing import join_processes, shared_gram
 from gpsig.models.signal_and_noise import needs_splitting, sample_positions, split_outputs
@@ -56,7 +61,7 @@ PREDICTING = Footprint(matrices=4, row_copies=8)
 FITTING = Footprint(matrices=10, row_copies=13)
 
 
-class ExactPathGP(ConditionablePathGP, ExactGP):
+class ExactPathGP(ConditionablePathGP, StorablePathGP, ExactGP):  # type: ignore[misc]
     """Exact GP regression on paths, with one or many outputs that share one Gram matrix.
 
     With `K` the kernel between the `n` training paths, `σ²` the noise and `m` the mean, a path `x` gets
@@ -75,6 +80,8 @@ class ExactPathGP(ConditionablePathGP, ExactGP):
         paths: Anything that `pack` takes or, with `channels`, packed rows.
         targets: `(n,)` or `(n, outputs)`. pandas objects are matched by id, if the paths have ids. Of several outputs,
             any may be missing for a path: NaN, None or masked.
+        covariates: Fixed facts about each path, as an `(n, k)` array or table. Columns of text and pandas'
+            categorical ones are categories, and the others numbers.
         groups: A label of any type for each path. A group's paths are not independent, like those of one subject, and
             are held out together. By default, overlapping windows and copies are found and treated so.
         channels: The channels of packed rows, time included.
@@ -109,15 +116,19 @@ class ExactPathGP(ConditionablePathGP, ExactGP):
         True
     """
 
+    _STORED_KIND = "exact model"
     train_inputs: tuple[Tensor]
+    groups: Tensor | None
     # `(..., n, outputs)` variances that came with conditioning, and NaN for paths that have the likelihood's.
     _told_noise: Tensor | None = None
+    _gaps: Tensor | None = None  # `(count, 3)`: the path, the step and the channel of each value that was filled in
 
     def __init__(
         self,
         paths: PathsLike,
         targets: Numbers,
         *,
+        covariates: CovariatesLike | None = None,
         groups: LabelsLike | None = None,
         channels: int | None = None,
         times: TimesLike | None = None,
@@ -130,38 +141,50 @@ class ExactPathGP(ConditionablePathGP, ExactGP):
         likelihood: GaussianLikelihood | FixedNoiseGaussianLikelihood | None = None,
         standardize: bool = True,
     ) -> None:
-        schema, reading = Schema.learn(paths, times, channels=channels)
-        warn_of_slips(reading, channels_confirmed=channels is not None)
-        check_lengths(reading, transform, covar_module)
-        training = reading.paths
+        row_format, reading, training = RowFormat.learn(
+            paths,
+            times,
+            covariates,
+            channels=channels,
+            transform=transform,
+            add_time=add_time,
+            covar_module=covar_module,
+        )
         count = len(training)
         values, target_names = read_targets(targets, count, reading.ids, allow_missing=True)
         check_outputs_are_observed(values, target_names)
-        values = values.to(training.points)
         groups = None if groups is None else read_groups(groups, count, reading.ids)
         if isinstance(likelihood, FixedNoiseGaussianLikelihood) and likelihood.noise.shape != (count,):
             raise ValueError(f"Expected {count} fixed noise variances, got shape {tuple(likelihood.noise.shape)}.")
+        options = ModelOptions(
+            static_kernel, transform, add_time, order, covar_module, mean_module, likelihood, standardize
+        )
+        self._build(row_format, training, Targets(values, target_names), options)
+        self.groups = groups
+        self._gaps = gap_positions(reading)
 
-        shape = torch.Size([count, training.longest, training.channels])
-        _require_room(PREDICTING, shape, training.points)
+    def _build(self, row_format: RowFormat, training: Inputs, targets: Targets, options: ModelOptions) -> None:
+        """All that the constructor does once its input has been read."""
+        paths = training.paths
+        shape = torch.Size([len(paths), paths.longest, paths.channels])
+        _require_room(PREDICTING, shape, paths.points)
         growth = 1.0
         parts = None
-        if covar_module is None:
-            parts = default_parts(
-                training, schema, static_kernel=static_kernel, transform=transform, add_time=add_time, order=order
-            )
-            growth = _growth(parts.features, training)
-            _require_room(PREDICTING, shape, training.points, growth)
-            covar_module = with_outputscale(parts.on_given_paths())
+        kernel = options.covar_module
+        if kernel is None:
+            parts = default_parts(paths, row_format, options)
+            growth = _growth(parts.features, paths)
+            _require_room(PREDICTING, shape, paths.points, growth)
+            kernel = with_outputscale(with_covariates(parts.on_given_paths(), training.covariates, row_format))
         else:
-            check_own_kernel(covar_module, static_kernel=static_kernel, transform=transform, add_time=add_time)
+            check_own_kernel(kernel, options, has_covariates=training.covariates is not None)
 
-        rows = training.padded().points.flatten(1)
-        likelihood, units = gaussian_outputs(values, likelihood, standardize)
+        rows = training.rows()
+        values = targets.values.to(rows)
+        likelihood, units = gaussian_outputs(values, options.likelihood, options.standardize)
         ExactGP.__init__(self, rows, without_lone_output_axis(values), likelihood)
-        self._set_up(schema, covar_module, mean_module, units)
-        self.target_names = target_names
-        self.groups = groups
+        self._set_up(row_format, options, kernel, units)
+        self.target_names = targets.names
         self._one_column = values.shape[1:] == (1,)
         self._growth = growth
         self._default_parts = parts
@@ -199,7 +222,7 @@ class ExactPathGP(ConditionablePathGP, ExactGP):
         steps = check_integer("steps", steps, least=0)
         lr = check_number("lr", lr, above=0)
         (rows,) = self.train_inputs
-        _require_room(FITTING, rows.unflatten(-1, (-1, self.schema.channels)).shape, rows, self._growth)
+        _require_room(FITTING, self._format.split(rows)[0].shape, rows, self._growth)
         if distributed:
             join_processes(self, *self._observed_data())
             verbose = verbose and own_rank() == 0
@@ -244,11 +267,50 @@ class ExactPathGP(ConditionablePathGP, ExactGP):
         variance = (self.target_scale**2 * standardised.variance).expand_as(mean).clone()
         return self._like_targets(mean.squeeze(-1)), self._like_targets(variance.squeeze(-1))
 
-    def __call__(self, inputs: PathsLike) -> MultivariateNormal:
+    def until(self, time: float | timedelta, *, steps: int = 40, lr: float = 0.1, verbose: bool = True) -> Self:
+        """A new model, fitted to the same targets from only what each training path had shown by `time`.
+
+        It predicts the outcome of a path that is still running. What the rest of the path may yet change is part of
+        its noise, so an interval for the outcome needs `observation_noise=True`. It cuts any longer path at `time`,
+        and refuses one that has not come as far as its training paths.
+
+        Args:
+            time: The latest time of a point that counts, in the paths' own units, or a duration since the start if
+                those were dates. Without times it is a step number, counted from 0.
+            steps: As in `fit`.
+            lr: As in `fit`.
+            verbose: As in `fit`.
+
+        Returns:
+            The fitted model. This one does not change, and need not have been fitted.
+
+        Raises:
+            ValueError: If a path has shown nothing in some channel by then, or a part of the model needs whole paths.
+
+        Examples:
+            >>> import numpy as np
+            >>> from gpsig.models import ExactPathGP
+            >>> paths = np.random.default_rng(0).normal(size=(40, 8)).cumsum(axis=1)
+            >>> model = ExactPathGP(paths, paths[:, -1])
+            >>> early, late = (model.until(step, steps=15, verbose=False) for step in (2, 6))
+            >>> bool(early.likelihood.variance > late.likelihood.variance)
+            True
+            >>> mean, variance = early.predict([[0.3, 1.1, 0.8]], observation_noise=True)
+        """
+        check_takes_prefixes(self)
+        row_format, reading, training = training_until(self._format, self.train_inputs[0].detach(), self._gaps, time)
+        model = type(self).__new__(type(self))
+        model._build(row_format, training, self._targets_as_given(), options_for_prefixes(self._options))
+        model.groups = self.groups
+        model._gaps = gap_positions(reading)
+        return model.fit(steps=steps, lr=lr, verbose=verbose)
+
+    def __call__(self, inputs: PathsLike, *, covariates: CovariatesLike | None = None) -> MultivariateNormal:
         """The joint distribution of the function: the prior in training mode, and otherwise the posterior.
 
         Args:
             inputs: `n` paths, or `(..., n, width)` packed rows. Gradients flow back to tensors.
+            covariates: Those of the paths, unless `inputs` holds the rows that the model's `pack` makes.
 
         Returns:
             A normal distribution over `(..., n)` values, or `(..., n, outputs)` for several outputs.
@@ -265,13 +327,11 @@ class ExactPathGP(ConditionablePathGP, ExactGP):
             >>> bool(path.grad[-1] > 0)  # a higher end would raise the prediction
             True
         """
-        rows, _ = self._read_rows(inputs)
-        if self.training and settings.debug.on() and not torch.equal(rows, self.train_inputs[0]):
-            raise RuntimeError("In training mode the model takes only its training rows. Call eval() or predict().")
+        rows, _ = self._read_rows(inputs, covariates)
         if not self.training:
             return self.forward(rows) if settings.prior_mode.on() else self._latent(rows)
         # A training step reads the whole Gram, so nothing is gained by putting it off.
-        rows = self.transform_inputs(rows)
+        rows = self.transform_inputs(self._as_training_rows(rows))
         gram = self._gram(rows)
         return self._prior(rows, lambda: gram, lambda: gram.diagonal(dim1=-2, dim2=-1))
 
@@ -294,6 +354,8 @@ class ExactPathGP(ConditionablePathGP, ExactGP):
             20
         """
         ExactGP.set_train_data(self, inputs, targets, strict)
+        if inputs is not None:
+            self._gaps = None
         if self._told_noise is not None and self._told_noise.shape[-2] != self.train_inputs[0].shape[-2]:
             self._told_noise = None
         if self.groups is not None and len(self.groups) != self.train_inputs[0].shape[-2]:
@@ -310,6 +372,15 @@ class ExactPathGP(ConditionablePathGP, ExactGP):
         """
         return self._with_output_axis(self.train_targets).shape[:-2]
 
+    def _as_training_rows(self, rows: Tensor) -> Tensor:
+        """The rows of a call in training mode. Those that `gpsig.pack` made lack the marks of the model's own."""
+        (own,) = self.train_inputs
+        if rows is own or settings.debug.off() or torch.equal(rows, own):
+            return rows
+        if torch.equal(rows, self._format.without_marks(own)):
+            return own
+        raise RuntimeError("In training mode the model takes only its training rows. Call eval() or predict().")
+
     def _entries_per_path(self) -> int:
         count = self.train_inputs[0].shape[-2]
         if self.output_covariance is not None:
@@ -319,8 +390,8 @@ class ExactPathGP(ConditionablePathGP, ExactGP):
     def _wants_one_width(self, paths: RaggedPaths) -> bool:
         # Training paths are recognised, and their Gram reused, only at the training width. Padding no more paths than
         # those to that width takes no more memory than the model holds already.
-        count, width = self.train_inputs[0].shape[-2:]
-        may_be_training_paths = len(paths) <= count and paths.longest * paths.channels == width
+        count, length, _ = self._format.split(self.train_inputs[0])[0].shape[-3:]
+        may_be_training_paths = len(paths) <= count and paths.longest == length
         return may_be_training_paths or super()._wants_one_width(paths)
 
     def _relatives(self) -> Relatives | None:
@@ -330,8 +401,8 @@ class ExactPathGP(ConditionablePathGP, ExactGP):
             return Relatives.of_first_groups(self.groups, rows.shape[-2])
         if self.batch_shape or rows.ndim > 2:
             return None
-        padded = PaddedPaths.from_repeats(rows.detach().cpu().unflatten(-1, (-1, self.schema.channels)))
-        return find_relatives(RaggedPaths.from_padded(padded), self.train_targets)
+        points, _ = self._format.split(rows.detach().cpu())
+        return find_relatives(RaggedPaths.from_padded(without_marks(points)), self.train_targets)
 
     def _climb(self, steps: int, lr: float, verbose: bool, distributed: bool, relatives: Relatives | None) -> None:
         if steps > 0 and relatives is None and needs_splitting(self):
@@ -421,6 +492,35 @@ class ExactPathGP(ConditionablePathGP, ExactGP):
     def _held_data(self) -> list[object]:
         return [self.train_inputs, *self._observed_data()]
 
+    def _observed_pairs(self) -> list[tuple[Tensor, Tensor]]:
+        # Under an input transform, the training rows change with the model's mode.
+        is_plain = not self.batch_shape and not hasattr(self, "input_transform")
+        return [(self.train_inputs[0], self._with_output_axis(self.train_targets))] if is_plain else []
+
+    def _targets_as_given(self) -> Targets:
+        return Targets(self._like_targets(self.train_targets.detach()), self.target_names)
+
+    def _a_few_rows(self) -> Tensor:
+        return self.train_inputs[0][:ROWS_TRIED]
+
+    def _stored_data(self) -> dict[str, Any]:
+        return {
+            "rows": self.train_inputs[0],
+            "targets": self._targets_as_given().values,
+            "target_names": self.target_names,
+            "told_noise": self._told_noise,
+            "groups": self.groups,
+            "gaps": self._gaps,
+        }
+
+    def _restore(self, row_format: RowFormat, options: ModelOptions, data: dict[str, Any]) -> None:
+        points, covariates = row_format.split(data["rows"])
+        training = Inputs(RaggedPaths.from_padded(PaddedPaths(points)), covariates)
+        self._build(row_format, training, Targets(data["targets"], data["target_names"]), options)
+        self._told_noise = data["told_noise"]
+        self.groups = data["groups"]
+        self._gaps = data["gaps"]
+
     def _remember(self, rows: Tensor, targets: Tensor, variances: Tensor | None) -> None:
         self._remember_noise(targets.shape[-2], variances)
         # In training mode, BoTorch holds the rows as they were before any input transform.
@@ -433,7 +533,7 @@ class ExactPathGP(ConditionablePathGP, ExactGP):
         width = max(rows.shape[-1], earlier.shape[-1])
         if width > earlier.shape[-1]:
             _require_room(PREDICTING, torch.Size([*earlier.shape[:-1], width // channels, channels]), earlier)
-        self.train_inputs = (_joined(pad_rows(earlier, channels, width), pad_rows(rows, channels, width)),)
+        self.train_inputs = (_joined(self._format.padded(earlier, width), self._format.padded(rows, width)),)
         self.train_targets = _joined(self._with_output_axis(self.train_targets), targets).squeeze(-1)
         if has_transform:
             self.eval()
@@ -456,7 +556,10 @@ class ExactPathGP(ConditionablePathGP, ExactGP):
     def _apply(self, fn: Callable[[Tensor], Tensor]) -> Self:  # type: ignore[override]
         if self._told_noise is not None:
             self._told_noise = fn(self._told_noise)
-        return super()._apply(fn)
+        (before,) = self.train_inputs
+        super()._apply(fn)
+        self.train_inputs = (self._format.moved(before, self.train_inputs[0]),)
+        return self
 
 
 def _joined(first: Tensor, second: Tensor) -> Tensor:

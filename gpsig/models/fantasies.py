@@ -1,6 +1,5 @@
 """Conditioning on further observations, real or imagined, without solving any earlier pair again."""
 
-from copy import deepcopy
 from typing import Self
 
 import torch
@@ -13,7 +12,7 @@ from torch import Tensor
 from gpsig.data.arrays import as_numbers
 from gpsig.data.ids import Ids
 from gpsig.data.targets import align_targets, check_finite_targets
-from gpsig.data.typing import Numbers, PathsLike
+from gpsig.data.typing import CovariatesLike, Numbers, PathsLike
 from gpsig.models.base import AnyQuery, Cache, Factorised, PathGP
 from gpsig.models.subsets import OutputSubset
 
@@ -22,7 +21,7 @@ class ConditionablePathGP(PathGP, FantasizeMixin):  # type: ignore[misc]
     """A model whose posterior is a list of blocks, to which each conditioning adds one."""
 
     def condition_on_observations(  # type: ignore[override]
-        self, X: PathsLike, Y: Numbers, noise: Numbers | None = None
+        self, X: PathsLike, Y: Numbers, noise: Numbers | None = None, *, covariates: CovariatesLike | None = None
     ) -> Self:
         """A new model that has also seen these observations, with the same hyperparameters. It needs Gaussian noise.
 
@@ -32,6 +31,7 @@ class ConditionablePathGP(PathGP, FantasizeMixin):  # type: ignore[misc]
                 by id, and a table's columns to the training targets' by name. Of several outputs, any may be missing.
             noise: The variance of each observation's noise in the targets' units, given like `Y`, or one for all. By
                 default, the likelihood's.
+            covariates: Those of the paths, unless `X` holds the rows that the model's `pack` makes.
 
         Returns:
             The conditioned model, whose `batch_shape` takes in that of `Y`. This one's predictions do not change.
@@ -46,7 +46,8 @@ class ConditionablePathGP(PathGP, FantasizeMixin):  # type: ignore[misc]
             >>> round(told.predict([[0, 3, 0]])[0].item(), 2)
             40.0
         """
-        return self._told(X, Y, noise, transform_targets=hasattr(self, "outcome_transform"))
+        rows, ids = self._read_rows(X, covariates)
+        return self._told(rows, ids, Y, noise, transform_targets=hasattr(self, "outcome_transform"))
 
     def get_fantasy_model(self, inputs: PathsLike, targets: Tensor, noise: Tensor | None = None) -> Self:
         """GPyTorch's name for `condition_on_observations`, with no output axis for a single output.
@@ -68,8 +69,9 @@ class ConditionablePathGP(PathGP, FantasizeMixin):  # type: ignore[misc]
         """
         if noise is not None:
             noise = self._with_output_axis(noise)
+        rows, ids = self._read_rows(inputs)
         # As in BoTorch's own models, these targets have been through any outcome transform.
-        return self._told(inputs, self._with_output_axis(targets), noise, transform_targets=False)
+        return self._told(rows, ids, self._with_output_axis(targets), noise, transform_targets=False)
 
     def fantasize(  # type: ignore[override]
         self,
@@ -144,17 +146,8 @@ class ConditionablePathGP(PathGP, FantasizeMixin):  # type: ignore[misc]
         """Keep new observations, and any noise that they came with, so that `_factorise` would include them."""
         raise NotImplementedError
 
-    def _held_data(self) -> list[object]:
-        """The attributes that hold observations. The model never changes them in place, so its copies share them."""
-        raise NotImplementedError
-
-    def _copy(self) -> Self:
-        not_copied = {id(item): item for item in (self.schema, *self._held_data())}
-        return deepcopy(self, not_copied)
-
-    def _told(self, inputs: PathsLike, given: Numbers, noise: Numbers | None, *, transform_targets: bool) -> Self:
+    def _told(self, rows: Tensor, ids: Ids, given: Numbers, noise: Numbers | None, *, transform_targets: bool) -> Self:
         self._leave_training_mode()
-        rows, ids = self._read_rows(inputs)
         transformed_rows = self._like_training_rows(rows)
         targets = self._read_new_targets(given, rows, ids)
         if transform_targets:

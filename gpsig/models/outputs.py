@@ -39,7 +39,7 @@ def units_of(targets: Tensor, standardize: bool) -> Units:
     return Units(torch.stack([found.mean for found in each]), torch.stack([found.scale for found in each]))
 
 
-def gaussian_outputs(targets: Tensor, likelihood: Likelihood | None, standardize: bool) -> tuple[Likelihood, Units]:
+def gaussian_outputs(targets: Tensor, likelihood: object, standardize: bool) -> tuple[Likelihood, Units]:
     """The likelihood for real targets with Gaussian noise, and their units."""
     units = units_of(targets, standardize)
     if not isinstance(likelihood, GaussianLikelihood | FixedNoiseGaussianLikelihood | None):

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from gpytorch import Module
 from gpytorch.constraints import GreaterThan, Positive
-from gpytorch.priors import LogNormalPrior, NormalPrior
+from gpytorch.priors import LogNormalPrior, NormalPrior, Prior
 from torch import Tensor
 
 
@@ -33,7 +33,7 @@ def log_normal(name: str, *, mode: float, std: float, floor: float = 0.0) -> dic
         floor: A value that it stays above.
     """
     return {
-        f"{name}_prior": _MovableLogNormalPrior(math.log(mode) + std**2, std, validate_args=False),
+        f"{name}_prior": MovableLogNormalPrior(math.log(mode) + std**2, std, validate_args=False),
         f"{name}_constraint": on_log_scale(floor, start=mode),
     }
 
@@ -43,8 +43,12 @@ def register_normal_prior(module: Module, name: str, *, std: float) -> None:
     prior = NormalPrior(0.0, std, validate_args=False)
     for buffer_name, value in list(prior.named_buffers()):
         prior.register_buffer(buffer_name, value, persistent=False)
-    # Given just the name, GPyTorch would make closures that cannot be pickled.
-    module.register_prior(f"{name}_prior", prior, partial(_get_parameter, name), partial(_set_parameter, name))
+    register_prior(module, f"{name}_prior", prior, name)
+
+
+def register_prior(module: Module, name: str, prior: Prior, quantity: str) -> None:
+    """Put a prior on the module's attribute `quantity`. GPyTorch alone would make closures that cannot be pickled."""
+    module.register_prior(name, prior, partial(_get_parameter, quantity), partial(_set_parameter, quantity))
 
 
 def _get_parameter(name: str, module: Module) -> Tensor:
@@ -68,7 +72,7 @@ class LogPrior:
         means = []
         stds = []
         for _, module, prior, value_of, _ in Module.named_priors(model):
-            if type(prior) is not _MovableLogNormalPrior:
+            if type(prior) is not MovableLogNormalPrior:
                 self._others.append((module, prior, value_of))
                 continue
             self._log_normals.append((module, value_of))
@@ -93,10 +97,10 @@ class LogPrior:
         return total.add(self._peak + (offsets * offsets).dot(self._weights), alpha=weight)
 
 
-class _MovableLogNormalPrior(LogNormalPrior):
+class MovableLogNormalPrior(LogNormalPrior):
     """GPyTorch's own loses touch with its buffers after `.to()`, and then ignores a loaded `state_dict`."""
 
-    def _apply(self, fn: Callable[[Tensor], Tensor]) -> "_MovableLogNormalPrior":
+    def _apply(self, fn: Callable[[Tensor], Tensor]) -> "MovableLogNormalPrior":
         super()._apply(fn)
         self.base_dist.loc, self.base_dist.scale = self.buffers()
         return self

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from gpsig.errors import NumericalError
 from gpsig.models.fingerprints import checksum
 from gpsig.models.processes import all_agree, count_processes, own_rank, summed, take_first_state
+from gpsig.models.records import LAYOUT
 
 
 def join_processes(model: nn.Module, *training_data: Tensor) -> None:
@@ -20,12 +21,13 @@ def join_processes(model: nn.Module, *training_data: Tensor) -> None:
             "torch.distributed.init_process_group before fit."
         )
     shapes = {name: tuple(value.shape) for name, value in model.state_dict().items()}
+    layout = model.state_dict()[LAYOUT].tolist()
     learned = [name for name, parameter in model.named_parameters() if parameter.requires_grad]
     # Nine digits let the data have been computed on different machines.
     data = [(tuple(tensor.shape), f"{checksum(tensor.nan_to_num()):.8e}") for tensor in training_data]
     if training_data[0].ndim != 2:
         raise ValueError("A batch of fantasy models cannot be fitted with distributed=True. Leave it out.")
-    if not all_agree([shapes, learned, data]):
+    if not all_agree([shapes, layout, learned, data]):
         raise ValueError(
             "With distributed=True the processes share one Gram, so each must make the same model of the same paths "
             "and targets, in the same order. To fit a model of its own in each, leave it out."

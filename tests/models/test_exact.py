@@ -110,10 +110,10 @@ def test_units_do_not_matter(unit):
 def test_every_form_of_the_same_data_gives_the_same_model():
     expected = fitted().predict(TEST)
     assert_close(fitted(pack(PATHS, length=15).numpy(), Y.tolist(), channels=2).predict(TEST_ROWS), expected)
-    assert_close(fitted(unpack(ROWS, 2)).predict(unpack(pack(TEST, length=20), 2)), expected)
+    assert_close(fitted(list(map(torch.as_tensor, PATHS))).predict(pack(TEST, length=20)), expected)
     model = fitted([pd.DataFrame(path, columns=["a", "b"]) for path in PATHS], pd.Series(Y.numpy()))
     assert_close(model.predict([pd.DataFrame(path[:, ::-1], columns=["b", "a"]) for path in TEST]), expected)
-    assert_close(model(unpack(TEST_ROWS, 2)).mean, expected[0])
+    assert_close(model(torch.as_tensor(TEST[2])[None]).mean, expected[0][2:3])
     assert_close(model.predict(TEST[2:3])[0], expected[0][2:3])
 
 
@@ -256,7 +256,7 @@ def test_copies_state_and_dtype():
     for twin in (copy.deepcopy(model), pickle.loads(pickle.dumps(model))):
         assert_close(twin.predict(TEST), expected)
     other = ExactPathGP([3 * path[::2] for path in PATHS], -Y)
-    other.load_state_dict(model.state_dict())
+    other.load_state_dict(model.state_dict(), strict=False)
     other.set_train_data(ROWS, Y, strict=False)
     assert_close(other.predict(TEST), expected)
     assert_close(other.fit(steps=4, verbose=False).predict(TEST), model.fit(steps=4, verbose=False).predict(TEST))

@@ -12,16 +12,16 @@ from gpytorch.likelihoods import FixedNoiseGaussianLikelihood
 from torch import Tensor
 from torch.utils.data import DataLoader, IterableDataset
 
-from gpsig.data.ragged import RaggedPaths
-from gpsig.data.typing import LabelsLike, Numbers, PathsLike, TimesLike
+from gpsig.data.typing import CovariatesLike, LabelsLike, Numbers, PathsLike, TimesLike
 from gpsig.models.outputs import without_lone_output_axis
 from gpsig.models.processes import count_processes, own_rank, summed
+from gpsig.models.rows import Inputs
 from gpsig.models.variational.sparse import SparseGP
 from gpsig.models.variational.targets import read_later_targets
 from gpsig.runtime.options import check_integer
 
-# `(paths, targets)` or `(paths, targets, times)`, as a tuple or a list.
-BatchLike: TypeAlias = Sequence[PathsLike | Numbers | LabelsLike | TimesLike]
+# `(paths, targets)`, then optionally times or None, and then covariates, as a tuple or a list.
+BatchLike: TypeAlias = Sequence[PathsLike | Numbers | LabelsLike | TimesLike | CovariatesLike | None]
 
 
 class Share(NamedTuple):
@@ -94,34 +94,32 @@ class Batches:
         return int(summed(torch.tensor(count, device=self.model.target_scale.device)))
 
     def _stand_in(self) -> Share:
-        return self._training_paths_at(self.model._train_paths.lengths.argmin(0, keepdim=True))
+        return self._training_paths_at(self.model._training.paths.lengths.argmin(0, keepdim=True))
 
     def _training_paths_at(self, positions: Tensor) -> Share:
         model = self.model
-        paths = model._train_paths
         targets = model.train_targets[positions]
         noise = model.likelihood.noise_covar.noise[positions] if self.has_fixed_noise else None
         if self._training_rows is not None:
             return Share([self._training_rows[positions]], targets, noise)
-        return self._padded(paths[positions], paths.longest, targets, noise)
+        return self._padded(model._training[positions], model._training.paths.longest, targets, noise)
 
     @cached_property
     def _training_rows(self) -> Tensor | None:
         """The whole training set, if it is cheap to pad. One operation then takes a batch from it."""
-        is_cheap = len(self.model._train_paths.chunks()) == 1
+        is_cheap = len(self.model._training.paths.chunks()) == 1
         return self.model.train_inputs[0] if is_cheap else None
 
-    def _padded(self, paths: RaggedPaths, full_length: int, targets: Tensor, noise: Tensor | None = None) -> Share:
+    def _padded(self, inputs: Inputs, full_length: int, targets: Tensor, noise: Tensor | None = None) -> Share:
         """Pad like lengths together, so that one long path does not lengthen a whole batch.
 
         A model that reads fixed columns gets every path at `full_length`.
         """
-        if self.reads_fixed_columns or paths.equally_long:
-            padded = paths.padded(full_length if self.reads_fixed_columns else None)
-            return Share([padded.points.flatten(1)], targets, noise)
-        chunks = paths.chunks()
+        if self.reads_fixed_columns or inputs.paths.equally_long:
+            return Share([inputs.rows(full_length if self.reads_fixed_columns else None)], targets, noise)
+        chunks = inputs.paths.chunks()
         positions = torch.cat(chunks.positions)
-        row_groups = [chunk.points.flatten(1) for chunk in chunks]
+        row_groups = list(inputs.row_groups(chunks))
         return Share(row_groups, targets[positions], None if noise is None else noise[positions])
 
 
@@ -172,7 +170,7 @@ class StreamedBatches(Batches):
         if isinstance(source, DataLoader) and source.batch_size and not isinstance(source.dataset, IterableDataset):
             return self._total(len(source.sampler))  # type: ignore[arg-type]
         if isinstance(source, Sequence):
-            each_targets = [targets for _, targets, _ in map(_parts, source)]
+            each_targets = [targets for _, targets, _, _ in map(_parts, source)]
             return self._total(sum(map(len, each_targets)))
         return None
 
@@ -185,17 +183,17 @@ class StreamedBatches(Batches):
 
     def _read(self, batch: BatchLike) -> Share:
         model = self.model
-        paths, targets, times = _parts(batch)
-        reading = model._read(paths, times)
+        paths, targets, times, covariates = _parts(batch)
+        inputs = model._read(paths, times, covariates)
         allow_missing = model.output_covariance is not None
-        values = read_later_targets(targets, reading, model.target_names, model.classes, allow_missing=allow_missing)
+        values = read_later_targets(targets, inputs, model.target_names, model.classes, allow_missing=allow_missing)
         values = without_lone_output_axis(values)
         if values.shape[1:] != model.train_targets.shape[1:]:
             raise ValueError(
                 f"The model has {model.num_outputs} outputs, but a batch's targets have shape {tuple(values.shape)}."
             )
-        on_device = reading.paths.with_points(reading.paths.points.detach().to(model.target_scale))
-        return self._padded(on_device, on_device.longest, values.detach().to(model.train_targets))
+        on_device = inputs.map(lambda numbers: numbers.detach().to(model.target_scale))
+        return self._padded(on_device, on_device.paths.longest, values.detach().to(model.train_targets))
 
 
 def make_batches(model: SparseGP, source: Iterable[BatchLike] | None, size: int, seed: int) -> Batches:
@@ -204,11 +202,13 @@ def make_batches(model: SparseGP, source: Iterable[BatchLike] | None, size: int,
     return OwnBatches(model, size, seed) if source is None else StreamedBatches(model, source)
 
 
-def _parts(batch: BatchLike) -> tuple[Any, Any, Any]:
-    """A batch's paths, targets and times, the last of which may be None."""
+def _parts(batch: BatchLike) -> list[Any]:
+    """A batch's paths, targets, times and covariates, the last two of which may be None."""
     is_sequence = isinstance(batch, tuple | list)
-    if not is_sequence or len(batch) not in (2, 3):
+    if not is_sequence or len(batch) not in (2, 3, 4):
         found = f"{len(batch)} items" if is_sequence else f"a {type(batch).__name__}"
-        raise ValueError(f"Each batch must be (paths, targets) or (paths, targets, times), got {found}.")
-    times = batch[2] if len(batch) == 3 else None
-    return batch[0], batch[1], times
+        raise ValueError(
+            "Each batch must be (paths, targets), (paths, targets, times) or (paths, targets, times or None, "
+            f"covariates), got {found}."
+        )
+    return [*batch, None, None][:4]

@@ -3,15 +3,18 @@
 import math
 
 import torch
+from gpytorch.kernels import Kernel
 from torch import Tensor, nn
 
-from gpsig.data.packing import unpack
 from gpsig.data.padded import PaddedPaths
 from gpsig.data.ragged import RaggedPaths
 from gpsig.data.resampling import resample
-from gpsig.data.schema import Schema
 from gpsig.data.typing import PathsLike
-from gpsig.models.checks import check_lengths
+from gpsig.kernels.dense import takes_any_width
+from gpsig.models.defaults import covariate_scale
+from gpsig.models.rows import Inputs, RowFormat
+from gpsig.models.variational.options import InducingOptions
+from gpsig.transforms import ChannelScaler
 
 # The default length is this fraction of the median, within these bounds.
 FRACTION_OF_MEDIAN = 0.75
@@ -19,22 +22,44 @@ SHORTEST = 2
 LONGEST_DEFAULT = 32
 
 
-def sample_of(paths: RaggedPaths, count: int) -> RaggedPaths:
+def sample_of(paths: Inputs, count: int) -> Inputs:
     """At most `count` of the paths, drawn alike on every call, and with no draw from the global generator."""
     permutation = torch.randperm(len(paths), generator=torch.Generator().manual_seed(0))
     return paths[permutation[:count]]
 
 
-def read_inducing(inducing: PathsLike, schema: Schema, *modules: object) -> RaggedPaths:
+def read_inducing(inducing: PathsLike, row_format: RowFormat, *modules: object) -> Inputs:
     """The paths or the packed rows that the user gave. `modules` are as in `check_lengths`."""
+    if row_format.covariates is not None:
+        raise ValueError("Inducing paths would need covariates of their own, so give inducing as a number.")
     if isinstance(inducing, Tensor):
-        points = unpack(schema.tensor_as_rows(inducing), schema.channels)
+        points, _ = row_format.split(row_format.tensor_as_rows(inducing.double()))
         if points.ndim != 3:
             raise ValueError(f"inducing must be one set of paths or packed rows, got shape {tuple(inducing.shape)}.")
-        return RaggedPaths.from_padded(PaddedPaths(points))
-    reading = schema.read_paths_or_rows(inducing)
-    check_lengths(reading, *modules)
-    return reading.paths
+        return Inputs(RaggedPaths.from_padded(PaddedPaths(points)))
+    return row_format.read(inducing, None, None, torch.float64, *modules)
+
+
+def starting_points(
+    start: RaggedPaths, features: nn.Module, options: InducingOptions, own_kernel: Kernel | None, longest: int
+) -> Tensor:
+    """`(size, length, channels)`: the inducing paths. `longest` is the length of the longest training path."""
+    from_data = options.checksums is None
+    # They live among the features, where a shorter path needs no lags or clock of its own.
+    if options.length is not None or (from_data and own_kernel is None):
+        return shortened(start, features, options.length)
+    if from_data and not takes_any_width(own_kernel):
+        return start.padded(longest).points
+    return features(start.padded().points)
+
+
+def learning_units(points: Tensor, covariates: Tensor | None, row_format: RowFormat, is_unscaled: bool) -> Tensor:
+    """`(width,)`: the units in which the inducing rows are learned. A category's code has to stay whole."""
+    _, length, channels = points.shape
+    units = (ChannelScaler.of(points).scale if is_unscaled else points.new_ones(channels)).repeat(length)
+    if covariates is None or row_format.covariates is None:
+        return units
+    return torch.cat([units, covariate_scale(covariates, row_format.covariates).to(units)])
 
 
 def shortened(paths: RaggedPaths, features: nn.Module, length: int | None) -> Tensor:

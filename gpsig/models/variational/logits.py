@@ -10,8 +10,8 @@ import torch
 from gpytorch.kernels import Kernel
 from torch import Tensor, nn
 
-from gpsig.data.ragged import RaggedPaths
 from gpsig.kernels.dense import dense_gram
+from gpsig.models.rows import Inputs, joined
 from gpsig.models.variational.inducing import shortened
 
 VARIANCE_WITH_SIGNAL = 40.0  # the logits of distinct classes span many units
@@ -24,11 +24,12 @@ LEAST_EVIDENCE = 3.0  # the log likelihood ratio that counts as a signal; chance
 
 
 @torch.no_grad()
-def starting_logit_variance(paths: RaggedPaths, labels: Tensor, features: nn.Module, kernel: Kernel) -> float:
+def starting_logit_variance(training: Inputs, labels: Tensor, features: nn.Module, kernel: Kernel) -> float:
     """For paths with `(n,)` class positions, whose `features` the `kernel` compares."""
     labels = labels.cpu()
     chosen = _balanced_sample(labels)
-    rows = shortened(paths[chosen], features, length=None).flatten(1)
+    sample = training[chosen]
+    rows = joined(shortened(sample.paths, features, length=None), sample.covariates)
     has_signal = evidence_of_signal(dense_gram(kernel, rows).cpu().double(), labels[chosen]) > LEAST_EVIDENCE
     return VARIANCE_WITH_SIGNAL if has_signal else VARIANCE_WITHOUT_SIGNAL
 

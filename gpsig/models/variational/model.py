@@ -1,8 +1,9 @@
 """Sparse variational GPs on paths, for any likelihood and any number of paths."""
 
 from collections.abc import Iterable
+from dataclasses import asdict
 from numbers import Real
-from typing import Self
+from typing import Any, Self
 
 import torch
 from gpytorch.kernels import Kernel
@@ -11,27 +12,28 @@ from gpytorch.means import Mean
 from gpytorch.models import ApproximateGP
 from torch import Tensor, nn
 
-from gpsig.data.schema import Schema
-from gpsig.data.typing import LabelsLike, Numbers, PathsLike, TimesLike
-from gpsig.kernels.dense import takes_any_width
+from gpsig.data.ragged import RaggedPaths
+from gpsig.data.typing import CovariatesLike, LabelsLike, Numbers, PathsLike, TimesLike
 from gpsig.kernels.lifts import StaticKernel
-from gpsig.models.checks import check_lengths, check_own_kernel, warn_of_slips
-from gpsig.models.defaults import default_parts, with_outputscale
+from gpsig.models.checks import check_own_kernel
+from gpsig.models.defaults import default_parts, with_covariates, with_outputscale
 from gpsig.models.fingerprints import path_checksums
+from gpsig.models.options import ModelOptions
 from gpsig.models.outputs import GAUSSIAN_LIKELIHOODS, without_lone_output_axis
+from gpsig.models.rows import Inputs, RowFormat, joined
+from gpsig.models.saving import ROWS_TRIED
 from gpsig.models.variational.batches import BatchLike, make_batches
-from gpsig.models.variational.inducing import SHORTEST, read_inducing, sample_of, shortened
+from gpsig.models.variational.inducing import SHORTEST, learning_units, read_inducing, sample_of, starting_points
 from gpsig.models.variational.logits import starting_logit_variance
-from gpsig.models.variational.options import ModelOptions
+from gpsig.models.variational.options import InducingOptions
 from gpsig.models.variational.posterior import InducingPosterior
 from gpsig.models.variational.settings import FitOptions
 from gpsig.models.variational.sizes import USUAL_BATCH, default_batch_size, epochs_to_run, paths_in_epoch
-from gpsig.models.variational.sparse import SparseGP
-from gpsig.models.variational.targets import likelihood_and_units, read_training_targets
+from gpsig.models.variational.sparse import Observations, SparseGP
+from gpsig.models.variational.targets import EncodedTargets, likelihood_and_units, read_training_targets
 from gpsig.models.variational.training import solve_posterior, train
 from gpsig.runtime.options import check_integer, check_number
 from gpsig.runtime.storage import FileName
-from gpsig.transforms import ChannelScaler
 
 
 class VariationalPathGP(SparseGP):
@@ -48,6 +50,7 @@ class VariationalPathGP(SparseGP):
         paths: The training paths, as for `ExactPathGP`, or a fair sample of them if they will be streamed to `fit`.
         targets: Their `(n,)` or `(n, outputs)` targets, or their labels, of any hashable type. Of several outputs
             with Gaussian noise, any may be missing for a path: NaN, None or masked.
+        covariates: Fixed facts about each path, as for `ExactPathGP`. Each inducing path gets its own.
         channels: The channels of packed rows, time included.
         times: As in `pack`.
         likelihood: `"gaussian"` (the default), `"bernoulli"`, `"multiclass"`, or a GPyTorch likelihood.
@@ -85,11 +88,14 @@ class VariationalPathGP(SparseGP):
         ['rises', 'falls']
     """
 
+    _STORED_KIND = "variational model"
+
     def __init__(
         self,
         paths: PathsLike,
         targets: Numbers | LabelsLike,
         *,
+        covariates: CovariatesLike | None = None,
         channels: int | None = None,
         times: TimesLike | None = None,
         likelihood: Likelihood | str | None = None,
@@ -107,83 +113,84 @@ class VariationalPathGP(SparseGP):
     ) -> None:
         if inducing_length is not None:
             inducing_length = check_integer("inducing_length", inducing_length, least=SHORTEST)
-        schema, reading = Schema.learn(paths, times, channels=channels)
-        warn_of_slips(reading, channels_confirmed=channels is not None)
-        check_lengths(reading, transform, covar_module)
-        training = reading.paths.with_points(reading.paths.points.detach())
+        row_format, reading, training = RowFormat.learn(
+            paths,
+            times,
+            covariates,
+            channels=channels,
+            transform=transform,
+            add_time=add_time,
+            covar_module=covar_module,
+        )
+        training = training.map(Tensor.detach)
         encoded = read_training_targets(targets, reading, likelihood, classes)
-        model_likelihood, units = likelihood_and_units(likelihood, encoded, standardize)
-
-        from_data = isinstance(inducing, Real)
-        if from_data:
+        checksums = None
+        if isinstance(inducing, Real):
             start = sample_of(training, check_integer("inducing", inducing, least=1))
         else:
-            start = read_inducing(inducing, schema, transform, covar_module)  # type: ignore[arg-type]
-            start = start.with_points(start.points.detach().to(training.points))
+            start = read_inducing(inducing, row_format, transform, covar_module)  # type: ignore[arg-type]
+            start = start.map(lambda values: values.detach().to(training.paths.points))
+            checksums = path_checksums(start.paths)
+        options = ModelOptions(
+            static_kernel, transform, add_time, order, covar_module, mean_module, likelihood, standardize
+        )
+        self._build(
+            row_format, training, encoded, options, start, InducingOptions(checksums, inducing_length), learn_inducing
+        )
 
+    def _build(
+        self,
+        row_format: RowFormat,
+        training: Inputs,
+        targets: EncodedTargets,
+        options: ModelOptions,
+        start: Inputs,
+        inducing: InducingOptions,
+        learn_inducing: bool,
+    ) -> None:
+        """All that the constructor does once its input has been read. The inducing paths begin as `start`."""
+        likelihood, units = likelihood_and_units(options.likelihood, targets, options.standardize)
         parts = None
-        if covar_module is None:
-            parts = default_parts(
-                training, schema, static_kernel=static_kernel, transform=transform, add_time=add_time, order=order
-            )
-            features = parts.features
+        kernel = options.covar_module
+        if kernel is None:
+            parts = default_parts(training.paths, row_format, options)
+            features: nn.Sequential = parts.features
+            kernel = with_covariates(parts.signature, training.covariates, row_format)
+            variance = 1.0
+            if targets.classes is not None:
+                variance = starting_logit_variance(training, targets.values, features, kernel)
+            kernel = with_outputscale(kernel, start=variance)
         else:
-            check_own_kernel(covar_module, static_kernel=static_kernel, transform=transform, add_time=add_time)
+            check_own_kernel(kernel, options, has_covariates=training.covariates is not None)
             features = nn.Sequential()
 
-        # Inducing paths live among the features, where a shorter path needs no lags or clock of its own.
-        if inducing_length is not None or (from_data and covar_module is None):
-            points = shortened(start, features, inducing_length)
-        elif from_data and not takes_any_width(covar_module):
-            points = start.padded(training.longest).points
-        else:
-            points = features(start.padded().points)
-        _, length, feature_channels = points.shape
-
+        points = starting_points(start.paths, features, inducing, options.covar_module, training.paths.longest)
+        rows = joined(points, start.covariates)
         # Features are standardised already, but the rows for the user's own kernel may be in any units.
-        is_unscaled = learn_inducing and covar_module is not None
-        channel_units = ChannelScaler.of(points).scale if is_unscaled else points.new_ones(feature_channels)
+        is_unscaled = learn_inducing and parts is None
         posterior = InducingPosterior(
-            points.flatten(1),
-            channel_units.repeat(length),
+            rows,
+            learning_units(points, start.covariates, row_format, is_unscaled),
             outputs=len(units.scale),
-            shared=isinstance(model_likelihood, GaussianLikelihood) and units.outputs_are_alike,
+            shared=isinstance(likelihood, GaussianLikelihood) and units.outputs_are_alike,
         )
         posterior.raw_inducing_points.requires_grad_(learn_inducing)
 
-        kernel = covar_module
-        if parts is not None:
-            variance = 1.0
-            if encoded.classes is not None:
-                variance = starting_logit_variance(training, encoded.values, features, parts.signature)
-            kernel = with_outputscale(parts.signature, start=variance)
-
         ApproximateGP.__init__(self, posterior)
-        self._set_up(schema, kernel, mean_module, units)
+        self._set_up(row_format, options, kernel, units)
         if self.output_covariance is not None:
             self.output_covariance.coupling.requires_grad_(False)  # the bound does not depend on it, and `fit` sets it
-        self.likelihood = model_likelihood
+        self.likelihood = likelihood
         self.features = features
         self._default_parts = parts
-        self.classes = encoded.classes
-        self.target_names = encoded.names
-        self.train_targets = without_lone_output_axis(encoded.values).detach()
-        self._train_paths = training
-        self._one_column = encoded.values.shape[1:] == (1,)
+        self.classes = targets.classes
+        self.target_names = targets.names
+        self.train_targets = without_lone_output_axis(targets.values).detach()
+        self._training = Inputs(training.paths, training.covariates)
+        self._one_column = targets.values.shape[1:] == (1,)
         self._observations = []
-        self._options = ModelOptions(
-            likelihood="gaussian" if likelihood is None else likelihood,
-            inducing_checksums=None if from_data else path_checksums(start),
-            inducing_length=inducing_length,
-            static_kernel=static_kernel,
-            transform=transform,
-            add_time=add_time,
-            order=order,
-            covar_module=covar_module,
-            mean_module=mean_module,
-            standardize=standardize,
-        )
-        self.to(training.points)
+        self._inducing_options = inducing
+        self.to(training.paths.points)
 
     def fit(
         self,
@@ -204,8 +211,9 @@ class VariationalPathGP(SparseGP):
         If `torch.distributed` is initialised, every process must call this, and they train one model together.
 
         Args:
-            batches: A DataLoader or other iterable of `(paths, targets)` or `(paths, targets, times)`, holding this
-                process's share. By default, the paths that the model was made with.
+            batches: A DataLoader or other iterable of `(paths, targets)`, `(paths, targets, times)` or
+                `(paths, targets, times or None, covariates)`, holding this process's share. By default, the paths
+                that the model was made with.
             epochs: Passes over the data. By default enough for 100,000 paths, or for as many steps of a card's larger
                 default batch, and between 1 and 300.
             batch_size: Paths in a step, over all processes, when `batches` is not given. By default 256, or on a card
@@ -287,12 +295,15 @@ class VariationalPathGP(SparseGP):
         return self
 
     @torch.no_grad()
-    def predict_proba(self, paths: PathsLike, *, times: TimesLike | None = None) -> Tensor:
+    def predict_proba(
+        self, paths: PathsLike, *, times: TimesLike | None = None, covariates: CovariatesLike | None = None
+    ) -> Tensor:
         """The probability of each class for each path, in bounded memory.
 
         Args:
             paths: Paths of any lengths, or packed rows.
             times: Their times, if the model was trained with times.
+            covariates: Their covariates, if the model was trained with covariates.
 
         Returns:
             `(n, classes)`, with the columns in the order of `classes`.
@@ -310,7 +321,35 @@ class VariationalPathGP(SparseGP):
         """
         if self.classes is None:
             raise ValueError('predict_proba needs likelihood="bernoulli" or "multiclass". Use predict.')
-        chunks = self._chunks(self._read(paths, times).paths)
-        probabilities = chunks.join([self.likelihood(latent).probs for latent in self._latents(chunks)])
+        inputs = self._read(paths, times, covariates)
+        chunks = self._chunks(inputs.paths)
+        probabilities = chunks.join([self.likelihood(latent).probs for latent in self._latents(inputs, chunks)])
         is_binary = probabilities.ndim == 1
         return torch.stack([1 - probabilities, probabilities], dim=-1) if is_binary else probabilities
+
+    def _a_few_rows(self) -> Tensor:
+        paths = self._training.paths
+        shortest = self._training[paths.lengths.argsort()[:ROWS_TRIED]]
+        return shortest.rows(paths.longest if self._reads_fixed_columns() else None)
+
+    def _stored_data(self) -> dict[str, Any]:
+        return {
+            "points": self._training.paths.points,
+            "lengths": self._training.paths.lengths,
+            "covariates": self._training.covariates,
+            "targets": self._like_targets(self.train_targets),
+            "target_names": self.target_names,
+            "classes": self.classes,
+            "inducing": len(self.variational_strategy.raw_inducing_points),
+            "inducing_options": asdict(self._inducing_options),
+            "observations": [[tensor.detach().cpu() for tensor in added] for added in self._observations],
+        }
+
+    def _restore(self, row_format: RowFormat, options: ModelOptions, data: dict[str, Any]) -> None:
+        training = Inputs(RaggedPaths(data["points"], data["lengths"]), data["covariates"])
+        targets = EncodedTargets(data["targets"], data["target_names"], data["classes"])
+        # The state replaces these, and says which parameters are learned.
+        start = training[training.paths.lengths.argmin().repeat(data["inducing"])]
+        inducing = InducingOptions(**data["inducing_options"])
+        self._build(row_format, training, targets, options, start, inducing, learn_inducing=False)
+        self._observations = [Observations(*added) for added in data["observations"]]

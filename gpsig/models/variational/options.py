@@ -1,30 +1,16 @@
-"""The options that a variational model was made with, which are kept so that a checkpoint can be checked."""
+"""The options that only the variational model has."""
 
 from dataclasses import dataclass
 
-from gpytorch.kernels import Kernel
-from gpytorch.likelihoods import Likelihood
-from gpytorch.means import Mean
-from torch import nn
-
-from gpsig.kernels.lifts import StaticKernel
-
 
 @dataclass(frozen=True)
-class ModelOptions:
-    """Options of `VariationalPathGP`, as the user gave them.
+class InducingOptions:
+    """How the inducing paths were started. The names are part of the stored format.
 
     Attributes:
-        inducing_checksums: Those of the inducing paths that the user gave, or None if they started from the data.
+        checksums: Those of the inducing paths that the user gave, or None if they started from the data.
+        length: The option `inducing_length`.
     """
 
-    likelihood: Likelihood | str
-    inducing_checksums: list[float] | None
-    inducing_length: int | None
-    static_kernel: StaticKernel | None
-    transform: nn.Module | None
-    add_time: bool | None
-    order: int
-    covar_module: Kernel | None
-    mean_module: Mean | None
-    standardize: bool
+    checksums: list[float] | None
+    length: int | None

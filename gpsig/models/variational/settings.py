@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 import pandas as pd
 from torch import nn
 
+from gpsig.models import records
 from gpsig.models.fingerprints import absolute_sum, checksum, describe, path_checksums
 from gpsig.models.variational.batches import Batches, OwnBatches
 from gpsig.models.variational.sparse import SparseGP
@@ -18,6 +19,7 @@ OF_ANY_WIDTH = ("variational_strategy.raw_inducing_points", "variational_strateg
 CHECKSUM_NAMES = {
     "path_checksums": "the checksum of the paths, in their order,",
     "path_absolute_sum": "the absolute sum of the paths",
+    "covariate_checksum": "the checksum of the covariates, in their order,",
     "target_checksum": "the checksum of the targets, in their order,",
     "noise_checksum": "the checksum of the likelihood's fixed noise",
     "inducing_checksums": "the checksum of the paths given as inducing",
@@ -40,15 +42,17 @@ def settings_of(model: SparseGP, batches: Batches, fit: FitOptions) -> dict[str,
     An error names the first that differs, so each comes before those that follow from it.
     """
     options = model._options
+    covariates = model._training.covariates
     posterior = model.variational_strategy
     # The contents of streamed batches cannot be checked, and the model's own paths are then only a sample.
     on_own_paths = isinstance(batches, OwnBatches)
     return {
         "batches": "not given" if on_own_paths else "given",
         "own_paths": batches.count() if on_own_paths else None,
-        "likelihood": describe(options.likelihood),
-        "path_checksums": path_checksums(model._train_paths) if on_own_paths else None,
-        "path_absolute_sum": absolute_sum(model._train_paths) if on_own_paths else None,
+        "likelihood": describe("gaussian" if options.likelihood is None else options.likelihood),
+        "path_checksums": path_checksums(model._training.paths) if on_own_paths else None,
+        "path_absolute_sum": absolute_sum(model._training.paths) if on_own_paths else None,
+        "covariate_checksum": checksum(covariates) if on_own_paths and covariates is not None else None,
         "classes": str(model.classes),
         "target_checksum": checksum(model.train_targets) if on_own_paths else None,
         "noise_checksum": checksum(model.likelihood.noise_covar.noise) if batches.has_fixed_noise else None,
@@ -60,8 +64,8 @@ def settings_of(model: SparseGP, batches: Batches, fit: FitOptions) -> dict[str,
         "add_time": options.add_time,
         "order": options.order if options.covar_module is None else None,
         "inducing": len(posterior.raw_inducing_points),
-        "inducing_checksums": options.inducing_checksums,
-        "inducing_length": options.inducing_length,
+        "inducing_checksums": model._inducing_options.checksums,
+        "inducing_length": model._inducing_options.length,
         "learn_inducing": posterior.raw_inducing_points.requires_grad,
         "seed": fit.seed,
         "batch_size": batches.size,
@@ -80,7 +84,8 @@ def structure_of(model: SparseGP) -> dict[str, Any]:
 
 def state_shapes(model: SparseGP) -> dict[str, list[int]]:
     """The shapes that two models must share for one to take the other's state."""
-    return {name: list(value.shape) for name, value in model.state_dict().items() if name not in OF_ANY_WIDTH}
+    left_out = (*OF_ANY_WIDTH, *records.ALL_ENTRIES)
+    return {name: list(value.shape) for name, value in model.state_dict().items() if name not in left_out}
 
 
 def learned_parameters(model: SparseGP) -> dict[str, nn.Parameter]:

@@ -8,17 +8,18 @@ from gpytorch.distributions import MultivariateNormal
 from gpytorch.models import ApproximateGP
 from torch import Tensor, nn
 
-from gpsig.data.packing import unpack
-from gpsig.data.ragged import RaggedPaths
-from gpsig.data.typing import PathsLike
+from gpsig.data.typing import CovariatesLike, PathsLike
 from gpsig.models.base import Factorised
 from gpsig.models.covariances import Covariance, Deferred, deferred
 from gpsig.models.fantasies import ConditionablePathGP
 from gpsig.models.gaussian import whiten
 from gpsig.models.likelihoods import POINTS_AT_ONCE
 from gpsig.models.pairs import Gram
+from gpsig.models.records import Layout, layout_of
+from gpsig.models.rows import Inputs, joined
+from gpsig.models.saving import StorablePathGP
 from gpsig.models.variational.blocks import InducingBlock, JointInducingBlock, inducing_block
-from gpsig.models.variational.options import ModelOptions
+from gpsig.models.variational.options import InducingOptions
 from gpsig.models.variational.posterior import InducingPosterior
 
 
@@ -46,7 +47,7 @@ class Marginals(NamedTuple):
     variance: Deferred
 
 
-class SparseGP(ConditionablePathGP, ApproximateGP):
+class SparseGP(ConditionablePathGP, StorablePathGP, ApproximateGP):  # type: ignore[misc]
     """A GP whose posterior goes through the function's values at inducing paths.
 
     Attributes:
@@ -58,16 +59,19 @@ class SparseGP(ConditionablePathGP, ApproximateGP):
     variational_strategy: InducingPosterior
     features: nn.Sequential
     classes: list[Hashable] | None
-    _options: ModelOptions
-    _train_paths: RaggedPaths
+    _inducing_options: InducingOptions
+    _training: Inputs
     _observations: list[Observations]
 
-    def __call__(self, inputs: PathsLike, prior: bool = False) -> MultivariateNormal:
+    def __call__(
+        self, inputs: PathsLike, prior: bool = False, *, covariates: CovariatesLike | None = None
+    ) -> MultivariateNormal:
         """The joint distribution of the latent functions.
 
         Args:
             inputs: `n` paths, or `(..., n, width)` packed rows. Gradients flow back to tensors.
             prior: Whether to give the prior, and not the posterior.
+            covariates: Those of the paths, unless `inputs` holds the rows that the model's `pack` makes.
 
         Returns:
             A normal distribution over `(..., n)` values, or `(..., n, outputs)` for several outputs or classes.
@@ -81,7 +85,7 @@ class SparseGP(ConditionablePathGP, ApproximateGP):
             >>> model(paths).mean.round().tolist()
             [10.0, 20.0]
         """
-        rows, _ = self._read_rows(inputs)
+        rows, _ = self._read_rows(inputs, covariates)
         return self.forward(rows) if prior else self._latent(rows)
 
     @property
@@ -96,7 +100,7 @@ class SparseGP(ConditionablePathGP, ApproximateGP):
             >>> VariationalPathGP([[0, 1], [0, -1, -2]], [1.0, -1.0]).train_inputs[0].tolist()
             [[0.0, 1.0, 1.0], [0.0, -1.0, -2.0]]
         """
-        return (self._train_paths.padded().points.flatten(1),)
+        return (self._training.rows(),)
 
     @property
     def batch_shape(self) -> torch.Size:
@@ -114,8 +118,9 @@ class SparseGP(ConditionablePathGP, ApproximateGP):
         return outputs * max(inducing, POINTS_AT_ONCE)
 
     def _embedded(self, rows: Tensor) -> Tensor:
+        points, covariates = self._format.split(rows)
         with self._constant_if_predicting(self.features):
-            return self.features(unpack(rows, self.schema.channels)).flatten(-2)
+            return joined(self.features(points), covariates)
 
     def _inducing_block(self) -> InducingBlock:
         """One for training, which holds the posterior's own root and so follows its steps."""
@@ -166,7 +171,13 @@ class SparseGP(ConditionablePathGP, ApproximateGP):
         return [tensor for added in self._observations for tensor in added]
 
     def _held_data(self) -> list[object]:
-        return [self._train_paths, self.train_targets, self._observations]
+        return [self._training, self.train_targets, self._observations]
+
+    def _observed_pairs(self) -> list[tuple[Tensor, Tensor]]:
+        return [] if self.batch_shape else [(added.rows, added.targets) for added in self._observations]
+
+    def _layout(self) -> Layout:
+        return layout_of(self._format, self.target_names, self.classes)
 
     def _remember(self, rows: Tensor, targets: Tensor, variances: Tensor | None) -> None:
         if variances is None:
@@ -184,7 +195,10 @@ class SparseGP(ConditionablePathGP, ApproximateGP):
         super().__setattr__(name, value)
 
     def _apply(self, fn: Callable[[Tensor], Tensor]) -> Self:  # type: ignore[override]
-        self._train_paths = self._train_paths.with_points(fn(self._train_paths.points))
+        self._training = self._format.moved_inputs(self._training, self._training.map(fn))
         self.train_targets = fn(self.train_targets)
-        self._observations = [Observations(*map(fn, added)) for added in self._observations]
+        self._observations = [
+            Observations(self._format.moved(rows, fn(rows)), fn(targets), fn(variances))
+            for rows, targets, variances in self._observations
+        ]
         return super()._apply(fn)

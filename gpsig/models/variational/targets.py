@@ -22,6 +22,7 @@ from gpsig.data.targets import (
 from gpsig.data.typing import LabelsLike, Numbers
 from gpsig.models.likelihoods import MulticlassLikelihood, ProbitLikelihood
 from gpsig.models.outputs import GAUSSIAN_LIKELIHOODS, Units, gaussian_outputs, units_of
+from gpsig.models.rows import Inputs
 
 LIKELIHOOD_NAMES = ("gaussian", "bernoulli", "multiclass")
 # Under these, a target is the function plus noise, so the function can be standardised.
@@ -74,7 +75,7 @@ def read_training_targets(
 
 def read_later_targets(
     targets: Numbers | LabelsLike,
-    paths: Reading,
+    paths: Inputs,
     names: list[Hashable] | None,
     classes: list[Hashable] | None,
     *,

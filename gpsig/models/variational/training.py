@@ -232,10 +232,10 @@ def _start_alike(model: SparseGP) -> None:
     """Give every process the first one's values, since each may have started from its own sample."""
     if count_processes() == 1:
         return
-    if not all_agree([state_shapes(model), list(learned_parameters(model)), str(model.classes)]):
+    if not all_agree([state_shapes(model), list(learned_parameters(model)), model._layout()]):
         raise ValueError(
             "The processes built different models from their samples. Give each the same sample, or the same "
-            "classes=, add_time= and number of inducing paths."
+            "columns, categories, classes=, add_time= and number of inducing paths."
         )
     take_first_state(model)
 

@@ -13,8 +13,10 @@ from gpsig.runtime.migrations import checkpoint, estimator, optimizer
 MIGRATIONS: dict[str, list[Callable[[dict[str, Any]], dict[str, Any]]]] = {
     "checkpoint": checkpoint.STEPS,
     "classifier": estimator.STEPS,
+    "exact model": [],
     "optimizer": optimizer.STEPS,
     "regressor": estimator.STEPS,
+    "variational model": [],
 }
 
 

@@ -51,7 +51,8 @@ def test_a_stored_checkpoint_opens_whole_and_runs_to_its_end(version, tmp_path):
     model = classifier()
     file = copy_of_sample(version, tmp_path)
     open_without_training(model, file)
-    assert_close(dict(model.state_dict()), content["model"], rtol=0, atol=0)
+    state = model.state_dict()
+    assert_close({name: state[name] for name in content["model"]}, content["model"], rtol=0, atol=0)
     # A run saves before its first step, which shows what the optimiser was given.
     rewritten = torch.load(file)
     assert rewritten["version"] == VERSIONS[-1]
@@ -186,7 +187,8 @@ def test_version_1_of_a_float32_model_opens_though_its_sum_was_rounded(tmp_path)
     torch.save(stored, tmp_path / "run.pt")
     model = classifier().float()
     open_without_training(model, tmp_path / "run.pt")
-    assert_close(dict(model.state_dict()), content["model"], rtol=0, atol=0)
+    state = model.state_dict()
+    assert_close({name: state[name] for name in content["model"]}, content["model"], rtol=0, atol=0)
 
 
 def test_a_damaged_file_is_refused_and_kept(tmp_path):

@@ -8,10 +8,11 @@ from gpytorch import likelihoods
 from gpytorch.kernels import RBFKernel, ScaleKernel
 from gpytorch.mlls import VariationalELBO
 from torch.distributions import MultivariateNormal, Normal, kl_divergence
+from torch.nn.utils.rnn import pad_sequence
 from torch.testing import assert_close
 from torch.utils.data import DataLoader, TensorDataset
 
-from gpsig import SignatureKernel, pack, unpack
+from gpsig import SignatureKernel, pack
 from gpsig.models import ExactPathGP, MulticlassLikelihood, VariationalPathGP
 from gpsig.transforms import Lags
 from tests.support.folders import STORED
@@ -151,7 +152,8 @@ def test_every_source_of_batches_gives_the_same_fit():
     ragged = [(PATHS[i : i + 50], Y[i : i + 50].numpy()) for i in (0, 50, 100)]
     expected = fit(ragged).predict(TEST)
     assert_close(fit(iter(ragged), num_paths=120).predict(TEST), expected)
-    for data in (ROWS, unpack(ROWS, 2)):
+    with_nan_tails = pad_sequence(list(map(torch.as_tensor, PATHS)), batch_first=True, padding_value=torch.nan)
+    for data in (ROWS, with_nan_tails):
         assert_close(fit(DataLoader(TensorDataset(data, Y), batch_size=50)).predict(TEST), expected)
 
 

@@ -1,0 +1,111 @@
+"""Paths as they were seen while they were still running."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from gpsig.data.ragged import RaggedPaths
+from gpsig.data.reading import Reading, completed
+from gpsig.data.schema import TIME_FORMS
+from gpsig.data.times import as_seconds, holds_times
+from gpsig.runtime.options import check_integer
+
+ROUNDING = 1e-4  # of the usual interval: a point that is only this much later is on time
+
+
+@dataclass(frozen=True)
+class Horizon:
+    """The time up to which paths are seen.
+
+    Attributes:
+        time: The latest time, or step number, of a point that is kept.
+        least_end: The time that a path must reach, to be like the training paths.
+    """
+
+    time: float
+    least_end: float = -torch.inf
+
+    @classmethod
+    def learn(cls, time: object, training: Reading) -> tuple[Horizon, Reading]:
+        """The horizon for a user's `time`, and the training paths up to it."""
+        intervals = _intervals(training)
+        usual_interval = float(intervals.median()) if len(intervals) else 0.0
+        latest = _read_time(time, training.dated) + ROUNDING * usual_interval
+        seen = cls(latest).cut(training)
+        intervals = _intervals(seen)
+        leeway = float(intervals.max()) / 2 if len(intervals) else ROUNDING * usual_interval
+        return cls(latest, float(_clock(seen)[seen.paths.ends].min()) - leeway), seen
+
+    def cut(self, reading: Reading) -> Reading:
+        """The paths up to the horizon. Gaps are filled again, so that no later value shows through."""
+        paths = reading.paths
+        is_seen = _clock(reading) <= self.time
+        lengths = torch.bincount(paths.owners()[is_seen], minlength=len(paths)).cpu()
+        if not lengths.all():
+            late = reading.ids.name(int(lengths.argmin()))
+            raise ValueError(f"Path {late} starts after the time that until was given. Give a later time.")
+        points = paths.points if reading.gaps is None else paths.points.masked_fill(reading.gaps, torch.nan)
+        try:
+            seen = completed(reading._replace(paths=RaggedPaths(points[is_seen], lengths)))
+        except ValueError as error:
+            raise ValueError(f"Only the points up to the time that until was given count here. {error}") from None
+        self._check_reach(seen)
+        return seen
+
+    def _check_reach(self, seen: Reading) -> None:
+        ends = _clock(seen)[seen.paths.ends]
+        if ends.min() < self.least_end:
+            end = f"{float(ends.min()):g}"
+            where = {None: f"step {end}, counting from 0", False: f"time {end}", True: f"{end} seconds"}[seen.dated]
+            raise ValueError(
+                f"Path {seen.ids.name(int(ends.argmin()))} has reached only {where}, which is less than any path "
+                "that this model has learned from. Call the full model's until with that time."
+            )
+
+
+def gap_positions(reading: Reading) -> Tensor | None:
+    """`(count, 3)`, on the CPU: the path, the step and the channel of each value that was filled in, if any was."""
+    if reading.gaps is None:
+        return None
+    point, channel = reading.gaps.nonzero(as_tuple=True)
+    return torch.stack([reading.paths.owners()[point], reading.paths.steps()[point], channel], dim=1).cpu()
+
+
+def with_gaps(reading: Reading, positions: Tensor | None) -> Reading:
+    """Undo `gap_positions`, for paths that may since have lost a last stretch in which they stood still."""
+    if positions is None:
+        return reading
+    paths = reading.paths
+    path, step, channel = positions[positions[:, 1] < paths.lengths[positions[:, 0]]].T
+    gaps = torch.zeros_like(paths.points, dtype=torch.bool)
+    gaps[paths.starts[path] + step, channel] = True
+    return reading._replace(gaps=gaps)
+
+
+def _clock(reading: Reading) -> Tensor:
+    """`(all points,)`: the times, or else the step numbers."""
+    return reading.paths.steps().double() if reading.dated is None else reading.paths.points.detach()[:, 0].double()
+
+
+def _intervals(reading: Reading) -> Tensor:
+    increments = reading.paths.with_points(_clock(reading)[:, None]).increments()
+    return increments[increments > 0]
+
+
+def _read_time(time: object, dated: bool | None) -> float:
+    import pandas as pd
+
+    if dated is None:
+        return check_integer("Without times=, the time is a step number, which", time, least=0)
+    if holds_times(pd.Index([time])) and not isinstance(pd.Index([time]), pd.TimedeltaIndex):
+        raise ValueError(f"Give the time since a path's start as a duration, such as pd.Timedelta('2h'), not {time!r}.")
+    seconds, is_duration = as_seconds([time], "The time")
+    if is_duration != dated:
+        expected = "a duration, such as pd.Timedelta('2h')" if dated else "a plain number"
+        raise ValueError(f"The paths' times are {TIME_FORMS[dated]}, so the time must be {expected}, not {time!r}.")
+    if seconds.shape != (1,) or seconds.isnan():
+        raise ValueError(f"Expected one time, got {time!r}.")
+    return float(seconds)

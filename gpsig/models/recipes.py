@@ -1,0 +1,223 @@
+"""The parts that a user gives a model, as names and plain values from which they can be built again.
+
+A recipe gives a module's structure, priors and constraints. Its learned values travel in the model's state. Recipes
+are stored, so a change to their keys or to the names in `KINDS` needs a migration.
+"""
+
+import operator
+from typing import Any, NamedTuple, TypeAlias
+
+import gpytorch
+import torch
+from gpytorch import constraints, kernels, likelihoods, means, priors
+from torch import Tensor, nn
+
+from gpsig import transforms
+from gpsig.kernels import FractionalBrownianKernel, FractionalNoiseKernel, MaternKernel, SignatureKernel
+from gpsig.kernels.constraints import LogInterval
+from gpsig.kernels.function_kernel import FunctionKernel
+from gpsig.models.likelihoods import MulticlassLikelihood, ScaledGaussianLikelihood
+from gpsig.models.priors import MovableLogNormalPrior, register_prior
+
+Recipe: TypeAlias = dict[str, Any]
+
+
+class NoRecipeError(TypeError):
+    """An object holds something that only its own code could build."""
+
+
+class Kind(NamedTuple):
+    """How a class is built.
+
+    Attributes:
+        cls: The class. A subclass may compute anything, and has no recipe.
+        keywords: Its constructor's keywords. Each is read from the attribute of that name, or of the one after "=".
+        members: The attribute that holds the constructor's positional arguments, or "self".
+        attributes: Those to set afterwards.
+    """
+
+    cls: type
+    keywords: str = ""
+    members: str | None = None
+    attributes: str = ""
+
+
+KERNEL = "ard_num_dims active_dims batch_shape"
+PATH_KERNEL = "static_kernel channels order transform active_dims backend"
+KINDS = {
+    "scale": Kind(kernels.ScaleKernel, "base_kernel batch_shape", attributes="active_dims"),
+    "sum": Kind(kernels.AdditiveKernel, members="kernels", attributes="active_dims"),
+    "product": Kind(kernels.ProductKernel, members="kernels", attributes="active_dims"),
+    "constant": Kind(kernels.ConstantKernel, "active_dims batch_shape"),
+    "cosine": Kind(kernels.CosineKernel, KERNEL),
+    "half-integer matern": Kind(kernels.MaternKernel, f"nu {KERNEL}"),
+    "linear": Kind(kernels.LinearKernel, KERNEL),
+    "periodic": Kind(kernels.PeriodicKernel, KERNEL),
+    "polynomial": Kind(kernels.PolynomialKernel, f"power {KERNEL}"),
+    "rbf": Kind(kernels.RBFKernel, KERNEL),
+    "rq": Kind(kernels.RQKernel, KERNEL),
+    "matern": Kind(MaternKernel, f"nu learn_nu {KERNEL}"),
+    "fractional motion": Kind(FractionalBrownianKernel, "active_dims batch_shape"),
+    "fractional noise": Kind(FractionalNoiseKernel, "step active_dims batch_shape"),
+    "function": Kind(FunctionKernel, "function"),
+    "signature": Kind(SignatureKernel, f"normalize {PATH_KERNEL}"),
+    "sequence": Kind(nn.Sequential, members="self"),
+    "features": Kind(transforms.Features, members="self", attributes="removes_marks clock_stops_early"),
+    "basepoint": Kind(transforms.Basepoint),
+    "channel scaler": Kind(transforms.ChannelScaler, "centre scale"),
+    "cumulative": Kind(transforms.Cumulative, "time_channel", attributes="grid"),
+    "lags": Kind(transforms.Lags, "lags"),
+    "lead-lag": Kind(transforms.LeadLag),
+    "step clock": Kind(transforms.StepClock),
+    "time grid": Kind(transforms.TimeGrid, "length duration"),
+    "constant mean": Kind(means.ConstantMean, "batch_shape"),
+    "zero mean": Kind(means.ZeroMean),
+    "bernoulli": Kind(likelihoods.BernoulliLikelihood),
+    "beta": Kind(likelihoods.BetaLikelihood),
+    "fixed noise": Kind(
+        likelihoods.FixedNoiseGaussianLikelihood, "noise=noise_covar.noise", attributes="second_noise_covar"
+    ),
+    "gaussian": Kind(likelihoods.GaussianLikelihood, attributes="noise_covar"),
+    "laplace": Kind(likelihoods.LaplaceLikelihood),
+    "multiclass": Kind(MulticlassLikelihood, "num_classes"),
+    "noise": Kind(likelihoods.noise_models.HomoskedasticNoise),
+    "scaled gaussian": Kind(ScaledGaussianLikelihood, "scale", attributes="noise_covar"),
+    "student": Kind(likelihoods.StudentTLikelihood),
+    "gamma prior": Kind(priors.GammaPrior, "concentration rate"),
+    "half-cauchy prior": Kind(priors.HalfCauchyPrior, "scale"),
+    "half-normal prior": Kind(priors.HalfNormalPrior, "scale"),
+    "log-normal prior": Kind(priors.LogNormalPrior, "loc scale"),
+    "movable log-normal prior": Kind(MovableLogNormalPrior, "loc scale"),
+    "normal prior": Kind(priors.NormalPrior, "loc scale"),
+    "smoothed box prior": Kind(priors.SmoothedBoxPrior, "a b sigma"),
+    "uniform prior": Kind(priors.UniformPrior, "a=low b=high"),
+    "greater than": Kind(constraints.GreaterThan, "lower_bound"),
+    "interval": Kind(constraints.Interval, "lower_bound upper_bound"),
+    "less than": Kind(constraints.LessThan, "upper_bound"),
+    "log interval": Kind(LogInterval, "lower_bound upper_bound"),
+    "positive": Kind(constraints.Positive),
+}
+NAMES = {kind.cls: name for name, kind in KINDS.items()}
+
+# The ways in which a constraint maps raw values, as its constructor's keywords.
+MAPPINGS: dict[str, dict[str, Any]] = {
+    "usual": {},
+    "none": {"transform": None},
+    "exponential": {"transform": torch.exp, "inv_transform": torch.log},
+}
+RAW_VALUES_TRIED = (-1.0, 0.5, 2.0)
+
+
+def write_recipe(part: object) -> Any:
+    """A recipe for a module. A plain value is its own.
+
+    Raises:
+        NoRecipeError: If anything in it is not in `KINDS`.
+    """
+    return _Writer().write(part)
+
+
+def follow_recipe(recipe: Any) -> Any:
+    """Undo `write_recipe`. The parameters have their starting values."""
+    return _Builder().build(recipe)
+
+
+class _Writer:
+    def __init__(self) -> None:
+        self._numbers: dict[int, int] = {}  # of the modules met so far, since one may serve in two places
+
+    def write(self, part: object) -> Any:
+        if isinstance(part, Tensor):
+            return part.detach().cpu()
+        if isinstance(part, list | tuple):
+            return [self.write(item) for item in part]
+        if isinstance(part, bool | int | float | str | None):
+            return part
+        if id(part) in self._numbers:
+            return {"number": self._numbers[id(part)]}
+        if type(part) not in NAMES:
+            raise NoRecipeError(getattr(part, "__name__", type(part).__name__))
+        number = self._numbers[id(part)] = len(self._numbers)
+        return {"number": number, "name": NAMES[type(part)], **self._contents(part)}
+
+    def _contents(self, module: Any) -> Recipe:
+        kind = KINDS[NAMES[type(module)]]
+        members = []
+        if kind.members is not None:
+            members = list(module if kind.members == "self" else getattr(module, kind.members))
+        recipe = {
+            "members": self.write(members),
+            "keywords": self._read(module, kind.keywords),
+            "attributes": self._read(module, kind.attributes),
+        }
+        if isinstance(module, constraints.Interval):
+            return recipe | {"mapping": _mapping_of(module, recipe["keywords"])}
+        if not isinstance(module, gpytorch.Module) or isinstance(module, priors.Prior):
+            return recipe
+        own_constraints = {name: each for name, each in module.named_children() if name.endswith("_constraint")}
+        recipe["constraints"] = {name: self.write(each) for name, each in own_constraints.items()}
+        recipe["priors"] = {
+            name: [self.write(prior), _quantity_of(module, name, value_of(module))]
+            for name, owner, prior, value_of, _ in module.named_priors()
+            if owner is module
+        }
+        return recipe
+
+    def _read(self, module: object, names: str) -> Recipe:
+        pairs = (name.partition("=") for name in names.split())
+        return {key: self.write(operator.attrgetter(source or key)(module)) for key, _, source in pairs}
+
+
+class _Builder:
+    def __init__(self) -> None:
+        self._built: dict[int, Any] = {}
+
+    def build(self, recipe: Any) -> Any:
+        if isinstance(recipe, list):
+            return [self.build(item) for item in recipe]
+        if not isinstance(recipe, dict):
+            return recipe
+        if "name" in recipe:
+            self._built[recipe["number"]] = self._module(recipe)
+        return self._built[recipe["number"]]
+
+    def _module(self, recipe: Recipe) -> Any:
+        kind = KINDS[recipe["name"]]
+        members = self.build(recipe["members"])
+        keywords = {name: self.build(value) for name, value in recipe["keywords"].items()}
+        module = _construct(kind.cls, members, keywords | MAPPINGS[recipe.get("mapping", "usual")])
+        for name in kind.attributes.split():
+            setattr(module, name, self.build(recipe["attributes"][name]))
+        for name, constraint in recipe.get("constraints", {}).items():
+            module.register_constraint(name.removesuffix("_constraint"), self.build(constraint))
+        for name, (prior, quantity) in recipe.get("priors", {}).items():
+            register_prior(module, name, self.build(prior), quantity)
+        return module
+
+
+def _construct(cls: type, members: list[Any], keywords: dict[str, Any]) -> Any:
+    """Call a constructor with values in the forms that it expects."""
+    if keywords.get("ard_num_dims", 1) is None:
+        del keywords["ard_num_dims"]
+    if "batch_shape" in keywords:
+        keywords["batch_shape"] = torch.Size(keywords["batch_shape"])
+    if keywords.get("active_dims") is not None:
+        keywords["active_dims"] = keywords["active_dims"].tolist()
+    return cls(*members, **keywords)
+
+
+def _mapping_of(constraint: constraints.Interval, bounds: Recipe) -> str:
+    """The name in `MAPPINGS` of the one that a constraint has, which it does not say."""
+    raw = torch.tensor(RAW_VALUES_TRIED).view(-1, *[1] * constraint.lower_bound.ndim).to(constraint.lower_bound)
+    for name, keywords in MAPPINGS.items():
+        if torch.allclose(type(constraint)(**bounds, **keywords).to(raw).transform(raw), constraint.transform(raw)):
+            return name
+    raise NoRecipeError(f"the transform of {constraint}")
+
+
+def _quantity_of(module: nn.Module, prior_name: str, value: Tensor) -> str:
+    """The attribute that a prior is on, which GPyTorch keeps only as a function."""
+    for name in (prior_name.removesuffix("_prior"), "constant"):
+        if isinstance(getattr(module, name, None), Tensor) and torch.equal(getattr(module, name), value):
+            return name
+    raise NoRecipeError(f"the prior {prior_name}")

@@ -1,0 +1,247 @@
+"""From what users hold to a model's rows: a packed path with its true end marked, and then any covariates."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from dataclasses import asdict, dataclass, replace
+from typing import Any
+
+import torch
+from gpytorch.kernels import Kernel
+from torch import Tensor, nn
+
+from gpsig.data.containers import as_pandas
+from gpsig.data.covariates import CovariateSchema, read_later_covariates
+from gpsig.data.ends import with_marked_ends, with_same_marks, without_marks
+from gpsig.data.ids import NO_IDS, Ids
+from gpsig.data.long_tables import is_long
+from gpsig.data.packing import pad_rows, unpack
+from gpsig.data.padded import PaddedPaths
+from gpsig.data.prefixes import Horizon
+from gpsig.data.ragged import Chunks, RaggedPaths
+from gpsig.data.reading import Reading
+from gpsig.data.schema import Schema
+from gpsig.data.typing import CovariatesLike, PathsLike, TimesLike
+from gpsig.kernels.base import PathKernel
+from gpsig.kernels.dense import takes_any_width
+from gpsig.models.checks import check_lengths, holds_time_grid, warn_of_slips
+
+
+@dataclass(frozen=True)
+class Inputs:
+    """Paths with what goes with them, before they are padded.
+
+    Attributes:
+        paths: With their ends marked, if the model has a step clock.
+        covariates: `(n, k)`, or None.
+        ids: The paths' ids.
+    """
+
+    paths: RaggedPaths
+    covariates: Tensor | None = None
+    ids: Ids = NO_IDS
+
+    def __len__(self) -> int:
+        return len(self.paths)
+
+    def __getitem__(self, positions: Tensor) -> Inputs:
+        return Inputs(self.paths[positions], None if self.covariates is None else self.covariates[positions])
+
+    def rows(self, length: int | None = None) -> Tensor:
+        """`(n, width)`, with the paths padded to `length` points, or to the longest."""
+        return joined(self.paths.padded(length).points, self.covariates)
+
+    def row_groups(self, chunks: Chunks) -> Iterator[Tensor]:
+        """The rows of each of some chunks of these paths."""
+        for positions, chunk in zip(chunks.positions, chunks, strict=True):
+            yield joined(chunk.points, None if self.covariates is None else self.covariates[positions])
+
+    def map(self, function: Callable[[Tensor], Tensor]) -> Inputs:
+        """With `function` applied to the points and to the covariates."""
+        covariates = None if self.covariates is None else function(self.covariates)
+        return Inputs(self.paths.with_points(function(self.paths.points)), covariates, self.ids)
+
+
+def joined(points: Tensor, covariates: Tensor | None) -> Tensor:
+    """The rows of `(..., n, length, channels)` paths and their `(..., n, k)` covariates."""
+    rows = points.flatten(-2)
+    return rows if covariates is None else torch.cat([rows, covariates.to(rows)], dim=-1)
+
+
+@dataclass(frozen=True)
+class RowFormat:
+    """All that training fixes about a model's input.
+
+    Attributes:
+        schema: How the training paths came.
+        covariates: How their covariates came, if they had any.
+        has_step_clock: Whether the kernel adds one. Only then are ends marked, as `data.ends` describes.
+        matrices_are_rows: For paths of one channel, where a matrix may hold either paths or packed rows: True if it
+            holds rows, False if paths, and None if only a tensor holds rows, since that is what `pack` makes.
+        horizon: The time up to which paths are seen, for a model that `until` made.
+    """
+
+    schema: Schema
+    covariates: CovariateSchema | None = None
+    has_step_clock: bool = False
+    matrices_are_rows: bool | None = None
+    horizon: Horizon | None = None
+
+    @classmethod
+    def learn(
+        cls,
+        paths: PathsLike,
+        times: TimesLike | None,
+        covariates: CovariatesLike | None,
+        *,
+        channels: int | None,
+        transform: nn.Module | None,
+        add_time: bool | None,
+        covar_module: Kernel | None = None,
+    ) -> tuple[RowFormat, Reading, Inputs]:
+        """Read training paths. The options are those of `ExactPathGP`."""
+        width = _matrix_width(paths) if times is None else None
+        if width is not None and covar_module is not None and _holds_other_columns(width, channels, covar_module):
+            channels = width  # as single points, such rows are never padded or filled
+        schema, reading = Schema.learn(paths, times, channels=channels)
+        warn_of_slips(reading, channels_confirmed=channels is not None)
+        check_lengths(reading, transform, covar_module)
+
+        # Without a clock, a signature cannot see speed, nor an excursion that is retraced. Only the user can say that
+        # there is one already: a channel that rises may be an odometer.
+        adds_clock = not (schema.timed or holds_time_grid(transform)) if add_time is None else add_time
+        row_format = cls(schema, has_step_clock=covar_module is None and bool(adds_clock))
+        if width is not None and (channels is not None or isinstance(paths, Tensor)):
+            row_format = replace(row_format, matrices_are_rows=channels is not None)
+        values = None
+        if covariates is not None:
+            known, values = CovariateSchema.learn(covariates, len(reading.paths), reading.ids)
+            row_format = replace(row_format, covariates=known)
+        marked = row_format.marked(reading.paths, are_rows=row_format._are_rows(paths, times))
+        return row_format, reading, Inputs(marked, values, reading.ids)
+
+    def read(
+        self,
+        paths: PathsLike,
+        times: TimesLike | None,
+        covariates: CovariatesLike | None,
+        dtype: torch.dtype,
+        *modules: object,
+    ) -> Inputs:
+        """Read later paths, or packed rows of paths alone. `modules` are as in `check_lengths`."""
+        reading = self.schema.read_paths_or_rows(paths, times)
+        values = read_later_covariates(self.covariates, covariates, len(reading.paths), reading.ids)
+        if self.horizon is not None:
+            reading = self.horizon.cut(reading)
+        check_lengths(reading, *modules)
+        # A mark is too small to survive a later change of dtype.
+        rounded = reading.paths.with_points(reading.paths.points.to(dtype))
+        return Inputs(self.marked(rounded, are_rows=self._are_rows(paths, times)), values, reading.ids)
+
+    def tensor_as_rows(self, tensor: Tensor) -> Tensor:
+        """A tensor from GPyTorch or BoTorch as `(..., n, width)` rows. It may also hold paths."""
+        holds_paths = tensor.shape[-1] == self.schema.channels and self.schema.longest > 1
+        if self.covariates is None:
+            rows = self.schema.tensor_as_rows(tensor)
+        else:
+            self._check_width(tensor.shape[-1], holds_paths)
+            rows = tensor if tensor.ndim > 1 else tensor[None]
+        if self.horizon is None and not (holds_paths and self.has_step_clock):
+            return rows
+        points, covariates = self.split(rows)
+        paths = RaggedPaths.from_padded(PaddedPaths(points.flatten(0, -3)))
+        if self.horizon is not None:
+            paths = self.horizon.cut(Reading(paths, NO_IDS, dated=self.schema.dated)).paths
+        padded = self.marked(paths, are_rows=not holds_paths).padded().points
+        return joined(padded.unflatten(0, points.shape[:-2]), covariates)
+
+    def marked(self, paths: RaggedPaths, *, are_rows: bool = False) -> RaggedPaths:
+        """The paths with their true ends marked. Packed rows have none: their last repeats are padding."""
+        return with_marked_ends(paths) if self.has_step_clock and not are_rows else paths
+
+    def split(self, rows: Tensor) -> tuple[Tensor, Tensor | None]:
+        """Undo `joined`."""
+        if self.covariates is None:
+            return unpack(rows, self.schema.channels), None
+        count = len(self.covariates)
+        return unpack(rows[..., :-count], self.schema.channels), rows[..., -count:]
+
+    def padded(self, rows: Tensor, width: int) -> Tensor:
+        """Rows widened to `width` columns, by repeating each path's last point."""
+        if self.covariates is None:
+            return pad_rows(rows, self.schema.channels, width)
+        count = len(self.covariates)
+        paths = pad_rows(rows[..., :-count], self.schema.channels, width - count)
+        return torch.cat([paths, rows[..., -count:]], dim=-1)
+
+    def without_marks(self, rows: Tensor) -> Tensor:
+        """Rows as `pack` would have made them."""
+        points, covariates = self.split(rows)
+        return joined(without_marks(points).points, covariates) if self.has_step_clock else rows
+
+    def moved(self, before: Tensor, after: Tensor) -> Tensor:
+        """The rows that `before` has become on another device or in another dtype, with marks of that dtype's size."""
+        if after.dtype == before.dtype or not self.has_step_clock:
+            return after
+        points, covariates = self.split(before)
+        paths = RaggedPaths.from_padded(PaddedPaths.from_repeats(points.flatten(0, -3)))
+        padded = with_same_marks(paths, paths.points.to(after)).padded(points.shape[-2]).points
+        return joined(padded.view(points.shape), covariates)
+
+    def moved_inputs(self, before: Inputs, after: Inputs) -> Inputs:
+        """As `moved`, for paths that are not padded."""
+        if after.paths.points.dtype == before.paths.points.dtype or not self.has_step_clock:
+            return after
+        return replace(after, paths=with_same_marks(before.paths, after.paths.points))
+
+    def to_stored(self) -> dict[str, Any]:
+        """The format as part of a stored one. A change to these keys needs a migration."""
+        return {
+            "schema": self.schema.to_stored(),
+            "covariates": None if self.covariates is None else self.covariates.to_stored(),
+            "has_step_clock": self.has_step_clock,
+            "matrices_are_rows": self.matrices_are_rows,
+            "horizon": None if self.horizon is None else asdict(self.horizon),
+        }
+
+    @classmethod
+    def from_stored(cls, stored: dict[str, Any]) -> RowFormat:
+        """Undo `to_stored`."""
+        return cls(
+            Schema.from_stored(stored["schema"]),
+            None if stored["covariates"] is None else CovariateSchema.from_stored(stored["covariates"]),
+            stored["has_step_clock"],
+            stored["matrices_are_rows"],
+            None if stored["horizon"] is None else Horizon(**stored["horizon"]),
+        )
+
+    def _are_rows(self, paths: PathsLike, times: TimesLike | None) -> bool:
+        """Whether paths that have been read came as packed rows."""
+        if times is not None or self.schema.timed or _matrix_width(paths) is None:
+            return False
+        if self.schema.channels > 1:
+            return True
+        return isinstance(paths, Tensor) if self.matrices_are_rows is None else self.matrices_are_rows
+
+    def _check_width(self, width: int, holds_paths: bool) -> None:
+        count = len(self.covariates or ())
+        if holds_paths or width <= count or (width - count) % self.schema.channels:
+            raise ValueError(
+                f"This model's rows hold a path of {self.schema.channels} channels and then {count} covariates, but "
+                f"these are {width} wide. Pass covariates= beside the paths, or make rows with the model's pack."
+            )
+
+
+def _matrix_width(paths: PathsLike) -> int | None:
+    """The number of columns, if the paths came as one matrix with a row for each."""
+    table = as_pandas(paths)
+    return table.shape[1] if getattr(table, "ndim", None) == 2 and not is_long(table) else None
+
+
+def _holds_other_columns(width: int, channels: int | None, covar_module: Kernel) -> bool:
+    """Whether the rows for a user's kernel cannot be just paths of the stated channels, or of one if none is stated."""
+    if takes_any_width(covar_module):
+        return False
+    if channels is None:
+        return any(isinstance(part, PathKernel) and part.channels > 1 for part in covar_module.modules())
+    return isinstance(channels, int) and channels > 0 and width % channels != 0

@@ -1,0 +1,106 @@
+"""A path is as long as it was given. Only packed rows and NaN tails are padded."""
+
+import numpy as np
+import pytest
+import torch
+from botorch.fit import fit_gpytorch_mll
+from gpytorch.mlls import ExactMarginalLogLikelihood
+from torch import nn
+from torch.testing import assert_close
+
+from gpsig import pack
+from gpsig.data.ends import with_marked_ends, without_marks
+from gpsig.data.ragged import RaggedPaths
+from gpsig.models import ExactPathGP, VariationalPathGP
+from gpsig.transforms import Basepoint, Lags, LeadLag
+
+rng = np.random.default_rng(0)
+COUNTS = [rng.integers(0, 2, size=(length, 2)).astype(float) for length in rng.integers(3, 8, size=30)]
+COUNTS += [np.zeros((3, 2)), np.zeros((6, 2)), np.full((4, 2), -8.0), np.ones((1, 2))]
+Y = np.array([path.sum() for path in COUNTS])
+
+
+def with_steps(paths):
+    return [np.c_[path, np.arange(len(path))] for path in paths]
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
+def test_marks_keep_lengths_and_come_off_exactly(dtype):
+    paths = RaggedPaths.from_list([torch.tensor(path, dtype=dtype) for path in COUNTS])
+    found = without_marks(with_marked_ends(paths).padded(9).points)
+    assert torch.equal(found.lengths, paths.lengths)
+    assert torch.equal(found.points, paths.padded(9).points)
+
+
+def equal_points(first, second):
+    return (first[..., :, None, :] == second[..., None, :, :]).all(-1).double()
+
+
+@pytest.mark.parametrize(
+    "transform", [None, Lags(2), LeadLag(), Basepoint(), nn.Threshold(0.0, -5.0), nn.Sequential(nn.Tanh(), LeadLag())]
+)
+def test_the_clock_is_one_that_was_written_out_by_hand(transform):
+    paths = COUNTS[:-1]  # one point cannot move, however many a transform makes of it
+    model = ExactPathGP(paths, Y[:-1], transform=transform)
+    transformed = paths if transform is None else [transform(torch.tensor(path)).numpy() for path in paths]
+    by_hand = ExactPathGP(with_steps(transformed), Y[:-1], add_time=False)
+    assert_close(*(each.covar_module(*each.train_inputs).to_dense() for each in (model, by_hand)), rtol=0, atol=1e-10)
+
+
+@pytest.mark.parametrize("make", [ExactPathGP, VariationalPathGP])
+def test_every_form_of_a_path_keeps_its_length(make):
+    model = make(COUNTS, Y)
+    model = model.fit_posterior(verbose=False) if make is VariationalPathGP else model.eval()
+    short, long = COUNTS[-4:-2]
+    expected = model.predict([short, long])[0]
+    assert abs(expected[0] - expected[1]) > 1e-3
+    with_nan_tail = np.stack([np.r_[short, np.full((3, 2), np.nan)], long])
+    assert_close(model.predict(with_nan_tail)[0], expected)
+    assert_close(model(model.pack([short, long])).mean, expected)
+    assert_close(model(torch.tensor(long)[None]).mean, expected[1:])
+    assert_close(model.posterior(model.train_inputs[0]).mean[-4:-2, 0], expected)
+    assert_close(model.predict(pack([short, long]))[0], model.predict([short[:1], long[:1]])[0])
+    told = model.condition_on_observations([long], [50.0], noise=[1e-9])
+    assert told.predict([long])[0].item() == pytest.approx(50, abs=1e-3)
+    for each in model, told:
+        before = each.predict(COUNTS)[0]
+        assert_close(each.float().predict(COUNTS)[0].double(), before, rtol=0, atol=0.05)
+        assert_close(each.double().predict(COUNTS)[0], before, rtol=0, atol=0.05)
+
+
+def test_a_constant_path_keeps_its_level_and_its_duration():
+    levels, durations = rng.uniform(-3, 3, 60), rng.integers(2, 12, 60)
+    paths = [np.full(duration, level) for level, duration in zip(levels, durations, strict=True)]
+    model = ExactPathGP(paths, levels + durations).fit(steps=25, verbose=False)
+    assert model.predict([[2] * 4, [-2] * 4, [2] * 9])[0].tolist() == pytest.approx([6, 2, 11], abs=0.2)
+
+
+def test_a_lift_that_compares_exactly_sees_no_mark():
+    model = ExactPathGP(COUNTS, Y, static_kernel=equal_points)
+    features = model.covar_module.base_kernel.transform(model.train_inputs[0].unflatten(1, (-1, 2)))
+    assert features[..., 0].unique().numel() == 3
+
+
+def test_a_matrix_of_one_channel_is_read_as_the_training_paths_were():
+    paths = np.array([[0, 1, 1, 1], [0, 0, 1, 2], [2, 2, 2, 2], [1, 0, 0, 1.0]])
+    y = paths.sum(1)
+    from_array = ExactPathGP(paths, y)
+    expected = from_array.predict(paths.tolist())
+    assert_close(from_array.predict(paths), expected)
+    assert_close(ExactPathGP(torch.tensor(paths), y).predict(torch.tensor(paths)), expected)
+    assert_close(from_array.predict(pack([[0, 1], [0, 0, 1, 2]])), from_array.predict([[0, 1], [0, 0, 1, 2]]))
+    from_rows = ExactPathGP(paths, y, channels=1)
+    assert_close(from_rows.predict(paths[:1]), from_rows.predict([[0, 1]]))
+
+
+def test_the_hosts_train_on_the_true_lengths():
+    model = ExactPathGP(COUNTS, Y).train()
+    assert_close(model(pack(COUNTS)).covariance_matrix, model(*model.train_inputs).covariance_matrix)
+    fit_gpytorch_mll(ExactMarginalLogLikelihood(model.likelihood, model), optimizer_kwargs={"options": {"maxiter": 3}})
+    assert not model.training
+
+
+def test_gradients_pass_the_mark():
+    model = ExactPathGP(COUNTS, Y).eval()
+    path = torch.tensor([[0.0, 1.0], [1.0, 1.0], [1.0, 1.0]], dtype=torch.float64, requires_grad=True)
+    assert torch.autograd.gradcheck(lambda path: model([path]).mean, path)
