@@ -19,6 +19,7 @@ from gpsig.runtime.autograd import first_order_only
 from gpsig.runtime.memory import require_memory
 
 CORRECTION_COPIES = 5  # of the correction for missing entries, that a training step holds at once
+LEAST_PATH_VALUE = 1e-13  # of the largest
 
 
 class Eigensystem:
@@ -49,7 +50,8 @@ class Eigensystem:
         noise_root = cholesky(noise.double())
         signal_to_noise = whiten(noise_root, whiten(noise_root, signal.double()).T)
         output_values, rotation = torch.linalg.eigh(signal_to_noise)
-        self.path_values = path_values.clamp_min(0)
+        # A smaller eigenvalue is rounding, which outputs with next to no noise would take for certain knowledge.
+        self.path_values = path_values.clamp_min(LEAST_PATH_VALUE * path_values[-1].abs())
         self.output_values = output_values.clamp_min(0)
         self.output_vectors = unwhiten(noise_root, rotation)
         self.inverse = 1 / (self.path_values[:, None] * self.output_values + 1)

@@ -337,3 +337,12 @@ def test_a_checkpoint_knows_which_targets_were_missing(tmp_path):
     VariationalPathGP(PATHS, GAPS).fit(epochs=1, **settings).fit(epochs=2, **settings)
     with pytest.raises(ValueError, match="checksum of the targets"):
         VariationalPathGP(PATHS, GAPS.nan_to_num()).fit(epochs=2, **settings)
+
+
+def test_outputs_with_no_noise_do_not_lose_their_variance_to_rounding():
+    paths = np.random.default_rng(0).normal(size=(400, 10, 2)).cumsum(1)
+    targets = np.c_[paths[:, -1], paths[..., 0].mean(1), np.trapezoid(paths[..., 0], paths[..., 1])]
+    mean, variance = (
+        ExactPathGP(paths[:100], targets[:100]).fit(verbose=False).predict(paths[100:], observation_noise=True)
+    )
+    assert (abs(mean.numpy() - targets[100:]) < 1.645 * variance.sqrt().numpy()).mean(0).min() > 0.85
