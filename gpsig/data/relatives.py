@@ -167,6 +167,17 @@ def find_relatives(
     return _laid_out(links.at(links.earlier != links.later), lengths, outcomes.classes)
 
 
+def are_windows(paths: RaggedPaths) -> bool:
+    """Whether enough of the paths overlap others at a shift to count as windows of one or more series."""
+    overlaps = find_overlaps(paths)
+    windows = np.unique(np.concatenate(overlaps.at(overlaps.shift > 0)[:2]))
+    return _are_enough(len(windows), len(paths))
+
+
+def _are_enough(related: int, count: int) -> bool:
+    return related >= max(FEWEST_RELATED, LEAST_RELATED * count)
+
+
 class _Outcomes:
     """What tells a copy from a replicate. With no targets or classes, every path has the same outcome."""
 
@@ -204,7 +215,7 @@ def _laid_out(links: Overlaps, lengths: np.ndarray, classes: np.ndarray | None) 
     if classes is not None:
         largest = np.minimum(largest, LARGEST_IN_CLASS * np.bincount(classes)[classes])
     is_related = (sizes > 1) & (is_chain | (sizes <= largest))
-    if is_related.sum() < max(FEWEST_RELATED, LEAST_RELATED * count):
+    if not _are_enough(is_related.sum(), count):
         return None
 
     offsets = _offsets(links, count)

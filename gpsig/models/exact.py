@@ -30,6 +30,7 @@ from gpsig.models.checks import check_own_kernel
 from gpsig.models.defaults import default_parts, with_covariates, with_outputscale
 from gpsig.models.fantasies import ConditionablePathGP
 from gpsig.models.fitting import Search
+from gpsig.models.gaussian import LeaveOneOut
 from gpsig.models.options import ModelOptions
 from gpsig.models.outputs import gaussian_outputs, without_lone_output_axis
 from gpsig.models.pairs import Gram, SolvedRows
@@ -41,6 +42,8 @@ from gpsig.models.saving import ROWS_TRIED, StorablePathGP
 from gpsig.models.scarcity import correlate_like, has_too_few_paths, uncorrelated
 from gpsig.models.sharing import join_processes, shared_gram
 from gpsig.models.signal_and_noise import needs_splitting, sample_positions, split_outputs
+from gpsig.models.widening import widen
+from gpsig.models.windows import for_any_windows
 from gpsig.runtime.memory import require_memory
 from gpsig.runtime.options import check_integer, check_number
 
@@ -176,6 +179,7 @@ class ExactPathGP(ConditionablePathGP, StorablePathGP, ExactGP):  # type: ignore
             growth = _growth(parts.features, paths)
             _require_room(PREDICTING, shape, paths.points, growth)
             kernel = with_outputscale(with_covariates(parts.on_given_paths(), training.covariates, row_format))
+            kernel = for_any_windows(kernel, paths, row_format, options)
         else:
             check_own_kernel(kernel, options, has_covariates=training.covariates is not None)
 
@@ -197,6 +201,7 @@ class ExactPathGP(ConditionablePathGP, StorablePathGP, ExactGP):  # type: ignore
         A first fit of several outputs starts their signals and noises from the data, unless you have set them.
         With under 8 paths for each output, the correlations come from the leave-one-out errors, after the search.
         So they do for related paths, whose likelihood is that of each path given the earlier ones unrelated to it.
+        In both cases the learned variances are then raised, to allow for how few independent paths they rest on.
 
         Args:
             steps: The most gradient steps to take.
@@ -235,7 +240,9 @@ class ExactPathGP(ConditionablePathGP, StorablePathGP, ExactGP):  # type: ignore
         finally:
             self.eval()
         if is_scarce:
-            correlate_like(self, *self.leave_one_out())
+            correlate_like(self, self._held_out_errors(relatives))
+        if is_scarce or (relatives is not None and not self.batch_shape):
+            widen(self, self._held_out_errors(relatives), relatives)
         return self
 
     @torch.no_grad()
@@ -257,12 +264,7 @@ class ExactPathGP(ConditionablePathGP, StorablePathGP, ExactGP):  # type: ignore
             >>> round(mean[2].item())
             3
         """
-        self._leave_training_mode()
-        factorised = self._factorised()
-        blocks = factorised.blocks
-        # A conditioned model holds several blocks, and the closed form needs a single factor.
-        block = blocks[0] if len(blocks) == 1 else self._as_one_block(factorised.gram)
-        standardised = block.leave_one_out(self._relatives())
+        standardised = self._held_out(self._relatives())
         mean = self._with_output_axis(self.train_targets) - self.target_scale * standardised.errors
         variance = (self.target_scale**2 * standardised.variance).expand_as(mean).clone()
         return self._like_targets(mean.squeeze(-1)), self._like_targets(variance.squeeze(-1))
@@ -403,6 +405,21 @@ class ExactPathGP(ConditionablePathGP, StorablePathGP, ExactGP):  # type: ignore
             return None
         points, _ = self._format.split(rows.detach().cpu())
         return find_relatives(RaggedPaths.from_padded(without_marks(points)), self.train_targets)
+
+    @torch.no_grad()
+    def _held_out(self, relatives: Relatives | None) -> LeaveOneOut:
+        """Standardised, with an output axis."""
+        self._leave_training_mode()
+        factorised = self._factorised()
+        blocks = factorised.blocks
+        # A conditioned model holds several blocks, and the closed form needs a single factor.
+        block = blocks[0] if len(blocks) == 1 else self._as_one_block(factorised.gram)
+        return block.leave_one_out(relatives)
+
+    def _held_out_errors(self, relatives: Relatives | None) -> Tensor:
+        """In standard deviations."""
+        errors, variance = self._held_out(relatives)
+        return errors / variance.sqrt()
 
     def _climb(self, steps: int, lr: float, verbose: bool, distributed: bool, relatives: Relatives | None) -> None:
         if steps > 0 and relatives is None and needs_splitting(self):

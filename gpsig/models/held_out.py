@@ -119,6 +119,27 @@ def leave_out_entries(
     return _fold_by_fold(predict, relatives, weights.shape[-1], weights.device)
 
 
+def count_independent(errors: Tensor, relatives: Relatives | None) -> float:
+    """The number of independent paths that would say as much as these, at most `n`.
+
+    It is `n` over the design effect `Σᵢⱼ wᵢⱼ eᵢ·eⱼ / Σᵢ eᵢ·eᵢ`, where `wᵢⱼ` is how much the spans of i and j overlap.
+
+    Args:
+        errors: `(n, outputs)` held-out errors in standard deviations, of which NaN are missing.
+        relatives: Of the `n` paths.
+    """
+    errors = errors.nan_to_num().double().cpu()
+    if relatives is None or not errors.any():
+        return len(errors)
+    # The double sum is the integral, along the line, of the squared sum of the errors whose spans cover each point.
+    starts, ends = relatives.spans.T
+    heights = errors / (ends - starts)[:, None].sqrt()
+    places, order = torch.cat([starts, ends]).sort()
+    sums = torch.cat([heights, -heights])[order].cumsum(0)[:-1]
+    design_effect = float(sums.square().sum(1) @ places.diff().double() / errors.square().sum())
+    return len(errors) / max(1.0, design_effect)
+
+
 def _fold_by_fold(
     predict: Callable[[Tensor], LeaveOneOut], relatives: Relatives, outputs: int, device: torch.device
 ) -> LeaveOneOut:

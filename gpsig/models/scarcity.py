@@ -1,4 +1,4 @@
-"""The outputs' correlations, where an exact model has too few paths to search for them.
+"""The outputs' correlations, where an exact model has too few independent paths to search for them.
 
 The marginal likelihood would find mixtures of the outputs whose noise happens to look like signal, and the intervals
 would be too narrow. So the outputs are fitted as if independent, and are then correlated as their errors are.
@@ -35,9 +35,9 @@ def uncorrelated(model: PathGP) -> Iterator[None]:
         yield
 
 
-def correlate_like(model: PathGP, mean: Tensor, variance: Tensor) -> None:
-    """Set the learned correlations to that of the errors of these leave-one-out predictions."""
-    errors = ((model.train_targets - mean) / variance.sqrt()).nan_to_num()
+def correlate_like(model: PathGP, errors: Tensor) -> None:
+    """Set the learned correlations to that of `(n, outputs)` errors of about unit size, of which NaN are missing."""
+    errors = errors.nan_to_num()
     count, outputs = errors.shape
     identity = torch.eye(outputs).to(errors)
     # An output that is constant has no error at all.

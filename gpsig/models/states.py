@@ -4,6 +4,7 @@ from collections.abc import Collection, Mapping
 
 import torch
 from gpytorch.kernels import Kernel
+from gpytorch.models import ExactGP
 from torch import Tensor, nn
 
 from gpsig.models import records
@@ -12,6 +13,7 @@ from gpsig.models.likelihoods import CorrelatedGaussianLikelihood
 from gpsig.models.options import ModelOptions
 from gpsig.models.outputs import Units
 from gpsig.models.rows import RowFormat
+from gpsig.models.windows import follow_stored_term
 from gpsig.runtime.migrations.state import separated_outputs
 
 
@@ -80,6 +82,8 @@ def _prepare_for_state(model: StatefulPathGP, state: dict[str, Tensor], prefix: 
         records.Observed(model._format, model._observed_pairs()).check(data)
 
     names = {name.removeprefix(prefix) for name in state}
+    if model._default_parts is not None and isinstance(model, ExactGP):
+        follow_stored_term(model, model._format, names)
     model._follow_stored_clock(names)
     parts = model._default_parts
     if parts is not None and parts.name_of_centre(model) in names:

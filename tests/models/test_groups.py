@@ -3,10 +3,14 @@
 import numpy as np
 import pytest
 import torch
-from gpytorch.likelihoods import FixedNoiseGaussianLikelihood
+from gpytorch.constraints import Interval
+from gpytorch.likelihoods import FixedNoiseGaussianLikelihood, GaussianLikelihood
+from numpy.lib.stride_tricks import sliding_window_view
+from scipy.signal import lfilter
 from torch.testing import assert_close
 
 from gpsig.models import ExactPathGP
+from gpsig.models.widening import EFFECTIVE_PARAMETERS
 
 RNG = np.random.default_rng(0)
 PATHS = RNG.normal(size=(18, 5, 2)).cumsum(1)
@@ -65,3 +69,79 @@ def test_groups_go_with_the_paths_that_they_were_given_for():
     model.set_train_data(model.train_inputs[0][:9], model.train_targets[:9], strict=False)
     assert model.groups is None
     assert model.leave_one_out()[0].shape == (9,)
+
+
+def coverage(model, paths, targets):
+    mean, variance = model.predict(paths, observation_noise=True)
+    return (abs(mean.numpy() - targets) < 1.645 * variance.sqrt().numpy()).mean()
+
+
+def autoregressive(rng, count, length):
+    return lfilter([1], [1, -0.9], rng.normal(size=(count, length + 100)))[:, 100:]
+
+
+def test_windows_forecast_new_series_as_well_as_the_last_value_and_honestly():
+    found = []
+    for rng in map(np.random.default_rng, range(3)):
+        windows, new = sliding_window_view(autoregressive(rng, 1, 215)[0], 16), autoregressive(rng, 400, 16)
+        model = ExactPathGP(windows[:, :10], windows[:, [10, 15]]).fit(steps=25, verbose=False)
+        errors = model.predict(new[:, :10])[0].numpy() - new[:, [10, 15]]
+        gain = np.linalg.norm(errors) / np.linalg.norm(new[:, [9]] - new[:, [10, 15]])
+        found.append([gain, coverage(model, new[:, :10], new[:, [10, 15]])])
+    gain, covered = np.mean(found, 0)
+    assert gain < 1
+    assert 0.85 < covered < 0.95
+
+
+def test_jittered_copies_do_not_pass_for_a_noiseless_target():
+    rng = np.random.default_rng(1)
+    paths = rng.normal(size=(440, 6, 2)).cumsum(1)
+    targets = paths[:, -1, 0] + rng.normal(0, 1.5, 440)
+    copies = paths[:40].repeat(3, 0) + rng.normal(0, 0.02, (120, 6, 2))
+    model = ExactPathGP(copies, targets[:40].repeat(3)).fit(verbose=False)
+    assert model.likelihood.variance.item() > 1
+    assert coverage(model, paths[40:], targets[40:]) > 0.82
+
+
+def test_widening_keeps_the_means_and_does_not_pile_up(monkeypatch):
+    wide = KINDS["missing targets"]().fit(steps=30, verbose=False)
+    monkeypatch.setattr("gpsig.models.exact.widen", lambda *arguments: None)
+    plain = KINDS["missing targets"]().fit(steps=30, verbose=False)
+    monkeypatch.undo()
+    mean, variance = wide.predict(PATHS[:, :4], observation_noise=True)
+    plain_mean, plain_variance = plain.predict(PATHS[:, :4], observation_noise=True)
+    assert_close(mean, plain_mean)
+    assert (variance > plain_variance).all()
+    again = wide.fit(steps=1, verbose=False).fit(steps=1, verbose=False).predict(PATHS[:, :4], observation_noise=True)
+    assert (again[1] / variance).max() < 1 + EFFECTIVE_PARAMETERS / 18
+
+
+def test_widening_respects_bounded_and_frozen_parameters():
+    likelihood = GaussianLikelihood(noise_constraint=Interval(1e-3, 0.1))
+    model = ExactPathGP(PATHS, ENDS[:, 0], groups=GROUPS, likelihood=likelihood)
+    before = model.covar_module.outputscale.item()
+    model.covar_module.raw_outputscale.requires_grad_(False)
+    model.fit(steps=5, verbose=False)
+    assert model.covar_module.outputscale.item() == before
+    assert 0.09 < model.likelihood.noise.item() < 0.1
+
+
+WINDOWS = sliding_window_view(autoregressive(np.random.default_rng(0), 1, 41)[0], 12)
+
+
+def test_a_model_of_windows_is_saved_whole_and_ignores_padding(tmp_path):
+    covariates = np.arange(30)[:, None] % 3 * 1.0
+    model = ExactPathGP(WINDOWS[:, :11], WINDOWS[:, 11], covariates=covariates).fit(steps=3, verbose=False)
+    model.save(tmp_path / "model.pt")
+    together = ExactPathGP.load(tmp_path / "model.pt").predict([WINDOWS[0, :5], WINDOWS[1]], covariates=covariates[:2])
+    assert_close(together[0][:1], model.predict([WINDOWS[0, :5]], covariates=covariates[:1])[0])
+
+
+def test_a_stored_state_decides_whether_there_is_a_term_for_windows(monkeypatch):
+    with_term = ExactPathGP(WINDOWS[:, :11], WINDOWS[:, 11]).fit(steps=3, verbose=False)
+    monkeypatch.setattr("gpsig.models.windows.are_windows", lambda paths: False)
+    without = ExactPathGP(WINDOWS[:, :11], WINDOWS[:, 11]).fit(steps=3, verbose=False)
+    model = ExactPathGP(WINDOWS[:, :11], WINDOWS[:, 11])
+    for stored in (with_term, without):
+        model.load_state_dict(stored.state_dict())
+        assert_close(model.predict(WINDOWS), stored.predict(WINDOWS))

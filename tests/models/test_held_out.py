@@ -85,3 +85,12 @@ def test_gradients():
 
     arguments = normals(COUNT, 2 * COUNT).requires_grad_(), normals(COUNT, 1).requires_grad_()
     assert torch.autograd.gradcheck(both, arguments, fast_mode=True)
+
+
+def test_a_group_whose_errors_agree_counts_once():
+    groups = torch.arange(COUNT) % 6
+    errors = normals(6, 2)[groups]
+    assert held_out.count_independent(errors, Relatives.from_groups(groups)) == pytest.approx(6)
+    assert held_out.count_independent(errors, RELATIVES["alone"]) == pytest.approx(COUNT)
+    shared = (7 - (SHUFFLED[:, None] - SHUFFLED).abs()).clamp_min(0).sum() / 7
+    assert held_out.count_independent(torch.ones(COUNT, 1), RELATIVES["chain"]) == pytest.approx(COUNT**2 / shared)
