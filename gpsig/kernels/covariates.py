@@ -6,65 +6,153 @@ from typing import Any
 import torch
 from gpytorch.kernels import Kernel
 from linear_operator import to_dense
-from torch import Tensor
+from torch import Tensor, nn
 
+from gpsig.data.packing import unpack
 from gpsig.kernels.base import PathKernel
+
+MOST_CATEGORIES = 16  # of a covariate that joins the running totals, where each category is a channel
+
+
+class Covariates(nn.Module):
+    """How `(..., k)` covariates are compared.
+
+    Args:
+        centre: `(k,)`, the middle of each that is a number.
+        scale: `(k,)`, its spread.
+        categories: For each, its number of categories, or 0 if it is a number.
+    """
+
+    centre: Tensor
+    scale: Tensor
+
+    def __init__(self, centre: Tensor, scale: Tensor, categories: Sequence[int]) -> None:
+        super().__init__()
+        self.register_buffer("centre", centre.clone())
+        self.register_buffer("scale", scale.clone())
+        self.categories = list(categories)
+        self.numeric = [column for column, count in enumerate(categories) if count == 0]
+        self.categorical = [column for column, count in enumerate(categories) if count > 0]
+
+    def __len__(self) -> int:
+        return len(self.categories)
+
+    def numbers(self, covariates: Tensor) -> Tensor:
+        """Those that are numbers, standardised."""
+        return ((covariates - self.centre) / self.scale)[..., self.numeric]
+
+    def forward(self, covariates: Tensor) -> Tensor:
+        """The numbers, and for each category an indicator that is centred, and is ±1 where there are two."""
+        parts = [self.numbers(covariates)]
+        for column in self.categorical:
+            count = self.categories[column]
+            if count <= MOST_CATEGORIES:
+                is_category = covariates[..., column, None] == torch.arange(count, device=covariates.device)
+                parts.append(2 * (is_category.to(covariates) - 1 / count))
+        return torch.cat(parts, dim=-1)
+
+
+class RunningTotals(nn.Module):
+    """A path's time, and the integral over it of every other channel and of each constant, over `scale`.
+
+    Args:
+        time_channel: The position of the time.
+    """
+
+    scale: Tensor
+
+    def __init__(self, time_channel: int) -> None:
+        super().__init__()
+        self.time_channel = time_channel
+        self.register_buffer("scale", torch.ones(()))
+
+    def forward(self, paths: Tensor, constants: Tensor) -> Tensor:
+        """For `(..., length, channels)` paths and `(..., count)` constants. The time keeps its position."""
+        times = paths[..., self.time_channel, None]
+        is_time = torch.arange(paths.shape[-1], device=paths.device) == self.time_channel
+        integrals = nn.functional.pad(torch.cumulative_trapezoid(paths, times, dim=-2), (0, 0, 1, 0))
+        ramps = constants[..., None, :] * (times - times[..., :1, :])
+        return torch.cat([times.where(is_time, integrals), ramps], dim=-1) / self.scale
 
 
 class PathAndCovariateKernel(Kernel):
-    """A mixture of a normalised path kernel s, a kernel r on the covariates, and their product. Its diagonal is 1.
+    """A mixture of two ways in which covariates u may act on a path x. Its diagonal is 1.
 
-        k = w₁ s r + w₂ s + w₃ r,    r(u, v) = exp(−Σⱼ dⱼ² / 2ℓⱼ²).
+        k = w s(x, y) r(u, v) + (1 − w) t(∫ (x, u), ∫ (y, v)),    r(u, v) = exp(−Σⱼ dⱼ² / 2ℓⱼ²).
 
-    For a number, dⱼ is the difference over `scale`. For a category it is √2 between different codes, as between their
-    indicator vectors. The weights are a softmax of `raw_weights`.
+    In the first, they change what the path's shape means. dⱼ is the difference between standardised numbers, or √2
+    between different categories. In the second they are constant channels, and what counts is the running total of
+    each channel, as it does for a system that the path drives.
 
     Args:
-        path_kernel: s. The paths may have any length.
-        scale: `(k,)`, the covariates' units.
-        categorical: The positions among the covariates of those that are categories.
+        features: Applied to the paths first.
+        channels: The number of channels before that.
+        covariates: The covariates' scales.
+        on_paths: s, normalised.
+        totals: Makes the integrals. Without it, w is 1.
+        on_totals: t, normalised.
         **lengthscale_options: GPyTorch's `lengthscale_prior` and `lengthscale_constraint`.
     """
 
     has_lengthscale = True
     normalize = True
-    scale: Tensor
 
     def __init__(
-        self, path_kernel: PathKernel, scale: Tensor, categorical: Sequence[int], **lengthscale_options: Any
+        self,
+        features: nn.Module,
+        channels: int,
+        covariates: Covariates,
+        on_paths: PathKernel,
+        totals: RunningTotals | None,
+        on_totals: PathKernel | None,
+        **lengthscale_options: Any,
     ) -> None:
-        super().__init__(ard_num_dims=len(scale), **lengthscale_options)
+        super().__init__(ard_num_dims=len(covariates), **lengthscale_options)
         self.ard_num_dims = None  # which GPyTorch would check against the whole row's width
-        self.path_kernel = path_kernel
-        self.categorical = list(categorical)
-        self.numeric = [column for column in range(len(scale)) if column not in categorical]
-        self.register_buffer("scale", scale.clone())
-        self.register_parameter("raw_weights", torch.nn.Parameter(torch.zeros(3)))
+        self.features = features
+        self.channels = channels
+        self.covariates = covariates
+        self.on_paths = on_paths
+        self.totals = totals
+        self.on_totals = on_totals
+        if totals is not None:
+            self.register_parameter("raw_weight", nn.Parameter(torch.zeros(())))
 
     @property
-    def weights(self) -> Tensor:
-        """`(3,)`: those of the product, of the path alone, and of the covariates alone."""
-        return self.raw_weights.softmax(0)
+    def weight(self) -> Tensor:
+        """w."""
+        return self.raw_weight.sigmoid()
 
     def forward(self, x1: Tensor, x2: Tensor, diag: bool = False, **params: Any) -> Tensor:
-        count = len(self.scale)
-        paths = x1[..., :-count]
-        other_paths = paths if x2 is x1 else x2[..., :-count]
-        on_paths = to_dense(self.path_kernel.forward(paths, other_paths, diag=diag))
-        on_covariates = self._on_covariates(x1[..., -count:], x2[..., -count:], diag)
-        of_product, of_path, of_covariates = self.weights
-        return on_paths * (of_product * on_covariates + of_path) + of_covariates * on_covariates
+        first = self._parts(x1)
+        second = first if x2 is x1 else self._parts(x2)
+        on_paths = to_dense(self.on_paths.forward(first[0], second[0], diag=diag))
+        product = on_paths * self._on_covariates(first[1], second[1], diag)
+        if self.on_totals is None:
+            return product
+        on_totals = to_dense(self.on_totals.forward(first[2], second[2], diag=diag))
+        return torch.lerp(on_totals, product, self.weight.to(product))
+
+    def _parts(self, rows: Tensor) -> list[Tensor]:
+        """The rows of the features, the covariates, and the rows of any totals."""
+        count = len(self.covariates)
+        paths = self.features(unpack(rows[..., :-count], self.channels))
+        covariates = rows[..., -count:]
+        parts = [paths.flatten(-2), covariates]
+        if self.totals is not None:
+            parts.append(self.totals(paths, self.covariates(covariates)).flatten(-2))
+        return parts
 
     def _on_covariates(self, first: Tensor, second: Tensor, diag: bool) -> Tensor:
         lengthscales = self.lengthscale[0]
+        numeric = self.covariates.numeric
         exponents = []
-        if self.numeric:
-            units = (self.scale * lengthscales)[self.numeric]
-            numbers = (first[..., self.numeric] / units, second[..., self.numeric] / units)
+        if numeric:
+            numbers = [self.covariates.numbers(each) / lengthscales[numeric] for each in (first, second)]
             exponents.append(self.covar_dist(*numbers, diag=diag, square_dist=True) / 2)
         if not diag:
             first = first[..., :, None, :]
             second = second[..., None, :, :]
-        for column in self.categorical:
+        for column in self.covariates.categorical:
             exponents.append((first[..., column] != second[..., column]) / lengthscales[column] ** 2)
         return (-sum(exponents[1:], start=exponents[0])).exp()

@@ -8,30 +8,26 @@ import torch
 from gpytorch.kernels import AdditiveKernel, Kernel, LinearKernel, RBFKernel, ScaleKernel
 from torch import Tensor, nn
 
-from gpsig.data.covariates import CovariateSchema
 from gpsig.data.padded import PaddedPaths
 from gpsig.data.ragged import RaggedPaths
 from gpsig.data.scaling import moments_without_wild_values
 from gpsig.data.typing import PathsLike, TimesLike
-from gpsig.kernels.covariates import PathAndCovariateKernel
 from gpsig.kernels.function_kernel import FunctionKernel
 from gpsig.kernels.lifts import StaticKernel, check_static_kernel
 from gpsig.kernels.parameters import AMPLITUDE_SAMPLE, starting_amplitude
 from gpsig.kernels.signature import SignatureKernel
 from gpsig.models.options import ModelOptions
-from gpsig.models.priors import log_normal, register_normal_prior, register_prior
+from gpsig.models.priors import log_normal, register_prior
 from gpsig.models.rows import RowFormat
 from gpsig.transforms import ChannelScaler, Features, StepClock
 
 SCALING_SAMPLE = 4096  # paths from which the channels are standardised
 START_LOG_NORM = 3.0  # the median log k(x, x) at which the lift's amplitude starts
 CLOCK_VARIANCE = 0.1  # where the linear lift of an added clock starts, beside a user's static kernel
-COVARIATE_LENGTHSCALE = 2.0  # for one standardised covariate; that of several grows as their distances do
 
 # The standard deviations of the logarithms of parameters, under their priors.
 LIFT_PRIOR_STD = 1.0
 OUTPUTSCALE_PRIOR_STD = 1.5
-WEIGHT_PRIOR_STD = 2.0
 
 
 def default_kernel(
@@ -143,7 +139,6 @@ def default_parts(paths: RaggedPaths, row_format: RowFormat, options: ModelOptio
     """The parts of the default signature kernel for these training paths."""
     static_kernel = options.static_kernel
     transform = options.transform
-    order = options.order
     check_static_kernel(static_kernel)
     if not isinstance(transform, nn.Module | None):
         raise TypeError(f"transform must be a torch module, such as Lags(1) or a Sequential, not {transform!r}.")
@@ -152,35 +147,23 @@ def default_parts(paths: RaggedPaths, row_format: RowFormat, options: ModelOptio
     if adds_clock:
         features.append(StepClock())
         features.removes_marks = transform is not None or static_kernel is not None
-    sample = _evenly_spaced(paths, SCALING_SAMPLE)
+    sample = paths[evenly_spaced(len(paths), SCALING_SAMPLE)]
     chunks = [features(chunk.points) for chunk in sample.chunks()]
-    features.append(_scaler_of(chunks))
+    features.append(scaler_of(chunks))
 
-    few = features(_evenly_spaced(sample, AMPLITUDE_SAMPLE).padded().points)
-    channels = few.shape[-1]
-    lift = _unscaled_lift(static_kernel, channels, adds_clock).to(few)
-    amplitude = starting_amplitude(few, lift, order=order, log_norm=START_LOG_NORM)
-    signature = SignatureKernel(_with_amplitude(lift, amplitude).to(few), channels=channels, order=order)
+    few = features(sample[evenly_spaced(len(sample), AMPLITUDE_SAMPLE)].padded().points)
+    signature = started_kernel(few, static_kernel=static_kernel, clock_added=adds_clock, order=options.order)
     return DefaultParts(features, signature, paths.channels, static_kernel, options.add_time)
 
 
-def with_covariates(signature: SignatureKernel, covariates: Tensor | None, row_format: RowFormat) -> Kernel:
-    """The kernel on rows that also hold the `(n, k)` training covariates, if there are any."""
-    if covariates is None or row_format.covariates is None:
-        return signature
-    scale = covariate_scale(covariates, row_format.covariates)
-    lengthscale = log_normal("lengthscale", mode=COVARIATE_LENGTHSCALE * math.sqrt(len(scale)), std=LIFT_PRIOR_STD)
-    kernel = PathAndCovariateKernel(signature, scale, row_format.covariates.categorical, **lengthscale)
-    register_normal_prior(kernel, "raw_weights", std=WEIGHT_PRIOR_STD)
-    return kernel
-
-
-def covariate_scale(covariates: Tensor, schema: CovariateSchema) -> Tensor:
-    """`(k,)`: the spread of each numeric covariate, and 1 for each category."""
-    owners = torch.arange(len(covariates), device=covariates.device)
-    scale = moments_without_wild_values(covariates, owners).scale
-    scale[schema.categorical] = 1
-    return scale
+def started_kernel(
+    few: Tensor, *, static_kernel: StaticKernel | None, clock_added: bool, order: int
+) -> SignatureKernel:
+    """A signature kernel for standardised paths like these `(n, length, channels)`, whose lift will train."""
+    channels = few.shape[-1]
+    lift = _unscaled_lift(static_kernel, channels, clock_added).to(few)
+    amplitude = starting_amplitude(few, lift, order=order, log_norm=START_LOG_NORM)
+    return SignatureKernel(_with_amplitude(lift, amplitude).to(few), channels=channels, order=order)
 
 
 def with_outputscale(kernel: Kernel, start: float = 1.0) -> ScaleKernel:
@@ -192,13 +175,12 @@ def _with_amplitude(lift: Kernel, amplitude: float) -> ScaleKernel:
     return ScaleKernel(lift, **log_normal("outputscale", mode=amplitude, std=LIFT_PRIOR_STD))
 
 
-def _evenly_spaced(paths: RaggedPaths, most: int) -> RaggedPaths:
-    """At most `most` of the paths, from all over, since data often comes sorted."""
-    stride = math.ceil(len(paths) / most)
-    return paths[::stride]
+def evenly_spaced(count: int, most: int) -> slice:
+    """At most `most` of `count` paths, from all over, since data often comes sorted."""
+    return slice(None, None, math.ceil(count / most))
 
 
-def _scaler_of(chunks: list[Tensor]) -> ChannelScaler:
+def scaler_of(chunks: list[Tensor]) -> ChannelScaler:
     """For padded paths that come in chunks of different lengths. A point that is repeated counts once."""
     paths = RaggedPaths.concatenate([RaggedPaths.from_padded(PaddedPaths(chunk)) for chunk in chunks])
     is_new = paths.increments().any(-1)

@@ -27,7 +27,8 @@ from gpsig.kernels.lifts import StaticKernel
 from gpsig.models import entries, held_out, kronecker
 from gpsig.models.base import Factorised
 from gpsig.models.checks import check_own_kernel
-from gpsig.models.defaults import default_parts, with_covariates, with_outputscale
+from gpsig.models.covariates import kernel_on_rows
+from gpsig.models.defaults import default_parts, with_outputscale
 from gpsig.models.fantasies import ConditionablePathGP
 from gpsig.models.fitting import Search
 from gpsig.models.gaussian import LeaveOneOut
@@ -178,7 +179,7 @@ class ExactPathGP(ConditionablePathGP, StorablePathGP, ExactGP):  # type: ignore
             parts = default_parts(paths, row_format, options)
             growth = _growth(parts.features, paths)
             _require_room(PREDICTING, shape, paths.points, growth)
-            kernel = with_outputscale(with_covariates(parts.on_given_paths(), training.covariates, row_format))
+            kernel = with_outputscale(kernel_on_rows(parts, training, row_format, options, applies_features=True))
             kernel = for_any_windows(kernel, paths, row_format, options)
         else:
             check_own_kernel(kernel, options, has_covariates=training.covariates is not None)

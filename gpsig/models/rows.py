@@ -44,7 +44,7 @@ class Inputs:
     def __len__(self) -> int:
         return len(self.paths)
 
-    def __getitem__(self, positions: Tensor) -> Inputs:
+    def __getitem__(self, positions: Tensor | slice) -> Inputs:
         return Inputs(self.paths[positions], None if self.covariates is None else self.covariates[positions])
 
     def rows(self, length: int | None = None) -> Tensor:

@@ -7,7 +7,9 @@ import torch
 from botorch.acquisition import qLogNoisyExpectedImprovement
 from botorch.optim import optimize_acqf_mixed
 from gpytorch.kernels import RBFKernel, ScaleKernel
+from scipy.integrate import cumulative_trapezoid
 from scipy.spatial.distance import cdist
+from scipy.stats import zscore
 from sklearn.metrics import r2_score
 from torch.testing import assert_close
 
@@ -31,14 +33,19 @@ def test_the_kernel_is_its_formula():
     model = ready(ExactPathGP)
     kernel = model.covar_module.base_kernel
     kernel.lengthscale = torch.tensor([0.7, 1.3])
-    kernel.raw_weights.data = torch.tensor([0.2, 0.3, 0.5]).double().log()
-    points = np.c_[
-        pd.get_dummies(FACTS["strain"][:20]) / 0.7, FACTS["dose"][:20] / FACTS["dose"][:20].std(ddof=0) / 1.3
-    ]
+    kernel.raw_weight.data = torch.tensor(0.3).double().logit()
+    strains = pd.get_dummies(FACTS["strain"][:20]).to_numpy()
+    dose = zscore(FACTS["dose"][:20])
+    points = np.c_[strains / 0.7, dose / 1.3]
     r = torch.tensor(np.exp(-cdist(points, points, "sqeuclidean") / 2))
-    s = ExactPathGP(PATHS[:20], Y[:20]).covar_module.base_kernel(pack(PATHS[:20])).to_dense()
+    plain = ExactPathGP(PATHS[:20], Y[:20]).covar_module.base_kernel
+    totals = []
+    for path, constants in zip(PATHS, np.c_[dose, 2 * (strains - 1 / 3)], strict=False):
+        *values, times = plain.transform(torch.tensor(path)).numpy().T
+        integrals = cumulative_trapezoid(values, times, initial=0).T
+        totals.append(np.c_[integrals, times, np.outer(times - times[0], constants)] / kernel.totals.scale.numpy())
     rows = model.train_inputs[0]
-    expected = 0.2 * s * r + 0.3 * s + 0.5 * r
+    expected = 0.3 * plain(pack(PATHS[:20])).to_dense() * r + 0.7 * kernel.on_totals(pack(totals)).to_dense()
     assert_close(kernel(rows).to_dense(), expected, rtol=0, atol=1e-6)
     assert_close(kernel(rows, rows.roll(-1, 0), diag=True)[:-1], expected.diagonal(1), rtol=0, atol=1e-6)
 

@@ -11,7 +11,7 @@ from gpsig.data.ragged import RaggedPaths
 from gpsig.data.resampling import resample
 from gpsig.data.typing import PathsLike
 from gpsig.kernels.dense import takes_any_width
-from gpsig.models.defaults import covariate_scale
+from gpsig.models.covariates import covariate_scales
 from gpsig.models.rows import Inputs, RowFormat
 from gpsig.models.variational.options import InducingOptions
 from gpsig.transforms import ChannelScaler
@@ -59,7 +59,7 @@ def learning_units(points: Tensor, covariates: Tensor | None, row_format: RowFor
     units = (ChannelScaler.of(points).scale if is_unscaled else points.new_ones(channels)).repeat(length)
     if covariates is None or row_format.covariates is None:
         return units
-    return torch.cat([units, covariate_scale(covariates, row_format.covariates).to(units)])
+    return torch.cat([units, covariate_scales(covariates, row_format.covariates).scale.to(units)])
 
 
 def shortened(paths: RaggedPaths, features: nn.Module, length: int | None) -> Tensor:

@@ -16,7 +16,8 @@ from gpsig.data.ragged import RaggedPaths
 from gpsig.data.typing import CovariatesLike, LabelsLike, Numbers, PathsLike, TimesLike
 from gpsig.kernels.lifts import StaticKernel
 from gpsig.models.checks import check_own_kernel
-from gpsig.models.defaults import default_parts, with_covariates, with_outputscale
+from gpsig.models.covariates import kernel_on_rows
+from gpsig.models.defaults import default_parts, with_outputscale
 from gpsig.models.fingerprints import path_checksums
 from gpsig.models.options import ModelOptions
 from gpsig.models.outputs import GAUSSIAN_LIKELIHOODS, without_lone_output_axis
@@ -155,7 +156,7 @@ class VariationalPathGP(SparseGP):
         if kernel is None:
             parts = default_parts(training.paths, row_format, options)
             features: nn.Sequential = parts.features
-            kernel = with_covariates(parts.signature, training.covariates, row_format)
+            kernel = kernel_on_rows(parts, training, row_format, options, applies_features=False)
             variance = 1.0
             if targets.classes is not None:
                 variance = starting_logit_variance(training, targets.values, features, kernel)

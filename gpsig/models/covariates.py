@@ -1,0 +1,87 @@
+"""The default kernel of a model with covariates, with its starting values taken from the data."""
+
+import math
+
+import torch
+from gpytorch.kernels import Kernel
+from torch import Tensor, nn
+
+from gpsig.data.covariates import CovariateSchema
+from gpsig.data.scaling import moments_without_wild_values
+from gpsig.kernels.base import is_gpsigs_own
+from gpsig.kernels.covariates import Covariates, PathAndCovariateKernel, RunningTotals
+from gpsig.kernels.parameters import AMPLITUDE_SAMPLE
+from gpsig.kernels.signature import SignatureKernel
+from gpsig.models.checks import holds_time_grid
+from gpsig.models.defaults import LIFT_PRIOR_STD, SCALING_SAMPLE, DefaultParts, evenly_spaced, scaler_of, started_kernel
+from gpsig.models.options import ModelOptions
+from gpsig.models.priors import log_normal, register_normal_prior
+from gpsig.models.rows import Inputs, RowFormat
+
+LENGTHSCALE = 2.0  # for one standardised covariate; that of several grows as their distances do
+WEIGHT_PRIOR_STD = 3.0  # of the weight's logit, wide enough for either part to take over
+
+
+@torch.no_grad()
+def kernel_on_rows(
+    parts: DefaultParts, training: Inputs, row_format: RowFormat, options: ModelOptions, *, applies_features: bool
+) -> Kernel:
+    """The default kernel, less its variance. Unless it `applies_features`, the model does that to the paths first."""
+    if training.covariates is None or row_format.covariates is None:
+        return parts.on_given_paths() if applies_features else parts.signature
+    covariates = covariate_scales(training.covariates, row_format.covariates)
+    time_channel = _time_channel(parts, row_format, options)
+    totals = None
+    on_totals = None
+    if time_channel is not None:
+        totals = RunningTotals(time_channel).to(training.paths.points)
+        on_totals = _start_totals(totals, parts.features, covariates, training, options.order)
+    kernel = PathAndCovariateKernel(
+        parts.features if applies_features else nn.Identity(),
+        parts.given_channels if applies_features else parts.signature.channels,
+        covariates,
+        parts.signature,
+        totals,
+        on_totals,
+        **log_normal("lengthscale", mode=LENGTHSCALE * math.sqrt(len(covariates)), std=LIFT_PRIOR_STD),
+    )
+    if totals is not None:
+        register_normal_prior(kernel, "raw_weight", std=WEIGHT_PRIOR_STD)
+    return kernel.to(training.paths.points)
+
+
+def covariate_scales(values: Tensor, schema: CovariateSchema) -> Covariates:
+    """For `(n, k)` covariates. A category's code keeps a scale of 1."""
+    found = moments_without_wild_values(values, torch.arange(len(values), device=values.device))
+    scale = found.scale
+    scale[schema.categorical] = 1
+    return Covariates(found.mean, scale, [len(labels or ()) for labels in schema.categories])
+
+
+def _time_channel(parts: DefaultParts, row_format: RowFormat, options: ModelOptions) -> int | None:
+    """Where the time is among the features, if that is known."""
+    if row_format.has_step_clock:
+        return parts.signature.channels - 1
+    has_time = row_format.schema.timed or holds_time_grid(options.transform)
+    return 0 if has_time and is_gpsigs_own(options.transform) else None
+
+
+def _start_totals(
+    totals: RunningTotals, features: nn.Module, covariates: Covariates, training: Inputs, order: int
+) -> SignatureKernel:
+    """Set the totals' scale, and make the kernel on them."""
+
+    def totals_of(inputs: Inputs, *, unit_constants: bool = False) -> Tensor:
+        paths = features(inputs.paths.padded().points)
+        constants = covariates.to(paths)(inputs.covariates.to(paths))  # type: ignore[union-attr]
+        return totals(paths, torch.ones_like(constants) if unit_constants else constants)
+
+    sample = training[evenly_spaced(len(training), SCALING_SAMPLE)]
+    # The constants have their own scales already, and a rare category must not be stretched.
+    chunks = [totals_of(sample[positions], unit_constants=True) for positions in sample.paths.chunks().positions]
+    scaler = scaler_of(chunks)
+    first_ramp = features(sample[:1].paths.padded().points).shape[-1]
+    totals.scale = scaler.scale.clone()
+    totals.scale[first_ramp:] = torch.hypot(scaler.scale, scaler.centre)[first_ramp:]
+    few = totals_of(sample[evenly_spaced(len(sample), AMPLITUDE_SAMPLE)])
+    return started_kernel(few, static_kernel=None, clock_added=False, order=order)
