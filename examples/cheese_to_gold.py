@@ -1,7 +1,8 @@
-"""Turn cheese into gold: Bayesian optimisation in plain BoTorch, with gpsig's kernels.
+"""Turn cheese into gold: Bayesian optimisation with gpsig.
 
 A machine makes gold from cheese by an unknown rule. More cheese does not mean more gold, and the cheese is finite.
-Part 1 chooses one amount at a time. Part 2 chooses a whole feeding schedule.
+Part 1 chooses one amount at a time. Part 2 chooses a whole feeding schedule. Both are plain BoTorch with gpsig's
+kernels. Part 3 also chooses the cheese, and limits the machine's wear, in a few lines of gpsig.bo.
 
     python examples/cheese_to_gold.py [--device cuda] [--output output]
 """
@@ -22,7 +23,9 @@ from gpytorch.priors import LogNormalPrior
 from tqdm import trange
 
 from gpsig import MaternKernel, SignatureKernel
-from gpsig.bo.problems import cheese_machine, cheese_schedule
+from gpsig.bo import PathSpace, maximize
+from gpsig.bo.problems import cheese_factory, cheese_machine, cheese_schedule
+from gpsig.plots import plot_progress, plot_schedule
 from gpsig.transforms import Cumulative, TimeGrid
 
 
@@ -186,6 +189,22 @@ def draw_searches(runs):
     return figure
 
 
+# Part 3. A choice of cheeses, and a machine that wears: gpsig.bo does it all.
+
+
+def run_the_factory(trials, seed, device):
+    machine = cheese_factory()  # machine(feeds, cheese="brie") gives {"gold": ..., "wear": ...}
+    space = PathSpace([(0, 2)], steps=24, total=12, settings={"cheese": ["brie", "cheddar", "parmesan"]})
+    result = maximize(machine, space, trials, seed, objectives="gold", constraints={"wear": (None, 6)}, device=device)
+    print(f"{result.best_value:.2f} g of gold from {result.best_settings['cheese']}, within the limit on wear")
+
+    figure, (left, right) = plt.subplots(1, 2, figsize=(11, 3.8), layout="constrained")
+    plot_schedule(result, ax=[left])
+    left.set(xlabel="hour", ylabel="feed (kg an hour)")
+    plot_progress(result, ax=right)
+    return figure
+
+
 def main(arguments=None):
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--device", default="cuda" if torch.cuda.is_available() else "cpu")
@@ -205,6 +224,8 @@ def main(arguments=None):
 
     runs = compare_searches(options.trials, range(options.seed, options.seed + options.runs), options.device)
     draw_searches(runs).savefig(options.output / "cheese_schedule.png", dpi=90)
+
+    run_the_factory(options.trials, options.seed, options.device).savefig(options.output / "cheese_factory.png", dpi=90)
     print(f"The pictures are in {options.output}.")
 
 

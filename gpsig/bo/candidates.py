@@ -1,12 +1,12 @@
-"""Random unit paths: the first trials, and the starting points of the acquisition search."""
+"""Random unit paths and settings: the first trials, and the starting points of the acquisition search."""
 
 import math
 
 import torch
 from torch import Tensor
-from torch.quasirandom import SobolEngine
 
 from gpsig.bo.region import Region
+from gpsig.bo.settings import Settings
 from gpsig.data.resampling import interpolate
 
 MODES = 8  # a smooth path is a constant plus cosines, this many in all
@@ -20,19 +20,20 @@ WIDEST_BUMP = 0.3
 WIDTH_FACTOR = 10
 BUMP_HEIGHT = 3  # times the size, since a bump moves only part of the path
 
-SMOOTH_CANDIDATES = 96
-NEARBY_CANDIDATES = 160
-VARIED_TRIALS = 3  # the best trials, which the nearby candidates vary
+REDRAWN_SETTINGS = 0.2  # the chance that a variation draws a setting anew
 
 
-def smooth_paths(region: Region, count: int, *, seed: int, skip: int = 0) -> Tensor:
-    """Paths `skip` to `skip + count` of a Sobol sequence of smooth paths. A seed gives the same curves on any grid."""
-    sobol = SobolEngine(MODES * region.channels, scramble=True, seed=seed)
-    draws = sobol.draw(skip + count, dtype=torch.float64)[skip:]
-    draws = draws.view(count, MODES, region.channels)
+def smooth_paths(region: Region, draws: Tensor) -> Tensor:
+    """A smooth path of the region for each of `(count, MODES * channels)` draws that are uniform in [0, 1)."""
+    draws = draws.reshape(len(draws), MODES, region.channels)
     heights = COSINE_STD * torch.special.ndtri(draws.clamp(SOBOL_MARGIN, 1 - SOBOL_MARGIN))
     heights[:, 0] = draws[:, 0]  # the constant is uniform over the whole range
     paths = _cosines(region.steps) @ heights
+
+    # Repairing a path that runs the wrong way would flatten it.
+    rising = paths.sort(dim=1).values
+    paths = paths.where(region.max_fall >= region.max_rise, rising)
+    paths = paths.where(region.max_rise >= region.max_fall, rising.flip(1))
 
     # A path leans towards a fixed end, rather than jump to it.
     times = _times(region.steps)
@@ -43,9 +44,9 @@ def smooth_paths(region: Region, count: int, *, seed: int, skip: int = 0) -> Ten
     return region.repair(paths)
 
 
-def nearby_paths(region: Region, centres: Tensor, count: int, *, seed: int) -> Tensor:
-    """Variations on `centres`: a third drift smoothly, a third gain one bump, a third run early or late."""
-    generator = torch.Generator().manual_seed(seed)
+def nearby_paths(paths: Tensor, generator: torch.Generator) -> Tensor:
+    """A variation on each path: a third drift smoothly, a third gain one bump, a third run early or late."""
+    count, steps, channels = paths.shape
 
     def uniform(*shape: int) -> Tensor:
         return torch.rand(shape, generator=generator, dtype=torch.float64)
@@ -53,33 +54,28 @@ def nearby_paths(region: Region, centres: Tensor, count: int, *, seed: int) -> T
     def normal(*shape: int) -> Tensor:
         return torch.randn(shape, generator=generator, dtype=torch.float64)
 
-    positions = torch.arange(count)
-    paths = centres[positions % len(centres)]
-    times = _times(region.steps)
+    times = _times(steps)
     size = LARGEST_SIZE * SIZE_FACTOR ** -uniform(count, 1, 1)
 
-    drift = size * (_cosines(region.steps) @ normal(count, MODES, region.channels))
+    drift = size * (_cosines(steps) @ normal(count, MODES, channels))
 
-    peak_time = uniform(count, 1, region.channels)
-    width = WIDEST_BUMP * WIDTH_FACTOR ** -uniform(count, 1, region.channels)
-    height = BUMP_HEIGHT * size * normal(count, 1, region.channels)
+    peak_time = uniform(count, 1, channels)
+    width = WIDEST_BUMP * WIDTH_FACTOR ** -uniform(count, 1, channels)
+    height = BUMP_HEIGHT * size * normal(count, 1, channels)
     bump = height * torch.exp(-0.5 * ((times - peak_time) / width) ** 2)
 
     warped_times = times + drift / 2
-    retimed = interpolate(paths, warped_times * (region.steps - 1))
+    retimed = interpolate(paths, warped_times * (steps - 1))
 
     variations = torch.stack([paths + drift, paths + bump, retimed])
     kinds = (len(variations) * uniform(count)).long()
-    return region.repair(variations[kinds, positions])
+    return variations[kinds, torch.arange(count)]
 
 
-def restart_candidates(region: Region, paths: Tensor, values: Tensor, *, seed: int, multiple: int = 1) -> Tensor:
-    """Smooth paths from the whole region, and variations on the best trials: a `multiple` of the usual number."""
-    ranking = values.argsort(descending=True, stable=True)
-    best_paths = paths[ranking[:VARIED_TRIALS]].cpu()
-    smooth = smooth_paths(region, multiple * SMOOTH_CANDIDATES, seed=seed)
-    nearby = nearby_paths(region, best_paths, multiple * NEARBY_CANDIDATES, seed=seed)
-    return torch.cat([smooth, nearby]).to(paths)
+def nearby_codes(settings: Settings, unit_codes: Tensor, generator: torch.Generator) -> Tensor:
+    """`(count, settings)` unit codes, of which some are drawn anew."""
+    chances, draws = torch.rand((2, *unit_codes.shape), generator=generator, dtype=torch.float64)
+    return unit_codes.where(chances > REDRAWN_SETTINGS, torch.from_numpy(settings.spread(draws.numpy())))
 
 
 def _times(steps: int) -> Tensor:

@@ -9,16 +9,16 @@ from gpsig.bo.saving import SPACE_KEYS
 
 
 def resume(fresh: Optimizer, checkpoint: Path) -> Optimizer:
-    """The run in `checkpoint`, which must have the settings of `fresh`, or else `fresh` if there is no such file."""
+    """The run in `checkpoint`, which must have the options of `fresh`, or else `fresh` if there is no such file."""
     if not checkpoint.exists():
         fresh.save(checkpoint)  # a file that cannot be written is found out before the first experiment
         return fresh
     saved = Optimizer.load(checkpoint, device=fresh.device)
-    saved_settings = _settings(saved)
-    for name, wanted in _settings(fresh).items():
-        if saved_settings[name] != wanted:
+    saved_options = _options(saved)
+    for name, wanted in _options(fresh).items():
+        if saved_options[name] != wanted:
             raise ValueError(
-                f"{checkpoint} holds a run with {name}={saved_settings[name]}, but this one has {name}={wanted}. "
+                f"{checkpoint} holds a run with {name}={saved_options[name]}, but this one has {name}={wanted}. "
                 f"Give the same {name} to resume it, or another checkpoint."
             )
     return saved
@@ -36,10 +36,11 @@ def rescue(optimizer: Optimizer, checkpoint: Path | None, error: BaseException) 
         attributes.setdefault("__notes__", []).append(note)
 
 
-def _settings(optimizer: Optimizer) -> dict[str, object]:
+def _options(optimizer: Optimizer) -> dict[str, object]:
     """`steps` comes before `duration`, which follows it by default, so the first that differs is the one to blame."""
     arguments = optimizer.space.arguments()
-    return {"seed": optimizer.seed} | {name: arguments.get(name) for name in SPACE_KEYS}
+    goals = {"objectives": optimizer.objectives, "constraints": optimizer.constraints}
+    return {"seed": optimizer.seed} | {name: arguments.get(name) for name in SPACE_KEYS} | goals
 
 
 def _save_somewhere(optimizer: Optimizer, checkpoint: Path | None) -> str:

@@ -1,11 +1,14 @@
 """The points that the model and the search work on."""
 
+from dataclasses import replace
+from functools import cached_property
+
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from gpsig.bo.limits import Limits
 from gpsig.bo.region import Region
-from gpsig.bo.space import PathSpace
 from gpsig.data.padded import PaddedPaths
 from gpsig.data.resampling import resample
 
@@ -15,43 +18,49 @@ MOST_VALUES = 256
 
 
 class Grid:
-    """A space's own steps or, where those are many, fewer points joined by straight lines.
+    """A path's own steps or, where those are more than `points`, that many points joined by straight lines.
 
     Attributes:
-        space: The allowed paths.
-        region: Their limits, on unit paths `(points, channels)`.
+        limits: Those of the steps.
+        region: The same limits on unit paths `(points, channels)`.
+        to_steps: `(steps, points)`: the matrix that joins the points.
+        to_points: `(points, steps)`: the one that finds the nearest points, by least squares.
     """
 
-    def __init__(self, space: PathSpace) -> None:
-        self.space = space
-        points = min(space.steps, MOST_POINTS, MOST_VALUES // space.channels)
-        identity = torch.eye(points, dtype=torch.float64)
-        if points == space.steps:
-            self.region = space.region
-            self._to_steps = identity
-            self._to_points = identity
-        else:
-            self.region = _coarsened(space.region, points)
-            self._to_steps = _resampled(identity, space.steps)
-            self._to_points = torch.linalg.pinv(self._to_steps)
+    def __init__(self, limits: Limits, points: int | None = None) -> None:
+        self.limits = limits
+        points = min(limits.steps, points or min(MOST_POINTS, MOST_VALUES // len(limits.bounds)))
+        self.is_coarse = points < limits.steps
+        self.region = _coarsened(limits.region, points) if self.is_coarse else limits.region
+        self._points = points
+
+    @cached_property
+    def to_steps(self) -> Tensor:
+        identity = torch.eye(self._points, dtype=torch.float64)
+        return _resampled(identity, self.limits.steps) if self.is_coarse else identity
+
+    @cached_property
+    def to_points(self) -> Tensor:
+        return torch.linalg.pinv(self.to_steps) if self.is_coarse else self.to_steps
 
     def read(self, paths: NDArray) -> Tensor:
-        """The unit paths on the grid that are nearest, by least squares, to paths of the space."""
-        return self._to_points @ self.space.to_unit(paths)
+        """The unit paths on the grid that are nearest to these."""
+        unit_paths = self.limits.to_unit(paths)
+        return self.to_points @ unit_paths if self.is_coarse else unit_paths
 
-    def write(self, path: Tensor) -> NDArray:
-        """The path of the space that a unit path on the grid stands for."""
-        return self.space.from_unit(self._to_steps @ path.cpu())
+    def write(self, paths: Tensor) -> NDArray:
+        """The paths, within every limit, that unit paths on the grid stand for."""
+        return self.limits.from_unit(self.to_steps @ paths.cpu() if self.is_coarse else paths)
 
 
 def _coarsened(region: Region, points: int) -> Region:
     steps_between_points = (region.steps - 1) / (points - 1)
-    return Region(
+    return replace(
+        region,
         lower=_resampled(region.lower, points),
         upper=_resampled(region.upper, points),
-        max_change=(region.max_change * steps_between_points).clamp(max=1),
-        min_mean=region.min_mean,
-        max_mean=region.max_mean,
+        max_rise=(region.max_rise * steps_between_points).clamp(max=1),
+        max_fall=(region.max_fall * steps_between_points).clamp(max=1),
     )
 
 

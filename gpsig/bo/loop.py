@@ -1,52 +1,64 @@
 """The whole optimisation in one call."""
 
-from collections.abc import Callable
+import warnings
+from collections.abc import Callable, Mapping
 from pathlib import Path
+from typing import Any, TypeAlias
 
-import numpy as np
 import torch
-from numpy.typing import NDArray
 from tqdm.auto import tqdm
 
 from gpsig.bo.checkpoints import rescue, resume
+from gpsig.bo.goals import Constraints, Goals, Objectives
 from gpsig.bo.optimizer import Optimizer
+from gpsig.bo.plans import Plan
+from gpsig.bo.problem import Problem
 from gpsig.bo.space import PathSpace
+from gpsig.data.records import refuse_unknown
 from gpsig.data.typing import Numbers
 from gpsig.runtime.options import check_integer
 from gpsig.runtime.storage import FileName, locate
 
+Experiment: TypeAlias = Callable[..., Numbers | Mapping[str, Numbers | None] | None]
+
 
 def maximize(
-    f: Callable[[NDArray], Numbers | None],
+    f: Experiment,
     space: PathSpace,
     evaluations: int = 60,
     seed: int = 0,
     *,
+    objectives: Objectives = None,
+    constraints: Constraints = None,
     checkpoint: FileName | None = None,
     device: str | torch.device = "cpu",
     verbose: bool = True,
 ) -> Optimizer:
-    """Find the path of `space` at which `f` is highest, by asking and telling an `Optimizer`.
+    """Find the plan of `space` at which `f` is highest, by asking and telling an `Optimizer`.
 
     If `f` raises, you interrupt, or the checkpoint cannot be written, the exception goes on. The trials so far are in
     its `optimizer` attribute, and in a file that a note on it names: `checkpoint` if that can be written, or else a
     new one in the temporary folder.
 
     Args:
-        f: Takes a `(steps, channels)` array and returns a number, or NaN or `None` if the trial failed.
-        space: The allowed paths.
+        f: Takes a `(steps, channels)` array and returns a number, or NaN or `None` if the trial failed. With
+            settings it is called as `f(path, **settings)`. With named outcomes it returns a dict.
+        space: The allowed paths and settings.
         evaluations: The number of trials, counting those already in `checkpoint`.
         seed: Fixes every random choice.
+        objectives: The name of the outcome to maximise, or a list of several. A `Problem` has its own by default.
+        constraints: `(low, high)` limits on outcomes, by name, with None for an open side. Likewise.
         checkpoint: A file that is written after each trial. If it exists, the run resumes from it. `~` is the home
             folder.
         device: A card scores more candidates, and takes over the model once the trials are many.
         verbose: Whether to show a progress bar.
 
     Returns:
-        The optimizer, with `best_value`, `best_path`, `paths` and `values`. It can be asked for more.
+        The optimizer, with `best_value`, `best_path`, `best_settings` and `pareto`. It can be asked for more.
 
     Raises:
-        ValueError: If `checkpoint` holds a run with another seed or space. The message names the setting that differs.
+        ValueError: If `checkpoint` holds a run with another seed, space or goals, or if `f` returns an outcome that
+            was not named. The message says which.
 
     Examples:
         >>> from gpsig.bo import PathSpace, maximize
@@ -55,11 +67,20 @@ def maximize(
         >>> result = maximize(rise, PathSpace([(0, 1)], steps=6), evaluations=8, verbose=False)  # use 60 in earnest
         >>> print(result, result.best_value == rise(result.best_path))
         Optimizer(8 trials, 0 failed, 0 pending) True
+
+        >>> def culture(path, inoculum):
+        ...     return {"titre": inoculum * path.sum(), "impurity": path.max()}
+        >>> space = PathSpace([(0, 1)], steps=6, settings={"inoculum": (0.2, 1)})
+        >>> result = maximize(culture, space, 8, objectives="titre", constraints={"impurity": (0, 0.9)}, verbose=False)
+        >>> print(result.best_path.max() <= 0.9, list(result.best_settings))
+        True ['inoculum']
     """
     if not callable(f):
         raise TypeError(f"f must be a function of one (steps, channels) array, got {f!r}.")
     evaluations = check_integer("evaluations", evaluations, least=1)
-    optimizer = Optimizer(space, seed=seed, device=device)
+    if isinstance(f, Problem):
+        objectives, constraints = _goals_for(f, objectives, constraints)
+    optimizer = Optimizer(space, objectives=objectives, constraints=constraints, seed=seed, device=device)
     # The file is located once, since `f` may change the working folder.
     file = None if checkpoint is None else locate(checkpoint)
     if file is not None:
@@ -69,22 +90,42 @@ def maximize(
     except BaseException as error:
         rescue(optimizer, file, error)
         raise
+    if optimizer.constraints and not optimizer.feasible.any():
+        warnings.warn(
+            f"None of the {len(optimizer.feasible)} trials meets the limits. `to_frame` lists them.", stacklevel=2
+        )
     return optimizer
 
 
-def _run_trials(
-    f: Callable[[NDArray], Numbers | None], optimizer: Optimizer, evaluations: int, file: Path | None, verbose: bool
-) -> None:
+def _goals_for(problem: Problem, objectives: Objectives, constraints: Constraints) -> tuple[Objectives, Constraints]:
+    """A problem's outcomes are known before any trial. Those that other goals leave out are only recorded."""
+    if problem.objectives is None:
+        return objectives, constraints
+    goals = Goals(
+        problem.objectives if objectives is None else objectives,
+        problem.constraints if constraints is None else constraints,
+    )
+    names = Goals(problem.objectives, problem.constraints).names
+    refuse_unknown(goals.names, names, "outcome")
+    return goals.objectives, goals.constraints | {name: (None, None) for name in names if name not in goals.names}
+
+
+def _run_trials(f: Experiment, optimizer: Optimizer, evaluations: int, file: Path | None, verbose: bool) -> None:
     finished = len(optimizer.values)
     with tqdm(total=max(evaluations, finished), initial=finished, unit="trial", disable=not verbose) as bar:
         for _ in range(finished, evaluations):
             # A trial that was cut short is still pending, and comes first.
             pending = optimizer.pending
-            path = pending[0] if len(pending) else optimizer.ask()
-            value = f(path.copy())
-            optimizer.tell(path, value)
+            plan: Any = pending[0] if len(pending) else optimizer.ask()
+            path, settings = plan if isinstance(plan, Plan) else (plan, {})
+            optimizer.tell(plan, f(path.copy(), **settings))
             if file is not None:
                 optimizer.save(file)
-            best_value = np.fmax.reduce(optimizer.values)
-            bar.set_postfix(best=f"{best_value:.6g}", refresh=False)
+            bar.set_postfix(_progress(optimizer), refresh=False)
             bar.update()
+
+
+def _progress(optimizer: Optimizer) -> dict[str, str]:
+    if len(optimizer.objectives or []) > 1:
+        return {"pareto": str(len(optimizer.pareto))}
+    return {"best": f"{optimizer.best_value:.6g}" if optimizer.feasible.any() else "none yet"}

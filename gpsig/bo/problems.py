@@ -1,29 +1,32 @@
-"""Test problems: the cheese machine, and four control problems with known optima. All are to be maximised."""
+"""Test problems: the cheese machines, six control problems, and two campaigns with limits. All are to be maximised."""
 
 import math
-from collections.abc import Callable
-from dataclasses import dataclass
 
 import numpy as np
 from numpy.typing import NDArray
 
-from gpsig.bo import reactors
-from gpsig.bo.direct import solve_directly
+from gpsig.bo import battery, culture, oscillators, reactors
+from gpsig.bo.problem import Problem
+from gpsig.bo.settings import SettingArgument
 from gpsig.bo.space import PathSpace
 from gpsig.data.arrays import as_array
 from gpsig.data.series import read_vector
 from gpsig.data.typing import Numbers
-from gpsig.runtime.options import check_integer
 
 __all__ = [
     "Problem",
     "batch_reactor",
     "brachistochrone",
     "catalyst_mixing",
+    "cell_culture",
+    "cheese_factory",
     "cheese_machine",
     "cheese_schedule",
     "descent_time",
+    "fast_charge",
+    "fishery",
     "park_ramirez",
+    "swing",
 ]
 
 GRAVITY = 9.80665  # m/s²
@@ -42,62 +45,8 @@ POWER_SWING = 0.4
 BEST_HEAT = 1
 HEAT_TOLERANCE = 0.7
 HEAT_LAG = 3  # hours
-
-
-@dataclass(frozen=True)
-class Problem:
-    """An objective with its space. It is called as the objective is, so `maximize(problem, problem.space)` works.
-
-    Attributes:
-        space: The allowed paths.
-        objective: The function of a `(steps, channels)` array.
-        optimum: The best value over continuous time, where it is known. A path of few steps falls a little short.
-
-    Examples:
-        >>> from gpsig.bo import PathSpace, problems
-        >>> problem = problems.Problem(PathSpace([(0, 1)], steps=3), lambda path: path.sum())
-        >>> problem([0, 0.5, 1])
-        1.5
-    """
-
-    space: PathSpace
-    objective: Callable[[NDArray], float]
-    optimum: float | None = None
-
-    def __call__(self, path: Numbers) -> float:
-        """Evaluate one path, which need not keep the space's limits.
-
-        Args:
-            path: `(steps, channels)`, in any form that `PathSpace.check` takes.
-
-        Returns:
-            The objective's value.
-
-        Examples:
-            >>> from gpsig.bo import PathSpace, problems
-            >>> problems.Problem(PathSpace([(0, 1)], steps=2), lambda path: path.max())([0.5, 3])
-            3.0
-        """
-        return float(self.objective(self.space.check(path)))
-
-    def solve(self, *, starts: int = 4) -> tuple[NDArray, float]:
-        """Find the best path of the space by SLSQP, with thousands of evaluations. It is the yardstick for regret.
-
-        Args:
-            starts: The number of climbs, each from another smooth path.
-
-        Returns:
-            The best `(steps, channels)` path that was found, and its value.
-
-        Examples:
-            >>> from gpsig.bo import PathSpace, problems
-            >>> space = PathSpace([(0, 1)], steps=3, total=1.5)
-            >>> path, value = problems.Problem(space, lambda path: path[:, 0] @ [1, 2, 4]).solve(starts=1)
-            >>> path[:, 0].round(6).tolist(), round(value, 6)
-            ([0.0, 0.5, 1.0], 5.0)
-        """
-        path = solve_directly(self, self.space, check_integer("starts", starts, least=1))
-        return path, self(path)
+CHEESES = {"brie": (0.8, 2, 0.6), "cheddar": (1, 1, 1), "parmesan": (1.3, 0.5, 3)}  # as `_run_the_machine` takes them
+MOST_WEAR = 6
 
 
 def cheese_machine(cheese: Numbers) -> NDArray:
@@ -145,22 +94,38 @@ def cheese_schedule(steps: int = 24) -> Problem:
         True
     """
     space = PathSpace([(0, 2)], steps, duration=DAY, total=12)
-    ticks_in_a_step = math.ceil(TICKS_IN_A_DAY / space.steps)
-    dt = space.dt / ticks_in_a_step
+    return Problem(space, lambda path: _run_the_machine(path, *CHEESES["cheddar"])["gold"])
 
-    def gold(path: NDArray) -> float:
-        melting = 0.0
-        heat = 0.0
-        made = 0.0
-        for tick, feed in enumerate(path[:, 0].repeat(ticks_in_a_step)):
-            power = 1 - POWER_SWING * math.sin(2 * math.pi * tick * dt / DAY)
-            efficiency = math.exp(-(((heat - BEST_HEAT) / HEAT_TOLERANCE) ** 2))
-            made += dt * power * melting * efficiency
-            heat += dt * (melting - heat) / HEAT_LAG
-            melting += dt * (feed - melting)
-        return made
 
-    return Problem(space, gold)
+def cheese_factory(steps: int = 24) -> Problem:
+    """The day of `cheese_schedule`, with a choice of cheeses, and with the machine's wear at most 6.
+
+    The machine wears at the rate `a h²`. Each cheese has its own richness, which multiplies the gold, its own speed of
+    melting s, so that `m' = s (u - m)`, and its own abrasiveness a:
+
+    | Cheese | Richness | s | a |
+    |---|---|---|---|
+    | brie | 0.8 | 2 | 0.6 |
+    | cheddar | 1 | 1 | 1 |
+    | parmesan | 1.3 | 0.5 | 3 |
+
+    Args:
+        steps: The number of feed rates in the day.
+
+    Returns:
+        A problem on `(steps, 1)` paths and the setting "cheese", with the outcomes "gold" and "wear".
+
+    Examples:
+        >>> from gpsig.bo.problems import cheese_factory
+        >>> cheese_factory(steps=2)([0, 0], cheese="brie")
+        {'gold': 0.0, 'wear': 0.0}
+    """
+    space = PathSpace(**cheese_schedule(steps).space.arguments(), settings={"cheese": list(CHEESES)})
+
+    def gold_and_wear(path: NDArray, cheese: str) -> dict[str, float]:
+        return _run_the_machine(path, *CHEESES[cheese])
+
+    return Problem(space, gold_and_wear, objectives="gold", constraints={"wear": (None, MOST_WEAR)})
 
 
 def batch_reactor(steps: int = 30) -> Problem:
@@ -289,6 +254,133 @@ def brachistochrone(steps: int = 30) -> Problem:
         return -_descent_time(x, path[:, 0])
 
     return Problem(space, minus_time, optimum=-1.8016)
+
+
+def fishery(steps: int = 30) -> Problem:
+    """Fish with an effort of 0 to 1, so as to bring prey and predators to their balance. The optimum is −1.344.
+
+    This is the Lotka–Volterra fishing problem. From `x = 0.5` and `y = 0.7`, the stocks follow `x' = x (1 - y - 0.4 u)`
+    and `y' = y (x - 1 - 0.2 u)`. The value is minus the integral of `(x - 1)² + (y - 1)²` up to time 12. The best
+    effort switches from none to full, and then tails off.
+
+    Args:
+        steps: The number of efforts.
+
+    Returns:
+        A problem on `(steps, 1)` paths. Its first evaluation compiles the simulator.
+
+    Examples:
+        >>> from gpsig.bo.problems import fishery
+        >>> problem = fishery(steps=10)
+        >>> problem.space, problem.optimum
+        (PathSpace(bounds=[[0.0, 1.0]], steps=10, duration=12.0), -1.344)
+    """
+    space = PathSpace([(0, 1)], steps, duration=oscillators.SEASON)
+    return Problem(space, oscillators.fishery_balance, optimum=-1.344)
+
+
+def swing(steps: int = 30) -> Problem:
+    """Push a swing with a force of −0.2 to 0.2, for the most energy. The best push flips from side to side four times.
+
+    From rest, the angle follows `θ'' = u - sin θ - 0.1 θ'`. The value is `θ'² / 2 + 1 - cos θ` at time 15.
+
+    Args:
+        steps: The number of pushes.
+
+    Returns:
+        A problem on `(steps, 1)` paths. Its first evaluation compiles the simulator.
+
+    Examples:
+        >>> from gpsig.bo.problems import swing
+        >>> swing(steps=10).space
+        PathSpace(bounds=[[-0.2, 0.2]], steps=10, duration=15.0)
+    """
+    bounds = [(-oscillators.STRONGEST_PUSH, oscillators.STRONGEST_PUSH)]
+    return Problem(PathSpace(bounds, steps, duration=oscillators.SWING_DURATION), oscillators.swing_energy)
+
+
+def cell_culture(steps: int = 14) -> Problem:
+    """Feed a culture sugar and amino acids for 14 days, for the most titre with an impurity of at most 0.2.
+
+    Each feed is 0 to 8 a day, and they share a budget of 60. The settings are the strain and the inoculum. Cells x,
+    sugar s, amino acids a, waste w, product p and debris d start at the inoculum, 4, 2, 0, 0 and 0. With feeds u and v,
+
+        x' = (μ - δ) x                             μ = μ₀ F N (1 - P)        F = s / (s + 2)
+        s' = u - (μ + 0.3 F + O) x                 π = π₀ F N / (1 + 3 μ)    N = a / (a + 1)
+        a' = v - (0.5 μ + 3 π + B) x               δ = δ₀ (P + (1 - F)⁴)     P = w² / (w² + 64)
+        w' = (O + B) x - 0.2 w                                               O = 0.4 s / (s + 15)
+        p' = π x                                                             B = 0.3 a / (a + 8)
+        d' = 0.1 δ x + 0.002 s p
+
+    (μ₀, π₀, δ₀) is (0.8, 0.07, 0.2) for strain A, (0.6, 0.11, 0.2) for B and (0.7, 0.14, 0.6) for C. The titre is p at
+    the end, and the impurity `d / (p + d)`. The model is made up, and fitted to no real culture.
+
+    Args:
+        steps: The number of rates in each feed.
+
+    Returns:
+        A problem on `(steps, 2)` paths and the settings "strain" and "inoculum", with the outcomes "titre" and
+        "impurity". Its first evaluation compiles the simulator.
+
+    Examples:
+        >>> from gpsig.bo.problems import cell_culture
+        >>> problem = cell_culture()
+        >>> problem.space.settings, problem.constraints
+        ({'strain': ['A', 'B', 'C'], 'inoculum': (0.2, 1.0)}, {'impurity': (None, 0.2)})
+    """
+    settings: dict[str, SettingArgument] = {"strain": list(culture.STRAINS), "inoculum": (0.2, 1)}
+    space = PathSpace([(0, 8), (0, 8)], steps, duration=culture.DAYS, shared_total={(0, 1): 60}, settings=settings)
+    return Problem(space, culture.harvest, objectives="titre", constraints={"impurity": (None, 0.2)})
+
+
+def fast_charge(steps: int = 20) -> Problem:
+    """Charge a battery at 0 to 4 C for 20 minutes, for both charge and health, without passing 38 °C.
+
+    The settings are the first temperature, "preheat", of 15 to 35 °C, and the speed f of a fan, from 0 to 3. With
+    current u and `S = exp((25 - T) / 25)`, the charge c, its backlog at the surface b, the temperature T and the
+    health h start at 0.1, 0, the preheat and 0, and follow
+
+        c' = (u (1 - c⁸) - 0.04 f) / 60
+        b' = 0.02 u - b / (3 S)
+        T' = 0.6 u² S - 0.03 (1 + f) (T - 15)
+        h' = -u log(1 + exp(10 (c + b + 0.15 u S - 1))) / 10 - 0.01 (c + b) / S²
+
+    A cold cell loses health by plating, and a hot one by ageing. Only a charge of at least 0.5 and a health of at
+    least −2 count, and the hypervolume is measured from there. The model is made up, and fitted to no real cell.
+
+    Args:
+        steps: The number of currents.
+
+    Returns:
+        A problem on `(steps, 1)` paths and the settings "preheat" and "fan", with the outcomes "charge", "health" and
+        "temperature", which is the highest on the way. Its first evaluation compiles the simulator.
+
+    Examples:
+        >>> from gpsig.bo.problems import fast_charge
+        >>> problem = fast_charge()
+        >>> problem.space.settings, problem.objectives
+        ({'preheat': (15.0, 35.0), 'fan': range(0, 4)}, ['charge', 'health'])
+    """
+    space = PathSpace([(0, 4)], steps, duration=battery.MINUTES, settings={"preheat": (15, 35), "fan": range(4)})
+    limits = {"charge": (0.5, None), "health": (-2, None), "temperature": (None, 38)}
+    return Problem(space, battery.charge_up, objectives=["charge", "health"], constraints=limits)
+
+
+def _run_the_machine(path: NDArray, richness: float, melting_speed: float, abrasiveness: float) -> dict[str, float]:
+    ticks_in_a_step = math.ceil(TICKS_IN_A_DAY / len(path))
+    dt = DAY / len(path) / ticks_in_a_step
+    melting = 0.0
+    heat = 0.0
+    gold = 0.0
+    wear = 0.0
+    for tick, feed in enumerate(path[:, 0].repeat(ticks_in_a_step).tolist()):
+        power = 1 - POWER_SWING * math.sin(2 * math.pi * tick * dt / DAY)
+        efficiency = math.exp(-(((heat - BEST_HEAT) / HEAT_TOLERANCE) ** 2))
+        gold += dt * power * melting * efficiency * richness
+        wear += dt * abrasiveness * heat**2
+        heat += dt * (melting - heat) / HEAT_LAG
+        melting += dt * (feed - melting) * melting_speed
+    return {"gold": gold, "wear": wear}
 
 
 def _descent_time(x: NDArray, y: NDArray) -> float:

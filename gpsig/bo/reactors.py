@@ -1,15 +1,16 @@
 """The compiled simulators of three chemical reactors. `gpsig.bo.problems` gives their equations."""
 
 import math
-from collections.abc import Callable
 
 import numba
 import numpy as np
 from numpy.typing import NDArray
 
+from gpsig.bo.integrator import trajectory
+
 # Runge–Kutta takes at least this many steps in a run. The fed-batch reactor is stiff when its glucose runs out.
-INTEGRATOR_STEPS = 120
-FED_BATCH_INTEGRATOR_STEPS = 600
+TICKS = 120
+FED_BATCH_TICKS = 600
 
 BATCH_DURATION = 1.0
 # Each of the batch reactor's rate constants is `factor * exp(-activation / temperature)`, in kelvin.
@@ -37,41 +38,24 @@ FIRST_GLUCOSE = 5.0
 def batch_yield(path: NDArray) -> float:
     """The concentration of B that `(steps, 1)` temperatures leave in the batch reactor."""
     pure_a = np.array([1.0, 0.0])
-    a_and_b = _final_state(_batch_rates, pure_a, path[:, 0], BATCH_DURATION, INTEGRATOR_STEPS)
+    a_and_b = trajectory(_batch_rates, pure_a, path[:, 0], BATCH_DURATION, TICKS)[-1]
     return a_and_b[1]
 
 
 def tube_yield(path: NDArray) -> float:
     """The concentration of C at the end of a tube that is packed with `(steps, 1)` blends of two catalysts."""
     pure_a = np.array([1.0, 0.0])
-    a_and_b = _final_state(_tube_rates, pure_a, path[:, 0], TUBE_LENGTH, INTEGRATOR_STEPS)
+    a_and_b = trajectory(_tube_rates, pure_a, path[:, 0], TUBE_LENGTH, TICKS)[-1]
     return 1 - a_and_b.sum()
 
 
 def fed_batch_yield(path: NDArray) -> float:
     """The amount of protein that the fed-batch reactor has secreted after `(steps, 1)` feed rates."""
     first_state = np.array([0.0, 0.0, 1.0, FIRST_GLUCOSE, 1.0])
-    state = _final_state(_fed_batch_rates, first_state, path[:, 0], FED_BATCH_DURATION, FED_BATCH_INTEGRATOR_STEPS)
+    state = trajectory(_fed_batch_rates, first_state, path[:, 0], FED_BATCH_DURATION, FED_BATCH_TICKS)[-1]
     secreted = state[0]
     volume = state[-1]
     return secreted * volume
-
-
-@numba.njit
-def _final_state(
-    rates: Callable[[NDArray, float], NDArray], state: NDArray, controls: NDArray, duration: float, least_steps: int
-) -> NDArray:
-    """Classical Runge–Kutta, with no step that straddles a change of the control."""
-    substeps = math.ceil(least_steps / len(controls))
-    dt = duration / len(controls) / substeps
-    for control in controls:
-        for _ in range(substeps):
-            k1 = rates(state, control)
-            k2 = rates(state + dt / 2 * k1, control)
-            k3 = rates(state + dt / 2 * k2, control)
-            k4 = rates(state + dt * k3, control)
-            state = state + dt / 6 * (k1 + 2 * k2 + 2 * k3 + k4)
-    return state
 
 
 @numba.njit

@@ -1,6 +1,7 @@
 """A space's limits on paths scaled to the unit interval, and the map that enforces them."""
 
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -8,23 +9,34 @@ from torch import Tensor
 BISECTIONS = 55  # these narrow a shift between -1 and 1 to less than float64's rounding
 
 
+class SharedBudget(NamedTuple):
+    """The limit `path.mean(0) @ weights <= most`, with `(channels,)` weights of 0 or more."""
+
+    weights: Tensor
+    most: float
+
+
 @dataclass(frozen=True)
 class Region:
     """A convex set of paths `(steps, channels)` with values in [0, 1].
 
     Attributes:
-        lower: The lowest path that the bounds, end points and rate allow.
+        lower: The lowest path that the bounds, end points, rate and direction allow.
         upper: The highest such path.
-        max_change: For each channel, the largest change between neighbouring steps; 1 is no limit.
+        max_rise: For each channel, the largest rise from one step to the next; 1 is no limit.
+        max_fall: The largest fall.
         min_mean: For each channel, the least mean; 0 is no limit.
         max_mean: For each channel, the greatest mean; 1 is no limit.
+        shared: The budgets that channels share.
     """
 
     lower: Tensor
     upper: Tensor
-    max_change: Tensor
+    max_rise: Tensor
+    max_fall: Tensor
     min_mean: Tensor
     max_mean: Tensor
+    shared: tuple[SharedBudget, ...]
 
     @property
     def steps(self) -> int:
@@ -40,32 +52,47 @@ class Region:
         upper = self.upper.to(paths)
         paths = paths.clamp(lower, upper)
 
-        if (self.max_change < 1).any():
+        if (self.max_rise < 1).any() or (self.max_fall < 1).any():
             # The nearest paths below and above that keep to the rate both lie between `lower` and `upper`.
-            max_change = self.max_change.to(paths)
-            below = _slow_path_below(paths, max_change)
-            above = -_slow_path_below(-paths, max_change)
-            paths = (below + above) / 2
+            rise = self.max_rise.to(paths)
+            fall = self.max_fall.to(paths)
+            paths = (slow_path_below(paths, rise, fall) + slow_path_above(paths, rise, fall)) / 2
 
         mean = paths.mean(-2, keepdim=True)
-        allowed_mean = mean.clamp(self.min_mean.to(paths), self.max_mean.to(paths))
+        allowed_mean = self._allowed(mean)
         breaks_budget = allowed_mean != mean
         if breaks_budget.any():
             paths = torch.where(breaks_budget, _shifted(paths, allowed_mean, lower, upper), paths)
         return paths
 
+    def _allowed(self, mean: Tensor) -> Tensor:
+        """Means that keep every budget. Channels that overspend a shared one each give up the same part of theirs."""
+        allowed = mean.clamp(self.min_mean.to(mean), self.max_mean.to(mean))
+        least = self.lower.mean(0).maximum(self.min_mean).to(mean)
+        for weights, most in self.shared:
+            weights = weights.to(mean)
+            spare = (allowed - least).clamp(min=0).where(weights > 0, 0)
+            excess = (allowed * weights).sum(-1, keepdim=True) - most
+            part = (excess / (spare * weights).sum(-1, keepdim=True)).clamp(max=1).where(excess > 0, 0)
+            allowed = allowed - part * spare
+        return allowed
 
-def _slow_path_below(paths: Tensor, max_change: Tensor) -> Tensor:
-    """min over j of paths[j] + max_change |i - j|: the highest path under `paths` that keeps to the rate."""
+
+def slow_path_below(paths: Tensor, rise: Tensor, fall: Tensor) -> Tensor:
+    """The highest path under `paths` that rises by at most `rise` in a step, and falls by at most `fall`."""
     # Doubling the distance rounds each value only a few times, where a running minimum would round it at every step.
     distance = 1
     while distance < paths.shape[-2]:
-        raised = paths + distance * max_change
-        from_left = torch.cat([paths[..., :distance, :], raised[..., :-distance, :]], -2)
-        from_right = torch.cat([raised[..., distance:, :], paths[..., -distance:, :]], -2)
+        from_left = torch.cat([paths[..., :distance, :], paths[..., :-distance, :] + distance * rise], -2)
+        from_right = torch.cat([paths[..., distance:, :] + distance * fall, paths[..., -distance:, :]], -2)
         paths = paths.minimum(from_left).minimum(from_right)
         distance *= 2
     return paths
+
+
+def slow_path_above(paths: Tensor, rise: Tensor, fall: Tensor) -> Tensor:
+    """The lowest such path over `paths`."""
+    return -slow_path_below(-paths, rise=fall, fall=rise)
 
 
 def _shifted(paths: Tensor, mean: Tensor, lower: Tensor, upper: Tensor) -> Tensor:

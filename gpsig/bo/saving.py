@@ -1,9 +1,14 @@
 """The optimizer's file. `gpsig.runtime.migrations.optimizer` brings earlier versions to the keys named here."""
 
-from typing import NamedTuple
+import hashlib
+from pathlib import Path
+from typing import Any, NamedTuple
 
+import numpy as np
 import torch
+from filelock import SoftFileLock
 
+from gpsig.bo.goals import Goals
 from gpsig.bo.space import PathSpace
 from gpsig.bo.trials import Trials
 from gpsig.data.path_format import PathFormat
@@ -11,7 +16,12 @@ from gpsig.runtime import storage
 from gpsig.runtime.storage import FileName
 
 KIND = "optimizer"
-SPACE_KEYS = ("bounds", "steps", "duration", "total", "min_total", "rate", "start", "end")
+SPACE_KEYS = (
+    *("steps", "bounds", "duration", "total", "min_total", "rate", "start", "end"),
+    *("shared_total", "monotone", "resolution", "settings"),
+)
+ARRAY_KEYS = ("paths", "codes", "results", "in_space", "was_asked", "pending", "pending_codes")
+LOCK_SECONDS = 30  # to wait for another writer, whose turn takes a few milliseconds
 
 
 class Run(NamedTuple):
@@ -22,36 +32,70 @@ class Run(NamedTuple):
     trials: Trials
 
 
-def save_run(file: FileName, run: Run) -> None:
-    """Write a run, whole or not at all."""
+class Files:
+    """Reads and writes one optimizer's runs. It remembers what each file held, to erase no other writer's work."""
+
+    def __init__(self) -> None:
+        self._digests: dict[Path, bytes] = {}
+
+    def load(self, file: FileName) -> Run:
+        """Read what `save` wrote, in this or any earlier version."""
+        run = _from_content(storage.load(file, kind=KIND))
+        self._digests[storage.locate(file)] = _digest(run.trials)
+        return run
+
+    def save(self, file: FileName, run: Run) -> None:
+        """Write a run, whole or not at all."""
+        location = storage.locate(file)
+        digest = _digest(run.trials)
+        location.parent.mkdir(parents=True, exist_ok=True)
+        with SoftFileLock(location.with_name(f".{location.name}.lock"), timeout=LOCK_SECONDS):
+            if location in self._digests and _stored_digest(location) not in (None, self._digests[location], digest):
+                raise FileExistsError(
+                    f"Another writer has changed the trials in {file} since this optimizer last read or wrote it, and "
+                    "saving would erase them. Load it again and tell your new trials to that, or save to another file."
+                )
+            storage.save(location, _to_content(run), kind=KIND)
+        self._digests[location] = digest
+
+
+def _to_content(run: Run) -> dict[str, Any]:
     trials = run.trials
     arguments = trials.space.arguments()
-    content = {
+    return {
         "space": {key: arguments.get(key) for key in SPACE_KEYS},
+        "goals": trials.goals.arguments(),
         "seed": run.seed,
         "first_trials": run.first_trials,
         "channel_names": trials.path_format.channel_names,
         "step_names": trials.path_format.step_names,
-        "paths": torch.from_numpy(trials.paths),
-        "values": torch.from_numpy(trials.values),
-        "in_space": torch.from_numpy(trials.in_space),
-        "pending": torch.from_numpy(trials.pending),
+        **{key: torch.from_numpy(getattr(trials, key)) for key in ARRAY_KEYS},
         "cancelled_count": trials.cancelled_count,
     }
-    storage.save(file, content, kind=KIND)
 
 
-def load_run(file: FileName) -> Run:
-    """Read what `save_run` wrote, in this or any earlier version."""
-    content = storage.load(file, kind=KIND)
+def _from_content(content: dict[str, Any]) -> Run:
     space = PathSpace(**{key: content["space"][key] for key in SPACE_KEYS})
     trials = Trials(
         space=space,
+        goals=Goals(**content["goals"]),
         path_format=PathFormat(space.steps, space.channels, content["channel_names"], content["step_names"]),
-        paths=content["paths"].numpy(),
-        values=content["values"].numpy(),
-        in_space=content["in_space"].numpy(),
-        pending=content["pending"].numpy(),
         cancelled_count=content["cancelled_count"],
+        **{key: content[key].numpy() for key in ARRAY_KEYS},
     )
     return Run(content["seed"], content["first_trials"], trials)
+
+
+def _digest(trials: Trials) -> bytes:
+    digest = hashlib.sha256(f"{len(trials)} {len(trials.pending)} {trials.cancelled_count}".encode())
+    for key in ARRAY_KEYS:
+        digest.update(np.asarray(getattr(trials, key)).tobytes())
+    return digest.digest()
+
+
+def _stored_digest(location: Path) -> bytes | None:
+    """None if the file is gone or damaged, and so holds nothing to lose."""
+    try:
+        return _digest(_from_content(storage.load(location, kind=KIND)).trials)
+    except (FileNotFoundError, ValueError):
+        return None

@@ -1,4 +1,4 @@
-"""Maximise an acquisition function over a region, with BoTorch's optimisers."""
+"""Maximise an acquisition function over a domain, with BoTorch's optimisers."""
 
 from collections.abc import Callable
 from typing import TypeAlias
@@ -7,62 +7,93 @@ import torch
 from botorch.generation import gen_candidates_scipy
 from torch import Tensor
 
+from gpsig.bo.domain import Domain
 from gpsig.bo.region import Region
 
+SMOOTH_CANDIDATES = 96
+NEARBY_CANDIDATES = 160
 RESTARTS = 6
 CONSTRAINED_RESTARTS = 2  # SLSQP takes them one at a time, where L-BFGS-B takes all at once
 ITERATIONS = 20
+ROUNDINGS = 16  # ways, for each climb's end, of rounding it up or down to a resolution
+SAME_PLAN = 1e-3  # of a range: a plan that differs by less in every value teaches nothing new
 
-Acquisition: TypeAlias = Callable[[Tensor], Tensor]  # from flat unit rows `(n, 1, steps * channels)` to `(n,)` values
+Acquisition: TypeAlias = Callable[[Tensor], Tensor]  # from the whole space's rows `(n, 1, width)` to `(n,)` values
 # BoTorch's (columns, coefficients, bound): `row[columns] @ coefficients` is at least the bound, or equals it.
 Constraint: TypeAlias = tuple[Tensor, Tensor, float]
 
 
+def restart_candidates(domain: Domain, centres: Tensor, *, seed: int, multiple: int = 1) -> Tensor:
+    """Smooth rows from the whole domain, and variations on some: a `multiple` of the usual number."""
+    smooth = domain.smooth_rows(multiple * SMOOTH_CANDIDATES, seed=seed)
+    nearby = domain.nearby_rows(centres, multiple * NEARBY_CANDIDATES, seed=seed)
+    return domain.repair(torch.cat([smooth, nearby]))
+
+
+def are_repeats(rows: Tensor, tried: Tensor) -> Tensor:
+    """`(n,)`: whether each row is as good as one of those tried."""
+    return (torch.cdist(rows, tried, p=torch.inf) < SAME_PLAN).any(1)
+
+
 @torch.no_grad()
-def best_candidates(acquisition: Acquisition, candidates: Tensor, count: int = RESTARTS) -> Tensor:
-    """Those of the `(n, steps, channels)` unit paths that score highest."""
-    return candidates[acquisition(_as_rows(candidates)).topk(count).indices]
+def best_candidates(acquisition: Acquisition, domain: Domain, rows: Tensor, tried: Tensor, count: int) -> Tensor:
+    """The rows that score highest. One that repeats a `tried` row of the whole space comes after all that do not."""
+    whole_rows = domain.as_whole(rows)
+    by_score = acquisition(whole_rows[:, None]).cpu().argsort(descending=True, stable=True)
+    is_repeat = are_repeats(whole_rows, tried)
+    return rows[by_score[is_repeat[by_score].argsort(stable=True)][:count]]
 
 
-def best_path(acquisition: Acquisition, region: Region, candidates: Tensor, *, iterations: int = ITERATIONS) -> Tensor:
+def best_row(
+    acquisition: Acquisition,
+    domain: Domain,
+    candidates: Tensor,
+    tried: Tensor,
+    *,
+    seed: int,
+    iterations: int = ITERATIONS,
+) -> Tensor:
     """Climb an acquisition function from the best of the candidates.
 
     Args:
         acquisition: The function.
-        region: The limits.
-        candidates: `(n, steps, channels)` unit paths.
+        domain: What may be chosen.
+        candidates: `(n, width)` rows of the domain.
+        tried: Rows of the whole space, which are repeated only if nothing else is found.
+        seed: Fixes the ways of rounding that are tried.
         iterations: The most for each climb.
 
     Returns:
-        `(steps, channels)`: the unit path with the highest value found.
+        `(width,)`: the row with the highest value found.
     """
-    inequalities, equalities = linear_constraints(region, candidates)
+    inequalities, equalities = linear_constraints(domain.region)
     restarts = CONSTRAINED_RESTARTS if inequalities or equalities else RESTARTS
-    starts = _as_rows(best_candidates(acquisition, candidates, restarts))
+    starts = best_candidates(acquisition, domain, candidates, tried, restarts)
     ends, _ = gen_candidates_scipy(
-        starts,
-        acquisition,  # type: ignore[arg-type]  # it is only called
-        lower_bounds=region.lower.flatten().to(starts),
-        upper_bounds=region.upper.flatten().to(starts),
+        starts[:, None],
+        lambda rows: acquisition(domain.as_whole(rows)),  # type: ignore[arg-type]  # it is only called
+        lower_bounds=domain.lower,
+        upper_bounds=domain.upper,
         inequality_constraints=inequalities,
         equality_constraints=equalities,
+        fixed_features={column: starts[:, column] for column in domain.held_columns} or None,
         options={"maxiter": iterations, "max_optimization_problem_aggregation_size": 1},
     )
     # A climb that stops short can end outside the region, and then be worse than its start once repaired.
-    finalists = torch.cat([ends, starts]).view(-1, region.steps, region.channels)
-    finalists = region.repair(finalists)
-    with torch.no_grad():
-        return finalists[acquisition(_as_rows(finalists)).argmax()]
+    ends = ends.detach()[:, 0]
+    finalists = domain.repair(torch.cat([ends, _shaken(ends, domain.unit_resolution, seed), starts]), exactly=True)
+    return best_candidates(acquisition, domain, finalists, tried, 1)[0]
 
 
-def linear_constraints(region: Region, like: Tensor) -> tuple[list[Constraint], list[Constraint]]:
-    """The rate limits and budgets on flat rows, as inequalities and equalities in the dtype and device of `like`."""
+def linear_constraints(region: Region) -> tuple[list[Constraint], list[Constraint]]:
+    """The rate limits, directions and budgets on flat rows, as inequalities and equalities."""
     inequalities = []
     equalities = []
-    mean = like.new_full((region.steps,), 1 / region.steps)
-    change = like.new_tensor([-1, 1])
+    all_columns = torch.arange(region.steps * region.channels)
+    mean = region.lower.new_full((region.steps,), 1 / region.steps)
+    change = region.lower.new_tensor([-1, 1])
     for channel in range(region.channels):
-        columns = torch.arange(channel, region.steps * region.channels, region.channels, device=like.device)
+        columns = all_columns[channel :: region.channels]
 
         min_mean = region.min_mean[channel].item()
         max_mean = region.max_mean[channel].item()
@@ -73,14 +104,16 @@ def linear_constraints(region: Region, like: Tensor) -> tuple[list[Constraint], 
         if min_mean < max_mean < 1:
             inequalities.append((columns, -mean, -max_mean))
 
-        max_change = region.max_change[channel].item()
-        if max_change < 1:
-            for neighbours in columns.unfold(0, size=2, step=1):
-                inequalities.append((neighbours, change, -max_change))
-                inequalities.append((neighbours, -change, -max_change))
+        for sign, most in ((1, region.max_fall[channel].item()), (-1, region.max_rise[channel].item())):
+            if most < 1:
+                inequalities += [(columns[step : step + 2], sign * change, -most) for step in range(region.steps - 1)]
+    for weights, most in region.shared:
+        inequalities.append((all_columns, -weights.repeat(region.steps) / region.steps, -most))
     return inequalities, equalities
 
 
-def _as_rows(paths: Tensor) -> Tensor:
-    """Each path as a batch of one flat row, which is how an acquisition function scores them separately."""
-    return paths.flatten(1)[:, None]
+def _shaken(rows: Tensor, resolution: Tensor, seed: int) -> Tensor:
+    """Copies of the rows, each value moved by up to half its resolution, so that they round in different ways."""
+    copies = rows.repeat(ROUNDINGS if resolution.any() else 0, 1)
+    draws = torch.rand(copies.shape, generator=torch.Generator().manual_seed(seed), dtype=rows.dtype)
+    return copies + resolution * (draws - 0.5)

@@ -1,36 +1,37 @@
 """The set of schedules that an experiment allows."""
 
-from typing import TypeAlias
+from collections.abc import Mapping, Sequence
+from typing import Any
 
 import numpy as np
-import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from gpsig.bo.candidates import smooth_paths
-from gpsig.bo.limits import read_bounds, read_budget
-from gpsig.bo.region import Region
+from gpsig.bo.arguments import Direction, SharedTotal, read_bounds, read_budget, read_directions, read_shared_total
+from gpsig.bo.domain import Domain
+from gpsig.bo.limits import Limits
+from gpsig.bo.plans import Plan, Trial, as_plans
+from gpsig.bo.settings import SettingArgument, Settings
 from gpsig.data.path_format import PathFormat
 from gpsig.data.per_channel import PerChannel, read_limit, row_names
+from gpsig.data.records import RecordsLike
 from gpsig.data.typing import Numbers
+from gpsig.runtime.devices import cpu_by_default
 from gpsig.runtime.options import check_integer, check_number
 
-Argument: TypeAlias = int | float | list[float | None] | list[list[float]]
-
-LIMIT_NAMES = ("total", "min_total", "rate", "start", "end")
+LIMIT_NAMES = ("total", "min_total", "rate", "start", "end", "resolution")
 MOST_STEPS = 100_000
-ROUNDING = 16 * np.finfo(float).eps  # of a channel's largest value: what scaling a value and back can cost
-TOLERANCE = 1e-5  # of a channel's range: a path that was stored in float32 still keeps its limits
 
 
 class PathSpace:
-    """Schedules of shape `(steps, channels)`, each value held for `dt = duration / steps`.
+    """Schedules of shape `(steps, channels)`, each value held for `dt = duration / steps`, and any settings.
 
     Each limit takes a number, or a list with a number or `None` for each channel. A masked entry or NA is as `None`.
     If `bounds` is a table whose rows are named, a Series of limits is matched to them by name.
 
     Args:
-        bounds: One `(low, high)` pair for each channel, for at most 32 channels.
+        bounds: One `(low, high)` pair for each channel, for at most 32 channels. Either side may be a list with a
+            value for each step.
         steps: The number of values in each channel, from 2 to 100,000.
         duration: The length of the schedule in your unit of time. By default each step lasts 1, so that `total`
             limits the plain sum and `rate` the change from one step to the next.
@@ -39,13 +40,20 @@ class PathSpace:
         rate: `abs(path[i + 1] - path[i]) <= rate * dt`.
         start: The first value.
         end: The last value.
+        shared_total: Budgets that channels share. `{(0, 1): 260}` asks for `path[:, [0, 1]].sum() * dt <= 260`.
+        monotone: "up" for a channel that never falls, and "down" for one that never rises.
+        resolution: Every value is a whole multiple of this.
+        settings: Choices that hold for a whole trial, by name: a `(low, high)` tuple for a real number, a `range` for
+            an integer, or a list of categories.
 
     Attributes:
-        bounds: `(channels, 2)`.
+        bounds: `(channels, 2)`: the least and the most that each channel may be at any step.
         channels: The number of channels.
         steps: The number of values in each channel.
         duration: The length of the schedule.
-        total: `(channels,)`, with NaN where there is no limit. So are `min_total`, `rate`, `start` and `end`.
+        total: `(channels,)`, with NaN where there is no limit. So are `min_total`, `rate`, `start`, `end` and
+            `resolution`.
+        settings: As given, and empty if there are none. So is `shared_total`.
 
     Raises:
         ValueError: If no path satisfies all the limits. The message names the conflict.
@@ -58,8 +66,16 @@ class PathSpace:
         >>> path = space.sample(1)[0]
         >>> print(path.shape, path[:, 0].sum() * space.dt <= 20, path[0, 1])
         (12, 2) True 295.0
+
+        Two pumps that take whole units from one tank, and a choice of strain:
+
+        >>> space = PathSpace([(0, 9)] * 2, 6, shared_total={(0, 1): 20}, resolution=1, settings={"strain": ["A", "B"]})
+        >>> path, settings = space.sample(1)[0]
+        >>> print(path.sum(), list(settings))
+        20.0 ['strain']
     """
 
+    @cpu_by_default
     def __init__(
         self,
         bounds: Numbers,
@@ -71,10 +87,15 @@ class PathSpace:
         rate: PerChannel = None,
         start: PerChannel = None,
         end: PerChannel = None,
+        shared_total: SharedTotal | None = None,
+        monotone: Direction | Sequence[Direction] = None,
+        resolution: PerChannel = None,
+        settings: Mapping[str, SettingArgument] | None = None,
     ) -> None:
-        self.bounds = read_bounds(bounds)
-        self.channels = len(self.bounds)
         self.steps = check_integer("steps", steps, least=2, most=MOST_STEPS)
+        low, high = read_bounds(bounds, self.steps)
+        self.bounds = np.column_stack([low.min(0), high.max(0)])
+        self.channels = len(self.bounds)
         self.duration = check_number("duration", self.steps if duration is None else duration, above=0)
         names = row_names(bounds)
         self.total = read_budget("total", total, self.channels, names)
@@ -82,18 +103,20 @@ class PathSpace:
         self.rate = read_limit("rate", rate, self.channels, names)
         self.start = read_limit("start", start, self.channels, names)
         self.end = read_limit("end", end, self.channels, names)
+        self.resolution = read_limit("resolution", resolution, self.channels, names)
+        self.shared_total = read_shared_total(shared_total, self.channels, names)
+        self.monotone = read_directions(monotone, self.channels)
+        self.setting_codes = Settings(settings)
+        self.settings = self.setting_codes.arguments()
 
         self._format = PathFormat(self.steps, self.channels)
-        low, high = self.bounds.T
-        self._width = np.where(high > low, high - low, 1.0)
-        self._rounding = ROUNDING * np.abs(self.bounds).max(1)
-        self._max_change = (self.rate * self.dt - self._rounding).clip(0)
-        self._lowest, self._highest = self._envelopes()
-        for channel in range(self.channels):
-            conflict = self._conflict(channel)
-            if conflict is not None:
-                raise ValueError(f"The space is empty: in channel {channel}, {conflict}.")
-        self.region = self._unit_region()
+        by_channel = {name: getattr(self, name) for name in LIMIT_NAMES}
+        self.limits = Limits(
+            self.bounds, low, high, self.dt, monotone=self.monotone, shared_total=self.shared_total, **by_channel
+        )
+        conflict = self.limits.conflict()
+        if conflict is not None:
+            raise ValueError(f"The space is empty: {conflict}.")
 
     @property
     def dt(self) -> float:
@@ -105,7 +128,8 @@ class PathSpace:
         """`(steps,)`: the time at which each step begins, from 0 to `duration - dt`."""
         return np.arange(self.steps) * self.dt
 
-    def sample(self, count: int, *, seed: int = 0) -> NDArray:
+    @cpu_by_default
+    def sample(self, count: int, *, seed: int = 0) -> NDArray | list[Plan]:
         """Draw smooth, well spread paths of this space. They are an `Optimizer`'s first trials under the same seed.
 
         Args:
@@ -113,7 +137,7 @@ class PathSpace:
             seed: Chooses the sequence.
 
         Returns:
-            `(count, steps, channels)`.
+            `(count, steps, channels)` or, if the space has settings, a list of `Plan`s.
 
         Examples:
             >>> from gpsig.bo import PathSpace
@@ -123,13 +147,15 @@ class PathSpace:
         """
         count = check_integer("count", count, least=1)
         seed = check_integer("seed", seed, least=0)
-        return self.from_unit(smooth_paths(self.region, count, seed=seed))
+        domain = Domain(self.limits, self.setting_codes, points=self.steps)
+        return as_plans(*domain.write(domain.smooth_rows(count, seed=seed)), self.setting_codes)
 
-    def contains(self, path: Numbers) -> bool:
+    def contains(self, path: Numbers | Plan | Trial, settings: RecordsLike | None = None) -> bool:
         """Say whether a path satisfies every limit, to within 1e-5 of each channel's range, as float32 data needs.
 
         Args:
-            path: One path, in any form that `check` takes.
+            path: One path, in any form that `check` takes, or a `Plan`.
+            settings: Its settings. Without them, only the path is judged.
 
         Returns:
             Whether it is in the space.
@@ -140,18 +166,10 @@ class PathSpace:
             >>> space.contains([0, 0.5, 1]), space.contains([0, 0, 1])
             (True, False)
         """
-        values = self.check(path)
-        slack = self._rounding * self.steps + TOLERANCE * self._width
-        mean = values.mean(0)
-        # Where there is no limit there is NaN, and every comparison with it is false.
-        breaks_a_limit = (
-            (values < self._lowest - slack).any()
-            or (values > self._highest + slack).any()
-            or (np.abs(np.diff(values, axis=0)) > self.rate * self.dt + slack).any()
-            or (mean > self.total / self.duration + slack).any()
-            or (mean < self.min_total / self.duration - slack).any()
-        )
-        return not breaks_a_limit
+        if isinstance(path, Plan | Trial):
+            return self.contains(path.path, path.settings)
+        keeps_settings = settings is None or self.setting_codes.contain(self.setting_codes.read(settings, 1)[0])
+        return self.limits.contain(self.check(path)) and keeps_settings
 
     def check(self, path: Numbers) -> NDArray:
         """Read one path of this space's shape. It need not keep the limits: `contains` tests those.
@@ -189,8 +207,9 @@ class PathSpace:
             >>> space.to_unit(space.check([300, 375])).tolist()
             [[0.0], [0.75]]
         """
-        return torch.as_tensor((paths - self.bounds[:, 0]) / self._width)
+        return self.limits.to_unit(paths)
 
+    @cpu_by_default
     def from_unit(self, paths: Tensor) -> NDArray:
         """Undo `to_unit`, and move any path that breaks a limit into the space.
 
@@ -206,10 +225,9 @@ class PathSpace:
             >>> PathSpace([(300, 400)], steps=2).from_unit(torch.tensor([[0.75], [1.5]])).tolist()
             [[375.0], [400.0]]
         """
-        unit = self.region.repair(paths.detach().cpu().double()).numpy()
-        return np.clip(self.bounds[:, 0] + unit * self._width, self._lowest, self._highest)
+        return self.limits.from_unit(paths)
 
-    def arguments(self) -> dict[str, Argument]:
+    def arguments(self) -> dict[str, Any]:
         """Describe the space in plain values.
 
         Returns:
@@ -220,8 +238,9 @@ class PathSpace:
             >>> PathSpace([(0, 1)], steps=4, total=2).arguments()
             {'bounds': [[0.0, 1.0]], 'steps': 4, 'duration': 4.0, 'total': [2.0]}
         """
-        arguments: dict[str, Argument] = {
-            "bounds": self.bounds.tolist(),
+        sides = zip(self.limits.low.T, self.limits.high.T, strict=True)
+        arguments: dict[str, Any] = {
+            "bounds": [[_plain_bound(low), _plain_bound(high)] for low, high in sides],
             "steps": self.steps,
             "duration": self.duration,
         }
@@ -229,64 +248,18 @@ class PathSpace:
             limit = getattr(self, name)
             if not np.isnan(limit).all():
                 arguments[name] = [None if np.isnan(entry) else entry for entry in limit.tolist()]
+        if self.shared_total:
+            arguments["shared_total"] = dict(self.shared_total)
+        if any(self.monotone):
+            arguments["monotone"] = list(self.monotone)
+        if self.settings:
+            arguments["settings"] = dict(self.settings)
         return arguments
 
     def __repr__(self) -> str:
         keywords = [f"{name}={value}" for name, value in self.arguments().items()]
         return f"PathSpace({', '.join(keywords)})"
 
-    def _envelopes(self) -> tuple[NDArray, NDArray]:
-        """The lowest and the highest path that the bounds, the end points and the rate allow."""
-        low, high = self.bounds.T
-        reach_from_start = np.arange(self.steps)[:, None] * self._max_change
-        reach_from_end = reach_from_start[::-1]
-        # Where there is no limit there is NaN, which fmax and fmin skip.
-        lowest = np.fmax(low, np.fmax(self.start - reach_from_start, self.end - reach_from_end))
-        highest = np.fmin(high, np.fmin(self.start + reach_from_start, self.end + reach_from_end))
-        for step, value in ((0, self.start), (-1, self.end)):
-            is_fixed = ~np.isnan(value)
-            lowest[step, is_fixed] = value[is_fixed]
-            highest[step, is_fixed] = value[is_fixed]
-        return lowest, highest
 
-    def _conflict(self, channel: int) -> str | None:
-        """Why no path keeps this channel's limits, or None if one does. An absent limit is NaN, and so never fails."""
-        low, high = self.bounds[channel]
-        start = self.start[channel]
-        end = self.end[channel]
-        for name, value in (("start", start), ("end", end)):
-            if value < low or value > high:
-                return f"{name}={value:g} is outside the bounds ({low:g}, {high:g})"
-
-        slack = self._rounding[channel] * self.steps
-        rate = self.rate[channel]
-        if rate < 0:
-            return f"rate={rate:g} is negative; it limits the size of a change in either direction"
-        needed_rate = abs(end - start) / (self.duration - self.dt)
-        if needed_rate > rate + slack / self.duration:
-            return f"going from start to end needs a rate of {needed_rate:.6g}"
-
-        total = self.total[channel]
-        min_total = self.min_total[channel]
-        if min_total > total:
-            return f"min_total={min_total:g} is above total={total:g}"
-        least_spent = self._lowest[:, channel].sum() * self.dt
-        if least_spent > total + slack * self.duration:
-            return f"total={total:g}, but the lowest path uses {least_spent:.6g}"
-        most_spent = self._highest[:, channel].sum() * self.dt
-        if most_spent < min_total - slack * self.duration:
-            return f"min_total is above the highest path's {most_spent:.6g}"
-        return None
-
-    def _unit_region(self) -> Region:
-        """The limits in unit scale, drawn in by a hair so that rounding cannot overspend or break the rate."""
-        low = self.bounds[:, 0]
-        max_mean = (self.total / self.duration - low - self._rounding) / self._width
-        min_mean = (self.min_total / self.duration - low + self._rounding) / self._width
-        return Region(
-            lower=self.to_unit(self._lowest),
-            upper=self.to_unit(np.maximum(self._lowest, self._highest)),
-            max_change=torch.as_tensor(np.fmin(self._max_change / self._width, 1)),
-            min_mean=torch.as_tensor(np.fmax(min_mean, 0)),
-            max_mean=torch.as_tensor(np.fmin(max_mean, 1)),
-        )
+def _plain_bound(by_step: NDArray) -> float | list[float]:
+    return by_step[0].item() if np.ptp(by_step) == 0 else by_step.tolist()

@@ -1,165 +1,147 @@
-"""From the trials so far to the next path: models, an acquisition function and a search."""
-
-import math
-from copy import deepcopy
+"""From the trials so far to the next plan: models, an acquisition function and a search."""
 
 import numpy as np
 import torch
-from botorch.acquisition import AcquisitionFunction, LogExpectedImprovement, qLogNoisyExpectedImprovement
-from botorch.acquisition.analytic import LogProbabilityOfFeasibility
 from botorch.exceptions.errors import OptimizationGradientError
-from botorch.sampling import SobolQMCNormalSampler
 from linear_operator.utils.errors import NanError, NotPSDError
 from numpy.typing import NDArray
 from torch import Tensor
 
-from gpsig.bo.candidates import restart_candidates
-from gpsig.bo.grid import Grid
-from gpsig.bo.search import Acquisition, best_candidates, best_path
-from gpsig.bo.surrogate import Surrogate
+from gpsig.bo import acquisition
+from gpsig.bo.beliefs import Beliefs
+from gpsig.bo.domain import Domain
+from gpsig.bo.goals import Goals
+from gpsig.bo.search import RESTARTS, Acquisition, are_repeats, best_candidates, best_row, restart_candidates
+from gpsig.bo.surrogate import Belief
 from gpsig.bo.trials import Trials
-from gpsig.models import ExactPathGP
 
 FIT_ERRORS = (NanError, NotPSDError, OptimizationGradientError, torch.linalg.LinAlgError)
 
-REFIT_GROWTH = 1.1  # hyperparameters are learned anew each time the trials have grown by this factor
-FAILURE_DEVIATIONS = 2  # a failed path is taken to score this many standard deviations below its prediction
-BASELINE_TRIALS = 4  # with pending paths, improvement is over the samples at this many of the best trials
-POSTERIOR_SAMPLES = 128
-
-# A fit and a climb are many small steps in turn, each slower on a card than on the CPU. They go to a card only once
-# the trials' Gram has this many cells for each of the CPU's threads.
-CELLS_WORTH_A_CARD = 2**22
 CARD_CANDIDATES = 16  # times as many as the CPU scores; they are one large job, which a card is always given
-
-
-def can_be_modelled(trials: Trials) -> bool:
-    """Whether two results differ. Until then a model has nothing to learn."""
-    return len(np.unique(trials.values[~trials.failed])) > 1
-
-
-class GrowingModel:
-    """The model of a list of trials that only grows.
-
-    Its hyperparameters come from a leading part of the list whose length depends on the list alone, and not on when
-    the model was asked for. That is why a loaded optimizer goes on exactly as the saved one would.
-    """
-
-    _surrogate: Surrogate
-    _model: ExactPathGP
-
-    def __init__(self) -> None:
-        self._fitted_count = 0
-        self._conditioned_count = 0
-
-    def of(self, paths: Tensor, values: Tensor) -> ExactPathGP:
-        """The model of `(n, steps, channels)` unit paths and their `(n,)` values."""
-        count = _count_to_fit(values)
-        if count != self._fitted_count:
-            surrogate = Surrogate(paths.shape[-1]).to(paths.device)
-            surrogate.fit(paths[:count], values[:count])
-            self._surrogate = surrogate
-            self._fitted_count = count
-        if len(values) != self._conditioned_count:
-            self._model = self._surrogate.to(paths.device).model(paths, values)
-            self._conditioned_count = len(values)
-        return self._model
+DOUBT = 1.0  # the part of the objective's standard deviation that the expected improvement counts
+DOUBT_IN_MID_RUN = 0.1  # a batch that is running should above all end well
+SPARE_DRAWS = 16  # random rows among which a new one is looked for, since a small space repeats itself
 
 
 class Strategy:
-    """Expected improvement under a model of the results, times the chance of success once a trial has failed.
+    """Proposes plans for one space and one set of goals. Each call's trials must extend those of the last.
 
-    It keeps its models between calls, so each call's trials must extend those of the last.
+    Attributes:
+        beliefs: The models, which are kept between calls.
     """
 
-    def __init__(self, grid: Grid, device: torch.device) -> None:
-        self._grid = grid
+    def __init__(self, whole: Domain, goals: Goals, device: torch.device) -> None:
+        self.beliefs = Beliefs(whole, goals, device)
+        self._whole = whole
+        self._goals = goals
         self._device = device
         self._candidate_multiple = CARD_CANDIDATES if device.type == "cuda" else 1
-        self._results = GrowingModel()
-        self._successes = GrowingModel()
 
-    def expected_scores(self, trials: Trials) -> NDArray:
-        """`(n,)`: the posterior mean at each trial, on the model's own rising scale."""
-        paths, values = self._tensors(trials)
-        succeeded = ~values.isnan()
-        model = self._results.of(paths[succeeded], values[succeeded])
-        mean, _ = model.predict(paths.flatten(1))
-        return mean.cpu().numpy()
-
-    def propose(self, trials: Trials, seed: int) -> Tensor:
-        """The unit path, on the grid, that adds most to the finished and the pending trials."""
-        region = self._grid.region
-        paths, values = self._tensors(trials)
-        scores = values.where(~values.isnan(), -torch.inf)
-        candidates = restart_candidates(region, paths, scores, seed=seed, multiple=self._candidate_multiple)
+    def propose(self, trials: Trials, domain: Domain, seed: int) -> Tensor | None:
+        """The row of `domain` that adds most to the finished and the pending trials, if the models can tell."""
+        function = self._acquisition(trials, domain, seed, self.beliefs.working_device(trials))
+        if function is None:
+            return None
+        tried = self._tried(trials)
+        leaders = trials.leaders()
+        centres = domain.read(trials.paths[leaders], trials.codes[leaders])
+        candidates = restart_candidates(domain, centres, seed=seed, multiple=self._candidate_multiple)
         if self._candidate_multiple > 1:
-            on_card = self._acquisition(trials, seed, self._device)
-            candidates = best_candidates(on_card, candidates.to(self._device)).to(paths)
-        return best_path(self._acquisition(trials, seed, paths.device), region, candidates)
+            on_card = self._acquisition(trials, domain, seed, self._device) or function
+            candidates = best_candidates(on_card, domain, candidates, tried, RESTARTS)
+        return best_row(function, domain, candidates, tried, seed=seed)
 
-    def _acquisition(self, trials: Trials, seed: int, device: torch.device) -> Acquisition:
-        """The log of the acquisition function, for rows on `device`."""
-        paths, values = self._tensors(trials)
-        failed = values.isnan()
-        model = _on(device, self._results.of(paths[~failed], values[~failed]))
+    def draw(self, trials: Trials, domain: Domain, *, seed: int, skip: int) -> Tensor:
+        """Row `skip` of the domain's Sobol sequence or, if that has been tried, one of the next that has not."""
+        rows = domain.smooth_rows(SPARE_DRAWS, seed=seed, skip=skip)
+        tried = self._tried(trials)
+        for row in rows.split(1):
+            if not are_repeats(domain.as_whole(domain.repair(row, exactly=True)), tried):
+                return row[0]
+        return rows[0]
 
-        log_factors: list[AcquisitionFunction] = []
-        if failed.any():
-            model = _with_failures(model, paths[failed].flatten(1).to(device))
-            log_factors.append(_log_chance_of_success(_on(device, self._successes.of(paths, (~failed).to(paths)))))
-        # Only a trial that could be reported sets the bar: earlier data from outside the space may be out of reach.
-        eligible = torch.tensor(trials.eligible, device=paths.device)
-        baseline = paths[eligible] if eligible.any() else self._grid.region.repair(paths)
-        pending = self._grid.read(trials.pending)
-        log_factors.append(_log_improvement(model, baseline.flatten(1).to(device), pending.flatten(1).to(device), seed))
-        return lambda rows: torch.stack([log_factor(rows) for log_factor in log_factors]).sum(0)
+    def expected_ranks(self, trials: Trials) -> NDArray:
+        """`(n,)`: higher for a higher predicted objective, and lowest where a limit is predicted to break."""
+        device = self.beliefs.working_device(trials)
+        beliefs = self._beliefs(trials, device)
+        rows = self._whole.read(trials.paths, trials.codes).to(device)
+        mean, _ = beliefs[0].model.predict(rows)
+        return (mean.argsort().argsort() + len(rows) * self._seem_feasible(beliefs, rows)).cpu().numpy()
 
-    def _tensors(self, trials: Trials) -> tuple[Tensor, Tensor]:
-        """The unit paths and their values, on the device that is the faster for so many."""
-        paths = self._grid.read(trials.paths)
-        cells = (len(paths) * paths.shape[1]) ** 2 / 2
-        device = self._device if cells > CELLS_WORTH_A_CARD * torch.get_num_threads() else torch.device("cpu")
-        return paths.to(device), torch.tensor(trials.values, device=device)
+    def _tried(self, trials: Trials) -> Tensor:
+        finished = self._whole.read(trials.paths, trials.codes)
+        return torch.cat([finished, self._whole.read(trials.pending, trials.pending_codes)])
 
+    def _acquisition(self, trials: Trials, domain: Domain, seed: int, device: torch.device) -> Acquisition | None:
+        """The log of the acquisition function, with its models on `device`, or None if no model can steer."""
+        goals = self._goals
+        beliefs = self._beliefs(trials, device)
+        has_broken_limit = ((trials.results < goals.low) | (trials.results > goals.high)).any(0)
+        # An outcome that has always had the same forbidden value shows no way to an allowed one.
+        if not beliefs or any(outcome not in beliefs for outcome in np.flatnonzero(has_broken_limit)):
+            return None
+        rows = self._whole.read(trials.paths, trials.codes).to(device)
+        for outcome in filter(goals.is_objective.item, beliefs):
+            is_failure = trials.lost & np.isnan(trials.results[:, outcome])
+            beliefs[outcome] = acquisition.with_failures(beliefs[outcome], rows[is_failure])
+        baseline = self._baseline(trials, domain, beliefs, device)
+        pending = self._whole.read(trials.pending, trials.pending_codes).to(device)
+        if len(pending) and (len(beliefs) > 1 or goals.is_limited.any() or domain.has_prefix):
+            beliefs = {outcome: acquisition.with_pending(belief, pending) for outcome, belief in beliefs.items()}
+            baseline = torch.cat([baseline, pending[self._seem_feasible(beliefs, pending)]])
+            pending = pending[:0]
 
-def _on(device: torch.device, model: ExactPathGP) -> ExactPathGP:
-    return model if model.target_scale.device == device else deepcopy(model).to(device)
+        # With nothing feasible to improve on, the search is for a plan that keeps the limits.
+        objectives = [outcome for outcome in beliefs if goals.is_objective[outcome]] if len(baseline) else []
+        factors = []
+        if len(objectives) == 1:
+            doubt = DOUBT_IN_MID_RUN if domain.has_prefix else DOUBT
+            factors.append(acquisition.log_improvement(beliefs[objectives[0]].model, baseline, pending, seed, doubt))
+        elif objectives:
+            models = [beliefs[outcome].model for outcome in objectives]
+            means = torch.stack([model.predict(baseline)[0] for model in models], 1)
+            floors = [self._score_limits(outcome, beliefs[outcome])[0] for outcome in objectives]
+            factors.append(acquisition.log_hypervolume_improvement(models, means, floors))
+        for outcome, belief in beliefs.items():
+            low, high = self._score_limits(outcome, belief)
+            low = None if outcome in objectives else low  # an improvement is above it already
+            if low is not None or high is not None:
+                factors.append(acquisition.log_chance_within(belief.model, low, high))
+        if not factors:
+            return None
+        success = self.beliefs.of_success(trials, device)
+        if success is not None:
+            factors.append(acquisition.log_chance_of_success(success.model))
+        return lambda rows: torch.stack([factor(rows.to(device)) for factor in factors]).sum(0).to(rows.device)
 
+    def _beliefs(self, trials: Trials, device: torch.device) -> dict[int, Belief]:
+        """The models of the objectives and the limited outcomes, by position, as far as they have any yet."""
+        outcomes = np.flatnonzero(self._goals.is_objective | self._goals.is_limited).tolist()
+        beliefs = {outcome: self.beliefs.of_outcome(trials, outcome, device) for outcome in outcomes}
+        return {outcome: belief for outcome, belief in beliefs.items() if belief is not None}
 
-def _log_chance_of_success(model: ExactPathGP) -> AcquisitionFunction:
-    """The model's noise absorbs failures that come by chance, so only those with a pattern steer the search."""
-    halfway = (model.train_targets.min() + model.train_targets.max()).item() / 2
-    return LogProbabilityOfFeasibility(model, {0: (halfway, None)})
+    def _baseline(self, trials: Trials, domain: Domain, beliefs: dict[int, Belief], device: torch.device) -> Tensor:
+        """The rows that a proposal has to beat.
 
+        Only a trial that could be reported sets the bar, and only if the domain can reach it. Otherwise the trials
+        are moved into the domain, and the models judge them there.
+        """
+        rows = domain.read(trials.paths, trials.codes)
+        if domain.is_whole and trials.feasible.any():
+            return rows[trials.feasible].to(device)
+        moved = domain.as_whole(domain.repair(rows)).to(device)
+        return moved[self._seem_feasible(beliefs, moved)]
 
-def _count_to_fit(values: Tensor) -> int:
-    """The last of the counts 1, 2, ..., 10, 11, 13, 15, ... that `values` has reached, or all if those are equal."""
-    count = 1
-    while math.ceil(count * REFIT_GROWTH) <= len(values):
-        count = math.ceil(count * REFIT_GROWTH)
-    all_equal = len(values[:count].unique()) == 1
-    return len(values) if all_equal else count
+    def _seem_feasible(self, beliefs: dict[int, Belief], rows: Tensor) -> Tensor:
+        """`(n,)`: whether the predicted outcomes keep every limit."""
+        keeps_limits = torch.ones(len(rows), dtype=torch.bool, device=rows.device)
+        for outcome, belief in beliefs.items():
+            if self._goals.is_limited[outcome]:
+                values = belief.warp.undo(belief.model.predict(rows)[0])
+                keeps_limits &= (values >= self._goals.low[outcome]) & (values <= self._goals.high[outcome])
+        return keeps_limits
 
-
-def _with_failures(model: ExactPathGP, failed_rows: Tensor) -> ExactPathGP:
-    """Condition on a low score at each failed row, so that the uncertainty there stops drawing the search."""
-    mean, variance = model.predict(failed_rows)
-    scores = mean.clamp(max=model.train_targets.max()) - FAILURE_DEVIATIONS * variance.sqrt()
-    return model.condition_on_observations(failed_rows, scores[:, None])
-
-
-def _log_improvement(model: ExactPathGP, baseline: Tensor, pending: Tensor, seed: int) -> AcquisitionFunction:
-    """Improvement over the baseline's best posterior mean, which noise does not inflate as it does the best result."""
-    means, _ = model.predict(baseline)
-    if len(pending) == 0:
-        return LogExpectedImprovement(model, best_f=means.max())
-    ranking = means.argsort(descending=True)
-    return qLogNoisyExpectedImprovement(
-        model,
-        X_baseline=baseline[ranking[:BASELINE_TRIALS]],
-        X_pending=pending,
-        sampler=SobolQMCNormalSampler(torch.Size([POSTERIOR_SAMPLES]), seed=seed),
-        prune_baseline=False,
-        cache_root=False,
-    )
+    def _score_limits(self, outcome: int, belief: Belief) -> tuple[float | None, float | None]:
+        limits = torch.tensor([self._goals.low[outcome], self._goals.high[outcome]])
+        low, high = belief.warp.scores(limits).tolist()
+        return low if limits[0].isfinite() else None, high if limits[1].isfinite() else None

@@ -1,31 +1,28 @@
 """The model behind the optimiser: a signature GP on warped results."""
 
-import math
-from typing import NamedTuple
+from dataclasses import replace
+from typing import Any, NamedTuple
 
 import torch
 from botorch.optim.closures import ForwardBackwardClosure
 from botorch.optim.core import scipy_minimize
-from gpytorch.kernels import RBFKernel, ScaleKernel
+from gpytorch.kernels import ScaleKernel
 from gpytorch.likelihoods import GaussianLikelihood
 from gpytorch.means import ZeroMean
+from numpy.typing import NDArray
 from torch import Tensor, nn
 
-from gpsig.bo.features import ScheduleFeatures, typical_lengthscales
+from gpsig.bo.features import typical_lengthscales
+from gpsig.bo.kernel import PlanKernel
+from gpsig.bo.warp import Warp, knots, shortfalls
 from gpsig.kernels.dense import dense_gram
-from gpsig.kernels.signature import SignatureKernel
 from gpsig.models import ExactPathGP, gaussian
 from gpsig.models.priors import on_log_scale, penalty
 
-ORDER = 2
 LEAST_NOISE = 1e-8
 MOST_FITTED = 200  # trials that the hyperparameters are learned from; the model is conditioned on all
 SEARCHED_DEVIATIONS = 4  # how far from its prior's mean the fit may take a parameter
 FIT_OPTIONS = {"maxiter": 25, "ftol": 1e-4}
-
-WIDEST_RATIO = 10.0  # between one shortfall and the next
-CONVERGING_FRACTION = 0.25  # of the trials: among the best, a wide ratio is convergence and not a penalty
-LARGEST_LOG_SHORTFALL = 300  # its square is still finite
 
 
 class Prior(NamedTuple):
@@ -46,55 +43,48 @@ class Prior(NamedTuple):
         return self.logarithm.new_tensor(self.median).log()
 
 
-def shortfalls(values: Tensor) -> Tensor:
-    """How far each value lies below the best, in no unit, with any wide gap between them narrowed.
+class Belief(NamedTuple):
+    """What is known of one outcome: a GP of its scores on a domain's rows, and the map between the two."""
 
-    A penalty of -1e9 among results near 1 would otherwise make those results all look alike.
-    """
-    # Halving first keeps the difference of two huge values finite.
-    distinct, positions = (values.max() / 2 - values / 2).unique(return_inverse=True)
-    last_kept = max(1, int(CONVERGING_FRACTION * len(distinct)))
-    kept = distinct[: last_kept + 1] / distinct[last_kept]
-    log_ratios = distinct[last_kept:].log().diff().clamp(max=math.log(WIDEST_RATIO))
-    narrowed = log_ratios.cumsum(0).clamp(max=LARGEST_LOG_SHORTFALL).exp()
-    each = torch.cat([kept, narrowed])[positions]
-    return each / each.std()
+    model: ExactPathGP
+    warp: Warp
 
 
 class Surrogate(nn.Module):
-    """The hyperparameters. Its methods take unit paths `(n, steps, channels)` and values that are not all equal.
+    """The hyperparameters. Its methods take rows `(n, width)` and values that are not all equal.
 
     The GP is of scores, `-log(1 + shortfall / knee)`. They fall in proportion to the shortfall as far as the knee, and
-    with its logarithm beyond.
+    with its logarithm beyond. With a `sign` of -1, the best value is the lowest.
     """
 
-    def __init__(self, channels: int) -> None:
+    def __init__(self, channels: int, is_category: NDArray, sign: int = 1) -> None:
         super().__init__()
-        lengthscales = typical_lengthscales(channels)
-        lift = RBFKernel(ard_num_dims=len(lengthscales), lengthscale_constraint=on_log_scale())
-        scaled_lift = ScaleKernel(lift, outputscale_constraint=on_log_scale())
-        signature = SignatureKernel(scaled_lift, channels=channels, order=ORDER, transform=ScheduleFeatures())
-        self.kernel = ScaleKernel(signature, outputscale_constraint=on_log_scale())
+        self._sign = sign
+        plans = PlanKernel(channels, is_category)
+        self.kernel = ScaleKernel(plans, outputscale_constraint=on_log_scale())
         self.likelihood = GaussianLikelihood(noise_constraint=on_log_scale(LEAST_NOISE))
         self.log_knee = nn.Parameter(torch.zeros(()))
         self.double()
         self.requires_grad_(False)
 
+        scaled_lift: Any = plans.signature.static_kernel
         self._priors = {
-            "lengthscales": Prior(lift.raw_lengthscale, median=lengthscales, std=1.0),
+            "lengthscales": Prior(scaled_lift.base_kernel.raw_lengthscale, typical_lengthscales(channels), std=1.0),
             "amplitude": Prior(scaled_lift.raw_outputscale, median=1.0, std=1.0),
             "variance": Prior(self.kernel.raw_outputscale, median=1.0, std=2.0),
             "noise": Prior(self.likelihood.raw_noise, median=1e-4, std=3.0),
             "knee": Prior(self.log_knee, median=1.0, std=1.0),
         }
+        if len(is_category):
+            self._priors["settings"] = Prior(plans.log_setting_lengthscales, median=2.0, std=1.0)
         for prior in self._priors.values():
             prior.logarithm.copy_(prior.mean())
 
-    def fit(self, paths: Tensor, values: Tensor) -> None:
+    def fit(self, rows: Tensor, values: Tensor) -> None:
         """Maximise the priors times the marginal likelihood of the values, which also chooses their warp."""
         chosen = _spread_by_rank(values)
-        rows = paths[chosen].flatten(1)
-        chosen_shortfalls = shortfalls(values[chosen])
+        rows = rows[chosen]
+        chosen_shortfalls = shortfalls(self._sign * values[chosen])
 
         parameters = {}
         means = {}
@@ -120,21 +110,24 @@ class Surrogate(nn.Module):
         finally:
             self.requires_grad_(False)
 
-    def model(self, paths: Tensor, values: Tensor) -> ExactPathGP:
-        """The GP, on flat rows, of the values' scores less their most likely constant mean."""
-        rows = paths.flatten(1)
-        scores, _ = self._warp(shortfalls(values))
-        root = gaussian.cholesky(self._covariance(rows))
+    def belief(self, rows: Tensor, values: Tensor) -> Belief:
+        """The GP of the values' scores less their most likely constant mean."""
+        good_values = self._sign * values
+        knee = self.log_knee.exp().item()
+        spread = torch.log1p(shortfalls(good_values) / knee).std().item()
+        warp = Warp(self._sign, *knots(good_values), knee=knee, spread=spread, offset=0)
+        scores = warp.scores(values)
+        offset = gaussian.likeliest_constant_mean(gaussian.cholesky(self._covariance(rows)), scores).item()
         model = ExactPathGP(
             rows,
-            scores - gaussian.likeliest_constant_mean(root, scores),
-            channels=paths.shape[-1],
+            scores - offset,
+            channels=1,
             standardize=False,
             covar_module=self.kernel,
             mean_module=ZeroMean(),
             likelihood=self.likelihood,
         )
-        return model.eval()
+        return Belief(model.eval(), replace(warp, offset=offset))
 
     def log_likelihood(self, rows: Tensor, shortfalls: Tensor) -> Tensor:
         """The log density of `(n,)` shortfalls at flat rows, less its constant, under the most likely mean."""

@@ -1,21 +1,22 @@
 """The record of an optimisation: finished, failed and pending trials."""
 
 from dataclasses import dataclass, replace
-from typing import Self
+from typing import Any, Self
 
 import numpy as np
+import torch
+from botorch.utils.multi_objective.pareto import is_non_dominated
 from numpy.typing import NDArray
+from scipy.stats import rankdata
 
+from gpsig.bo.goals import Goals
+from gpsig.bo.matching import FLOAT32_ROUNDING, are_near, are_rounded
+from gpsig.bo.plans import PlansLike, Trial, read_plans
 from gpsig.bo.space import PathSpace
-from gpsig.data.arrays import as_array
-from gpsig.data.containers import is_frame
-from gpsig.data.ids import Ids
 from gpsig.data.path_format import PathFormat
-from gpsig.data.typing import Numbers, PathsLike
+from gpsig.data.records import RecordsLike
 
-# People round what they were asked to run. A path within this fraction of each channel's range is the same trial.
-SAME_TRIAL = 0.051
-FLOAT32_ROUNDING = 2e-7  # relative
+FEWEST_LEADERS = 3
 
 
 @dataclass(frozen=True)
@@ -23,122 +24,186 @@ class Trials:
     """Trials, from the first told to the last. A change makes a new record, so one that fails leaves no trace.
 
     Attributes:
-        space: The allowed paths.
+        space: The allowed plans.
+        goals: The outcomes, and what is asked of them.
         path_format: How the paths that are told are read.
         paths: `(n, steps, channels)`.
-        values: `(n,)`, with NaN for a failure.
+        codes: `(n, settings)`.
+        results: `(n, outcomes)`, with NaN for a missing one.
         in_space: `(n,)`: whether each trial keeps the space's limits.
+        was_asked: `(n,)`: whether each answered a proposal.
         pending: `(m, steps, channels)`: proposals that await their result.
+        pending_codes: `(m, settings)`.
         cancelled_count: How many proposals were withdrawn.
     """
 
     space: PathSpace
+    goals: Goals
     path_format: PathFormat
     paths: NDArray
-    values: NDArray
+    codes: NDArray
+    results: NDArray
     in_space: NDArray
+    was_asked: NDArray
     pending: NDArray
+    pending_codes: NDArray
     cancelled_count: int
 
     @classmethod
-    def empty(cls, space: PathSpace) -> Self:
+    def empty(cls, space: PathSpace, goals: Goals) -> Self:
         """The record before the first trial."""
         no_paths = np.empty((0, space.steps, space.channels))
+        no_codes = np.empty((0, len(space.settings)))
         return cls(
             space=space,
+            goals=goals,
             path_format=PathFormat(space.steps, space.channels),
             paths=no_paths,
-            values=np.empty(0),
+            codes=no_codes,
+            results=np.empty((0, len(goals.names))),
             in_space=np.empty(0, dtype=bool),
+            was_asked=np.empty(0, dtype=bool),
             pending=no_paths,
+            pending_codes=no_codes,
             cancelled_count=0,
         )
 
+    def __len__(self) -> int:
+        return len(self.paths)
+
+    def __getitem__(self, position: int) -> Trial:
+        settings = self.space.setting_codes.values(self.codes[position])
+        outcomes = dict(zip(self.goals.names, self.results[position].tolist(), strict=True))
+        return Trial(self.paths[position].copy(), settings, outcomes)
+
     @property
     def failed(self) -> NDArray:
-        """`(n,)`: whether each trial failed."""
-        return np.isnan(self.values)
+        """`(n,)`: whether each trial gave no outcome at all."""
+        return np.isnan(self.results).all(1)
 
     @property
-    def eligible(self) -> NDArray:
-        """`(n,)`: whether each trial may be reported as the best."""
-        return self.in_space & ~self.failed
+    def lost(self) -> NDArray:
+        """`(n,)`: whether each trial failed, or was asked for and lacks an outcome. Earlier data may lack any."""
+        return self.failed | (self.was_asked & ~self.goals.are_complete(self.results))
 
-    def best_position(self, scores: NDArray) -> int:
-        """The position of the eligible trial that has the highest of `(n,)` scores."""
-        positions = np.flatnonzero(self.eligible)
+    @property
+    def feasible(self) -> NDArray:
+        """`(n,)`: whether each trial is in the space and meets the goals, and so may be reported as the best."""
+        return self.in_space & self.goals.are_met(self.results)
+
+    def best_position(self, scores: NDArray | None = None) -> int:
+        """The position of the feasible trial that has the highest of `(n,)` scores, or by default of the objective."""
+        if len(self.goals.objectives) > 1:
+            raise ValueError(f"No one trial is the best at all of {self.goals.objectives}. Choose from `pareto`.")
+        positions = np.flatnonzero(self.feasible)
         if len(positions) == 0:
-            raise ValueError("No trial inside the space has succeeded yet. `tell` a result first.")
+            raise ValueError(self.why_none_is_feasible())
+        scores = self.results[:, 0] if scores is None else scores
         return int(positions[scores[positions].argmax()])
 
-    def with_proposal(self, path: NDArray) -> Self:
-        """The record with one more pending path."""
-        return replace(self, pending=np.concatenate([self.pending, path[None]]))
+    def pareto_positions(self) -> NDArray:
+        """Those of the feasible trials that no other beats, by falling first objective."""
+        positions = np.flatnonzero(self.feasible)
+        objectives = self.results[positions][:, self.goals.is_objective]
+        is_unbeaten = is_non_dominated(torch.from_numpy(objectives)).numpy()
+        return positions[is_unbeaten][np.argsort(-objectives[is_unbeaten, 0], kind="stable")]
 
-    def with_results(self, paths: Numbers | PathsLike, values: Numbers | None) -> Self:
-        """The record with these results, and without the proposals that they answer."""
-        batch = self.path_format.read(paths)
-        results = _read_results(values, len(batch.paths), batch.ids)
+    def leaders(self) -> NDArray:
+        """The Pareto set's positions. If those are few, the trials that break the limits least, or score best, join."""
+        is_beaten = np.ones(len(self), dtype=bool)
+        is_beaten[self.pareto_positions()] = False
+        excess = np.maximum(self.goals.low - self.results, self.results - self.goals.high).clip(0)
+        excess_ranks = rankdata(np.nan_to_num(excess, nan=np.inf), method="min", axis=0)[:, self.goals.is_limited]
+        ranking = np.lexsort([-np.nan_to_num(self.results[:, 0], nan=-np.inf), excess_ranks.sum(1), is_beaten])
+        return ranking[: max(FEWEST_LEADERS, np.count_nonzero(~is_beaten))]
 
-        pending = self.pending
-        in_space = np.empty(len(batch.paths), dtype=bool)
-        for position, path in enumerate(batch.paths):
-            answered = self._answered_by(path, pending)
-            as_proposed = False
-            if answered is not None:
-                as_proposed = np.allclose(path, pending[answered], rtol=FLOAT32_ROUNDING, atol=0)
-                pending = np.delete(pending, answered, axis=0)
-            in_space[position] = as_proposed or self.space.contains(path)
+    def why_none_is_feasible(self) -> str:
+        candidates = self.in_space & ~self.failed
+        if not candidates.any():
+            return "No trial inside the space has succeeded yet. `tell` a result first."
+        return f"No trial meets the limits yet: {self.goals.complaint(self.results[candidates])}."
+
+    def with_proposal(self, path: NDArray, codes: NDArray) -> Self:
+        """The record with one more pending plan."""
         return replace(
             self,
+            pending=np.concatenate([self.pending, path[None]]),
+            pending_codes=np.concatenate([self.pending_codes, codes[None]]),
+        )
+
+    def with_results(self, plans: PlansLike, values: Any, settings: RecordsLike | None) -> Self:
+        """The record with these results, and without the proposals that they answer."""
+        batch, codes = read_plans(plans, settings, self.path_format, self.space.setting_codes)
+        results = self.goals.read(values, len(codes), batch.ids)
+
+        trials = self
+        in_space = np.empty(len(codes), dtype=bool)
+        was_asked = np.zeros(len(codes), dtype=bool)
+        for position, (path, own_codes) in enumerate(zip(batch.paths, codes, strict=True)):
+            is_repeat = ((self.paths == path).all(axis=(1, 2)) & (self.codes == own_codes).all(1)).any()
+            # A repeat of an old trial does not answer a proposal that merely lies close to it.
+            answered = trials._matches(path, own_codes, must_be_rounded=is_repeat)[:1]
+            for proposal in trials.pending[answered]:
+                if np.allclose(path, proposal, rtol=FLOAT32_ROUNDING, atol=0):
+                    path = proposal  # float32 can cost a narrow range far from 0 more than the limits tolerate
+            in_space[position] = self.space.limits.contain(path) and self.space.setting_codes.contain(own_codes)
+            was_asked[position] = len(answered) > 0
+            trials = trials._without(answered)
+        return replace(
+            trials,
             path_format=batch.path_format,
             paths=np.concatenate([self.paths, batch.paths]),
-            values=np.concatenate([self.values, results]),
+            codes=np.concatenate([self.codes, codes]),
+            results=np.concatenate([self.results, results]),
             in_space=np.concatenate([self.in_space, in_space]),
-            pending=pending,
+            was_asked=np.concatenate([self.was_asked, was_asked]),
         )
 
-    def without_proposals(self, paths: Numbers | PathsLike) -> Self:
-        """The record with these pending paths withdrawn."""
-        batch = self.path_format.read(paths)
-        pending = self.pending
-        for position, path in enumerate(batch.paths):
-            nearest = self._nearest(path, pending)
-            if nearest is None:
+    def without_proposals(self, plans: PlansLike, settings: RecordsLike | None) -> Self:
+        """The record with these pending plans withdrawn."""
+        batch, codes = read_plans(plans, settings, self.path_format, self.space.setting_codes)
+        trials = self
+        for position, (path, own_codes) in enumerate(zip(batch.paths, codes, strict=True)):
+            matches = trials._matches(path, own_codes)
+            if len(matches) == 0:
                 raise ValueError(f"Path {batch.ids.name(position)} is not pending. `pending` lists the paths that are.")
-            pending = np.delete(pending, nearest, axis=0)
-        return replace(self, pending=pending, cancelled_count=self.cancelled_count + len(batch.paths))
+            trials = trials._without(matches[:1])
+        return replace(trials, cancelled_count=self.cancelled_count + len(codes))
 
-    def _answered_by(self, path: NDArray, pending: NDArray) -> int | None:
-        """The position of the proposal that a told path answers, if it answers one."""
-        nearest = self._nearest(path, pending)
-        if nearest is None or np.array_equal(path, pending[nearest]):
-            return nearest
-        # A repeat of an old trial does not answer a proposal that merely lies close to it.
-        is_repeat = (self.paths == path).all(axis=(1, 2)).any()
-        return None if is_repeat else nearest
+    def without_running(self, prefix: NDArray, codes: NDArray) -> Self:
+        """The record without the proposal that a run with this start follows, unless two fit it equally well."""
+        matches = self._matches(prefix, codes) if len(prefix) else np.empty(0, dtype=int)
+        distances = self._distances(prefix, codes)[matches] if len(matches) > 1 else None
+        if distances is not None and distances[0] == distances[1]:
+            return self
+        return self._without(matches[:1])
 
-    def _nearest(self, path: NDArray, pending: NDArray) -> int | None:
-        """The position of the nearest proposal, if it is near enough to be the same trial."""
-        differences = self.space.to_unit(pending) - self.space.to_unit(path)
-        distances = differences.abs().numpy().max(axis=(1, 2))
-        return int(distances.argmin()) if (distances <= SAME_TRIAL).any() else None
-
-
-def _read_results(values: Numbers | None, count: int, ids: Ids) -> NDArray:
-    """`(count,)` results in the paths' order, with NaN for each failure."""
-    aligned = ids.align(values, "values")
-    results = as_array(aligned, "values")
-    # One row of an array will do, but the columns of a table would be different outcomes.
-    has_several_outcomes = results.shape[1] > 1 if is_frame(aligned) else results.squeeze().ndim > 1
-    if has_several_outcomes:
-        raise ValueError(f"The result of a path must be one number, but values has shape {results.shape}.")
-    results = results.ravel()
-    ids.check_count(count, len(results), "values")
-    unbeatable = np.isposinf(results)
-    if unbeatable.any():
-        raise ValueError(
-            f"The value of path {ids.name(int(unbeatable.argmax()))} is +inf, which nothing can beat. "
-            "For a failed trial, give NaN or None."
+    def _without(self, proposals: NDArray) -> Self:
+        return replace(
+            self,
+            pending=np.delete(self.pending, proposals, axis=0),
+            pending_codes=np.delete(self.pending_codes, proposals, axis=0),
         )
-    return np.where(np.isfinite(results), results, np.nan)
+
+    def _matches(self, path: NDArray, codes: NDArray, *, must_be_rounded: bool = False) -> NDArray:
+        """The proposals that a path, or its start, may stand for, from the nearest on. A NaN code matches any."""
+        settings = self.space.setting_codes
+        matches = np.ones(len(self.pending), dtype=bool)
+        parts: list[tuple[NDArray, NDArray, NDArray, NDArray | bool]] = [
+            (path, self.pending[:, : len(path)], self.space.limits.width, False),
+            (codes[None], self.pending_codes[:, None], settings.width, settings.is_category),
+        ]
+        for run, proposals, width, must_be_equal in parts:
+            is_equal = (np.isclose(run, proposals, rtol=FLOAT32_ROUNDING, atol=0) | np.isnan(run)).all(1)
+            is_alike = are_rounded(run, proposals, width)
+            if not must_be_rounded:
+                is_alike |= are_near(run, proposals, width)
+            matches &= (is_equal | (is_alike & np.logical_not(must_be_equal))).all(1)
+        positions = np.flatnonzero(matches)
+        return positions[self._distances(path, codes)[positions].argsort(kind="stable")]
+
+    def _distances(self, path: NDArray, codes: NDArray) -> NDArray:
+        """`(m,)`: each proposal's largest difference, as a part of the range."""
+        in_path = np.abs(self.pending[:, : len(path)] - path) / self.space.limits.width
+        in_settings = np.abs(self.pending_codes - codes) / self.space.setting_codes.width
+        return np.maximum(in_path.max(axis=(1, 2)), np.fmax.reduce(in_settings, axis=1, initial=0))

@@ -76,6 +76,20 @@ class PathFormat:
             raise ValueError(f"Expected one path of {self._expected()}, got {len(paths)} paths. Pass one at a time.")
         return paths[0]
 
+    def read_start(self, path: Numbers) -> NDArray:
+        """Read the first steps of one path, as `(known steps, channels)`. There may be none, but not all."""
+        container = as_pandas(path)
+        shape = _apparent_shape(container)
+        if shape[:1] == (0,):
+            return np.empty((0, self.channels))
+        if len(shape) not in (1, 2) or (shape[1:] or (1,)) != (self.channels,) or shape[0] >= self.steps:
+            raise ValueError(
+                f"The start of a path must be (steps so far, {self.channels}), with fewer than {self.steps} steps, "
+                f"got shape {shape}."
+            )
+        start_format = PathFormat(shape[0], self.channels, self.channel_names)
+        return start_format.read([container] if len(shape) == 2 else [[[value] for value in container]]).paths[0]
+
     def _is_clean_path(self, path: object) -> bool:
         """Whether there is nothing to read. A direct solve passes such an array thousands of times."""
         return (

@@ -2,6 +2,7 @@
 
 from gpsig.plots.estimators import plot_explanation, plot_relevance, plot_reliability
 from gpsig.plots.gallery import gallery_kernels, plot_gallery, plot_signature_gallery
+from gpsig.plots.optimisation import plot_pareto, plot_progress, plot_schedule
 from gpsig.plots.processes import plot_autocorrelation, plot_covariance, plot_process, plot_samples
 
 __all__ = [
@@ -10,9 +11,12 @@ __all__ = [
     "plot_covariance",
     "plot_explanation",
     "plot_gallery",
+    "plot_pareto",
     "plot_process",
+    "plot_progress",
     "plot_relevance",
     "plot_reliability",
     "plot_samples",
+    "plot_schedule",
     "plot_signature_gallery",
 ]

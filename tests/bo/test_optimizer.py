@@ -9,7 +9,8 @@ from scipy.stats import multivariate_normal
 
 from gpsig import NumericalError
 from gpsig.bo import Optimizer, PathSpace, maximize, problems, strategy
-from gpsig.bo.surrogate import Surrogate, shortfalls
+from gpsig.bo.surrogate import Surrogate
+from gpsig.bo.warp import shortfalls
 
 SPACE = PathSpace([(0, 1)], 8)
 TARGET = np.linspace(0.8, 0.3, 8)[:, None]
@@ -94,7 +95,7 @@ def test_the_size_of_a_penalty_does_not_matter():
 
 
 def test_the_surrogates_likelihood_is_the_density_of_the_shortfalls():
-    surrogate = Surrogate(channels=1)
+    surrogate = Surrogate(1, is_category=np.array([], dtype=bool))
     rows = torch.rand(6, 8, dtype=torch.float64)
     given = torch.tensor([0, 0.1, 0.4, 0.5, 1.2, 3], dtype=torch.float64)
     covariance = (surrogate.kernel(rows).to_dense() + surrogate.likelihood.noise * torch.eye(6)).numpy()
@@ -191,9 +192,9 @@ def test_a_cards_many_candidates_are_scored_apart_from_the_climb(monkeypatch):
     """The CPU stands for the card here."""
     scored, best_candidates = [], strategy.best_candidates
 
-    def counting(acquisition, candidates):
+    def counting(acquisition, domain, candidates, *others):
         scored.append(len(candidates))
-        return best_candidates(acquisition, candidates)
+        return best_candidates(acquisition, domain, candidates, *others)
 
     monkeypatch.setattr(strategy, "best_candidates", counting)
     optimizer = started(SPACE, lambda path: path.sum())
@@ -206,3 +207,25 @@ def test_a_cards_many_candidates_are_scored_apart_from_the_climb(monkeypatch):
 def test_a_missing_device_is_named():
     with pytest.raises(ValueError, match="Use 'cpu' or a CUDA GPU"):
         Optimizer(SPACE, device="cuda:99")
+
+
+def test_no_trial_is_run_again_once_the_best_corner_is_found():
+    gains = np.array([1, -2, 3, -1])
+    optimizer = started(PathSpace([(0, 1)], 4), lambda path: path[:, 0] @ gains)
+    optimizer.tell([1, 0, 1, 0], 4)
+    advance(optimizer, lambda path: path[:, 0] @ gains, 3)
+    assert torch.pdist(torch.tensor(optimizer.paths).flatten(1), p=np.inf).min() >= 1e-3
+
+
+def test_a_small_space_is_gone_through_before_it_repeats():
+    optimizer = Optimizer(PathSpace([(0, 1)], 2, resolution=1))
+    assert len(np.unique(optimizer.ask(3), axis=0)) == 3 and len(optimizer.ask(3)) == 3
+
+
+def test_torchs_default_device_does_not_matter(tmp_path):
+    expected = started().ask()
+    with torch.device("meta"):
+        optimizer = started(PathSpace([(0, 1)], 8))
+        optimizer.save(tmp_path / "run.pt")
+        assert_array_equal(Optimizer.load(tmp_path / "run.pt").ask(), expected)
+        assert SPACE.contains(optimizer.recommend()) and optimizer.pareto and optimizer.predict(expected).median < 1

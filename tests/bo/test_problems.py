@@ -177,3 +177,82 @@ def test_the_machine_remembers_and_its_budget_binds():
     path, gold = problem.solve(starts=1)
     assert path.sum() * 3 == pytest.approx(12) and problem.space.contains(path)
     assert gold > 1.2 * max(problem(path[::-1]), problem(np.full(8, 0.5)))
+
+
+def imbalance(efforts):
+    def rates(_, state, u):
+        x, y, _ = state
+        return [x - x * y - 0.4 * x * u, -y + x * y - 0.2 * y * u, (x - 1) ** 2 + (y - 1) ** 2]
+
+    return -final_state(rates, [0.5, 0.7, 0], efforts, 12)[2]
+
+
+def swing_energy(pushes):
+    """As the work that was done on it, less friction's."""
+
+    def rates(_, state, push):
+        angle, speed, _ = state
+        return [speed, push - np.sin(angle) - 0.1 * speed, push * speed - 0.1 * speed**2]
+
+    return final_state(rates, [0, 0, 0], pushes, 15)[2]
+
+
+def test_the_fisherys_best_effort_switches_to_full():
+    problem = problems.fishery()
+    path, value = problem.solve(starts=1)
+    assert value == pytest.approx(imbalance(path[:, 0]), rel=1e-4) and 0 < problem.optimum - value < 2e-3
+    assert np.diff(path[:, 0]).max() > 0.9
+
+
+def test_the_best_push_flips_four_times():
+    path, value = problems.swing().solve(starts=2)
+    assert value == pytest.approx(swing_energy(path[:, 0]), rel=1e-4)
+    assert np.abs(path).min() > 0.19 and np.count_nonzero(np.diff(np.sign(path[:, 0]))) == 4
+
+
+def test_the_culture_follows_its_equations():
+    def rates(_, state, feeds):
+        x, s, a, w, p, _ = state
+        f, n, poison, o, b = s / (s + 2), a / (a + 1), w**2 / (w**2 + 64), 0.4 * s / (s + 15), 0.3 * a / (a + 8)
+        mu = 0.7 * f * n * (1 - poison)
+        pi, delta = 0.14 * f * n / (1 + 3 * mu), 0.6 * (poison + (1 - f) ** 4)
+        uptakes = np.array([mu + 0.3 * f + o, 0.5 * mu + 3 * pi + b]) * x
+        return [(mu - delta) * x, *(feeds - uptakes), (o + b) * x - 0.2 * w, pi * x, 0.1 * delta * x + 0.002 * s * p]
+
+    feeds = np.random.default_rng(0).uniform(0, 4, (7, 2))
+    *_, product, debris = final_state(rates, [0.6, 4, 2, 0, 0, 0], feeds, 14)
+    expected = {"titre": product, "impurity": debris / (product + debris)}
+    assert problems.cell_culture(7)(feeds, strain="C", inoculum=0.6) == pytest.approx(expected, rel=1e-4)
+
+
+def test_the_cultures_limit_and_budget_both_bind():
+    problem = problems.cell_culture(4)
+    (path, settings), titre = problem.solve(starts=1)
+    assert problem(path, **settings) == pytest.approx({"titre": titre, "impurity": 0.2}, rel=1e-4)
+    assert path.sum() * 3.5 == pytest.approx(60) and settings["strain"] == "B"
+
+
+def test_the_battery_follows_its_equations():
+    def rates(_, state, u):
+        c, b, heat, _ = state
+        s = np.exp((25 - heat) / 25)
+        wear = u * np.logaddexp(0, 10 * (c + b + 0.15 * u * s - 1)) / 10 + 0.01 * (c + b) / s**2
+        return [(u * (1 - c**8) - 0.08) / 60, 0.02 * u - b / (3 * s), 0.6 * u**2 * s - 0.09 * (heat - 15), -wear]
+
+    currents = [1, 2, 2.5, 3.5]  # rising, so that the end is the hottest
+    charge, _, temperature, health = final_state(rates, [0.1, 0, 20, 0], currents, 20)
+    expected = {"charge": charge, "health": health, "temperature": temperature}
+    assert problems.fast_charge(4)(currents, preheat=20, fan=2) == pytest.approx(expected, rel=1e-5)
+
+
+def test_a_direct_solve_traces_a_known_front():
+    """With a² + b² <= radius², the front is an arc of the larger circle."""
+
+    def outcomes(path, radius):
+        return {"a": path[0, 0], "b": path[1, 0], "excess": np.hypot(*path[:, 0]) - radius}
+
+    space = PathSpace([(0, 3)], 2, settings={"radius": [1, 2]})
+    limits = {"excess": (None, 0), "a": (0.5, None)}
+    front = problems.Problem(space, outcomes, None, ["a", "b"], limits).solve_front(4)
+    a, b = np.array([trial.path[:, 0] for trial in front]).T
+    np.testing.assert_allclose([a, np.hypot(a, b)], [[2, 1.5, 1, 0.5], [2] * 4], atol=1e-4)

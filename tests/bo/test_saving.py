@@ -2,6 +2,8 @@
 
 import errno
 import os
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 
 import numpy as np
 import pandas as pd
@@ -56,6 +58,20 @@ def test_version_2_keeps_the_columns_names():
     optimizer = Optimizer.load(STORED / "optimizer_v2.pt")
     optimizer.tell(pd.DataFrame({"heat": [295, 300, 305], "feed": [1, 1, 0]}), 4)
     assert optimizer.best_path.tolist() == [[1, 295], [1, 300], [0, 305]]
+
+
+def test_version_2_keeps_a_campaigns_limits_settings_and_outcomes():
+    optimizer = Optimizer.load(STORED / "optimizer_v2_campaign.pt")
+    limits = {"shared_total": {(0, 1): 12}, "monotone": [None, "up"], "resolution": [1, None]}
+    settings = {"strain": ["A", "B"], "dose": (0, 1), "fan": range(0, 6, 2)}
+    space = PathSpace([(0, [2, 4, 6]), (0, 5)], 3, settings=settings, **limits)
+    assert optimizer.space.arguments() == space.arguments()
+    assert (optimizer.objectives, optimizer.constraints) == (["titre", "speed"], {"impurity": (None, 0.35)})
+    assert_array_equal(optimizer.values, [[1, 2], [2, 1], [np.nan, np.nan]])
+    plans = space.sample(4, seed=2)
+    (best,) = optimizer.pareto
+    assert (best.settings, best.outcomes) == (plans[0].settings, {"titre": 1, "speed": 2, "impurity": 0.25})
+    assert [plan.settings for plan in optimizer.pending] == [plans[3].settings]
 
 
 def test_the_stored_sample_has_todays_keys(tmp_path):
@@ -129,3 +145,42 @@ def test_a_failed_write_loses_neither_the_old_file_nor_the_trials(temporary_fold
         (rescued,) = temporary.glob("*/trials.pt")
         assert repr(str(rescued)) in note
         assert_array_equal(Optimizer.load(rescued).values, [1, 2, 3])
+
+
+def test_a_second_writer_is_refused_and_keeps_its_trials(tmp_path):
+    file = tmp_path / "run.pt"
+    first = Optimizer(SPACE)
+    first.save(file)
+    second = Optimizer.load(file)
+    first.tell(np.zeros(4), 1)
+    first.save(file)
+    second.tell(np.ones(4), 2)
+    with pytest.raises(FileExistsError, match="Another writer"):
+        second.save(file)
+    merged = Optimizer.load(file)
+    merged.tell(second.to_frame())
+    merged.save(file)
+    assert_array_equal(Optimizer.load(file).values, [1, 2])
+    assert list(tmp_path.iterdir()) == [file]
+
+
+def test_writers_at_the_same_moment_lose_no_trial(tmp_path):
+    file = tmp_path / "run.pt"
+    Optimizer(SPACE).save(file)
+
+    def add(value):
+        while True:
+            optimizer = Optimizer.load(file)
+            optimizer.tell(np.zeros(4), value)
+            with suppress(FileExistsError):
+                return optimizer.save(file)
+
+    with ThreadPoolExecutor(4) as pool:
+        list(pool.map(add, range(8)))
+    assert sorted(Optimizer.load(file).values) == list(range(8))
+
+
+def test_a_new_campaign_replaces_an_old_file(tmp_path):
+    maximize(np.sum, SPACE, 2, checkpoint=tmp_path / "run.pt", verbose=False)
+    Optimizer(SPACE).save(tmp_path / "run.pt")
+    assert len(Optimizer.load(tmp_path / "run.pt").values) == 0

@@ -1,3 +1,5 @@
+import importlib
+import json
 import runpy
 
 import numpy as np
@@ -17,9 +19,10 @@ def example():
     return runpy.run_path(str(ROOT / "examples" / "cheese_to_gold.py"))
 
 
-@pytest.fixture(scope="module")
-def optimisation():
-    return runpy.run_path(str(ROOT / "benchmarks" / "optimisation.py"))
+@pytest.fixture
+def optimisation(monkeypatch):
+    monkeypatch.syspath_prepend(ROOT / "benchmarks")
+    return importlib.import_module("optimisation")
 
 
 @pytest.mark.parametrize("device", DEVICES)
@@ -32,7 +35,9 @@ def test_the_cheese_runs_out_and_is_never_overspent(example, stock, device):
 @pytest.mark.parametrize("device", DEVICES)
 def test_the_example_draws_its_pictures(example, tmp_path, device):
     example["main"](["--device", device, "--output", str(tmp_path), "--trials", "9", "--runs", "1"])
-    assert {file.name for file in tmp_path.iterdir()} == {"cheese_amounts.png", "cheese_schedule.png"}
+    assert {file.name for file in tmp_path.iterdir()} == {
+        f"cheese_{act}.png" for act in ("amounts", "schedule", "factory")
+    }
 
 
 def test_the_baselines_quick_loss_is_botorchs_own(optimisation):
@@ -41,17 +46,22 @@ def test_the_baselines_quick_loss_is_botorchs_own(optimisation):
         parameter.data += torch.rand_like(parameter)
     mll = ExactMarginalLogLikelihood(model.likelihood, model)
     loss, gradients = get_loss_closure_with_grads(mll, dict(mll.named_parameters()))()
-    quick_loss, quick_gradients = optimisation["quick_loss"](model)()
+    quick_loss, quick_gradients = importlib.import_module("optimisation_rivals").quick_loss(model)()
     torch.testing.assert_close(quick_loss, loss)
     torch.testing.assert_close(torch.cat(quick_gradients), torch.cat([part.flatten() for part in gradients]))
 
 
 def test_every_method_begins_with_the_same_trials(optimisation, tmp_path, monkeypatch):
-    main = optimisation["main"]
-    monkeypatch.setitem(main.__globals__, "EVALUATIONS", 11)
-    main(["--problems", "catalyst_mixing", "--seeds", "0", "--output", str(tmp_path)])
+    monkeypatch.setattr(optimisation, "EVALUATIONS", 11)
+    optimisation.main(["--problems", "catalyst_mixing", "--seeds", "0", "--output", str(tmp_path)])
     first = {
-        file.stem.split("-")[1]: np.fromstring(file.read_text()[1:-1], sep=",")[:10] for file in tmp_path.glob("*.json")
+        method: np.ravel(json.loads(next(tmp_path.glob(f"*-{method}*-0.json")).read_text())["results"])[:10]
+        for method in optimisation.SEARCHES
     }
     np.testing.assert_allclose([first["flat"], first["sobol"]], [first["signature"]] * 2)
     assert np.corrcoef(first["knots"], first["signature"])[0, 1] > 0.9 and (tmp_path / "regret.png").exists()
+
+
+def test_the_benchmarks_hypervolume_counts_only_feasible_trials(optimisation):
+    goals = optimisation.Goals(["a", "b"], {"a": (1, None), "b": (0, None), "c": (None, 0)})
+    assert optimisation.merit(goals, np.array([[2, 3, 0], [4, 1, 0], [9, 9, 1], [0, 9, 0.0]])) == 1 * 3 + 2 * 1

@@ -4,12 +4,13 @@ import numpy as np
 import pandas as pd
 import pytest
 import torch
-from scipy.optimize import linprog
+from scipy.optimize import LinearConstraint, linprog, milp
 
-from gpsig.bo import PathSpace
+from gpsig.bo import Optimizer, PathSpace
 from gpsig.bo.candidates import nearby_paths
+from gpsig.bo.domain import Domain
 from gpsig.bo.grid import Grid
-from gpsig.bo.search import best_path
+from gpsig.bo.search import best_row
 
 
 def random_limits(rng):
@@ -49,7 +50,7 @@ def test_emptiness_agrees_with_linear_programming_and_every_path_obeys():
             continue
         space = PathSpace(**limits)
         wild = 3 * torch.randn(8, space.steps, 1, dtype=torch.float64)
-        nearby = nearby_paths(space.region, wild, 8, seed=0)
+        nearby = nearby_paths(wild, torch.Generator().manual_seed(0))
         paths = np.concatenate([space.sample(8), space.from_unit(wild), space.from_unit(nearby)])
         assert (paths[..., 0] @ matrix.T <= right + 1e-12).all()
         assert (paths.sum(1) * space.dt <= limits.get("total", np.inf)).all()
@@ -116,7 +117,23 @@ def test_a_space_of_one_path(limits, only):
         ({"start": 2}, "start=2 is outside"),
         ({"start": 0, "end": 1, "rate": 0.01}, "needs a rate of 0.0344"),
         ({"start": 1, "rate": 0.25, "total": 2}, "lowest path uses 2.5"),
-        ({"bounds": [(0, 1), (0, 1)], "total": 3}, "do not share a budget"),
+        ({"bounds": [(0, 1), (0, 1)], "total": 3}, "use shared_total"),
+        ({"bounds": [(0, [1, 2])]}, "one for each of 30 steps"),
+        ({"bounds": [([0, 2], 1)], "steps": 2}, r"got \(2, 1\) at step 1 of channel 0"),
+        ({"bounds": [([1, 0], [1, 0])], "steps": 2, "monotone": "up"}, "monotone='up'.* at least 1 and at most 0"),
+        ({"monotone": "rising"}, '"up", "down" or None'),
+        ({"shared_total": 5}, "map a tuple of channels"),
+        ({"shared_total": {(0, 1): 5}}, "from 0 to 0, got 1"),
+        ({"bounds": [(1, 2)] * 2, "shared_total": {(1, 0): 59}}, r"\(0, 1\)\]=59, but those channels use at least 60"),
+        ({"resolution": 0}, "not above 0"),
+        ({"bounds": [(0.2, 0.8)], "resolution": 1}, "resolution=1"),
+        ({"resolution": 0.5, "start": 0.2}, "start=0.2 is no multiple"),
+        ({"resolution": 0.5, "rate": 0.2}, "under resolution=0.5"),
+        ({"resolution": 1, "total": 2.5, "min_total": 2.5}, "multiples of resolution=1"),
+        ({"settings": {"dose": (1, 0)}}, "high end of the setting 'dose' must be at least 1"),
+        ({"settings": {"strain": ("A", "B")}}, "list of categories"),
+        ({"settings": {"strain": ["A", "A"]}}, "distinct"),
+        ({"settings": {"fan": range(0)}}, "not empty"),
     ],
 )
 def test_bad_spaces_are_explained(arguments, message):
@@ -131,13 +148,124 @@ def test_bad_spaces_are_explained(arguments, message):
 def test_the_search_finds_the_linear_programmes_vertex(limits):
     limits = {"bounds": [(0, 1)], "steps": 8, "duration": 8, **limits}
     space, gains = PathSpace(**limits), np.array([1, 3, -2, 0.5, 4, -1, 2, -3])
-    found = best_path(lambda rows: rows[:, 0] @ torch.tensor(gains), space.region, space.to_unit(space.sample(8)))
-    assert gains @ found[:, 0].numpy() == pytest.approx(-linprog(-gains, *as_inequalities(**limits)).fun, abs=1e-6)
+    domain = Domain(space.limits, space.setting_codes)
+    rows = domain.smooth_rows(8, seed=0)
+    found = best_row(lambda rows: rows[:, 0] @ torch.tensor(gains), domain, rows, rows, seed=0)
+    assert gains @ found.numpy() == pytest.approx(-linprog(-gains, *as_inequalities(**limits)).fun, abs=1e-6)
 
 
 def test_a_long_path_is_searched_on_fewer_points():
-    grid = Grid(PathSpace([(0, 10)], 1000))
+    grid = Grid(PathSpace([(0, 10)], 1000).limits)
     coarse = torch.rand(64, 1, dtype=torch.float64)
     expected = np.interp(np.linspace(0, 63, 1000), range(64), 10 * coarse[:, 0])
     np.testing.assert_allclose(grid.write(coarse)[:, 0], expected, atol=1e-10)
     np.testing.assert_allclose(grid.read(grid.write(coarse)), coarse, atol=1e-10)
+
+
+def random_campaign(rng):
+    """Two channels of few steps, with any mixture of the limits."""
+    steps = int(rng.integers(2, 7))
+
+    def sometimes(limit, chance=0.4):
+        return limit if rng.random() < chance else None
+
+    lows = rng.integers(-2, 2, (2, steps)) + rng.choice([0, 0.3])
+    exact = sometimes(float(rng.integers(0, 2 * steps)), 0.2)
+    return {
+        "bounds": [(low.tolist(), (low + rng.integers(1, 6, steps)).tolist()) for low in lows],
+        "steps": steps,
+        "duration": steps / 2,
+        "total": [exact, sometimes(rng.uniform(0, steps))],
+        "min_total": [exact, sometimes(rng.uniform(0, steps / 2))],
+        "rate": [sometimes(rng.uniform(2, 5)) for _ in range(2)],
+        "monotone": [sometimes(str(rng.choice(["up", "down"]))) for _ in range(2)],
+        "resolution": [sometimes(1, 0.7), sometimes(0.1, 0.6)],
+        "shared_total": sometimes({(0, 1): rng.uniform(0, 1.5 * steps)}, 0.7),
+    }
+
+
+def as_programme(bounds, steps, duration, total, min_total, rate, monotone, resolution, shared_total):
+    """The limits as `low <= matrix @ path.T.ravel() <= high`, and each value's unit, or NaN."""
+    dt = duration / steps
+    rows = []
+    for channel, values in enumerate(np.split(np.eye(2 * steps), 2)):
+        changes = np.diff(values, axis=0)
+        most_change = dt * (rate[channel] or np.inf)
+        rows.append((values, *bounds[channel]))
+        rows.append((changes, 0 if monotone[channel] == "up" else -most_change, np.inf))
+        rows.append((changes, -np.inf, 0 if monotone[channel] == "down" else most_change))
+        least, most = np.array([min_total[channel], total[channel]], dtype=float)
+        rows.append((dt * values.sum(0)[None], np.fmax(least, -np.inf), np.fmin(most, np.inf)))
+    if shared_total:
+        rows.append((np.full((1, 2 * steps), dt), -np.inf, shared_total[0, 1]))
+    low, high = (np.concatenate([np.broadcast_to(row[side], len(row[0])) for row in rows]) for side in (1, 2))
+    return np.vstack([row[0] for row in rows]), low, high, np.repeat(np.array(resolution, dtype=float), steps)
+
+
+def has_a_solution(matrix, low, high, units):
+    constraint = LinearConstraint(matrix * np.nan_to_num(units, nan=1), low, high)
+    return milp(np.zeros(len(units)), constraints=constraint, integrality=~np.isnan(units), bounds=(-99, 99)).success
+
+
+def obeys(paths, matrix, low, high, units):
+    values = paths.transpose(0, 2, 1).reshape(len(paths), -1)
+    is_whole = ~(np.abs(values / units - np.rint(values / units)) > 1e-9).any(1)
+    return is_whole & ((values @ matrix.T >= low - 1e-9) & (values @ matrix.T <= high + 1e-9)).all(1)
+
+
+def test_emptiness_agrees_with_integer_programming_and_every_path_obeys():
+    rng, empty = np.random.default_rng(0), 0
+    for _ in range(150):
+        limits = random_campaign(rng)
+        programme = as_programme(**limits)
+        if not has_a_solution(*programme):
+            empty += 1
+            with pytest.raises(ValueError, match="The space is empty"):
+                PathSpace(**limits)
+            continue
+        space = PathSpace(**limits)
+        assert PathSpace(**space.arguments()).arguments() == space.arguments()
+        wild = torch.tensor(rng.normal(0.5, 0.7, (16, space.steps, 2)))
+        paths = np.concatenate([space.sample(4), space.from_unit(wild), space.from_unit(wild[:, :1].expand_as(wild))])
+        assert obeys(paths, *programme).all(), limits
+        np.testing.assert_allclose(space.from_unit(space.to_unit(paths)), paths, rtol=0, atol=1e-9)
+        moved = paths[:8] + rng.choice([0, 1, -1, 0.25], paths[:8].shape, p=[0.85, 0.05, 0.05, 0.05])
+        assert [space.contains(path) for path in moved] == obeys(moved, *programme).tolist()
+
+        prefix = paths[5, : rng.integers(1, space.steps)]
+        finished = Optimizer(space).ask(2, prefix=prefix)
+        assert (finished[:, : len(prefix)] == prefix).all() and obeys(finished, *programme).all(), limits
+    assert 20 < empty < 110
+
+
+def test_with_no_budget_each_value_goes_to_the_nearest_whole_unit():
+    wanted = np.random.default_rng(0).uniform(0, 5, (4, 9, 1))
+    space = PathSpace([(0, 5)], 9, resolution=1)
+    np.testing.assert_array_equal(space.from_unit(space.to_unit(wanted)), wanted.round())
+
+
+@pytest.mark.parametrize("resolution", [None, 1])
+def test_the_search_spends_a_shared_budget_where_it_gains_most(resolution):
+    limits = {"total": [None, 3], "min_total": [None, None], "rate": [4, None], "monotone": [None, "up"]}
+    limits |= {"bounds": [(0, [1, 4, 4, 4]), (0, 2)], "steps": 4, "duration": 2, "resolution": [resolution] * 2}
+    limits |= {"shared_total": {(0, 1): 5}}
+    space, gains = PathSpace(**limits), np.array([[3, -1], [5, 1], [-2, 0.5], [1.5, 4]])
+    matrix, low, high, units = as_programme(**limits)
+    best = milp(-gains.T.ravel(), constraints=LinearConstraint(matrix, low, high), integrality=~np.isnan(units))
+    domain = Domain(space.limits, space.setting_codes)
+    rows, unit_gains = domain.repair(domain.smooth_rows(8, seed=0)), torch.tensor(gains * [4, 2]).flatten()
+    (path,), _ = domain.write(best_row(lambda rows: rows[:, 0] @ unit_gains, domain, rows, rows, seed=0)[None])
+    assert (path * gains).sum() == pytest.approx(-best.fun, abs=1e-5)
+
+
+def test_settings_are_spread_evenly_over_their_values():
+    settings = {"strain": ["A", 2, (3, 4)], "dose": (10, 20), "fan": range(8, 0, -2)}
+    space = PathSpace([(0, 1)], 4, settings=settings)
+    plans = space.sample(128)
+    table = pd.DataFrame([plan.settings for plan in plans])
+    assert table["fan"].value_counts().to_dict() == {2: 32, 4: 32, 6: 32, 8: 32} and table["fan"].dtype == int
+    assert sorted(table["strain"].value_counts()) == pytest.approx([128 / 3] * 3, abs=2)
+    assert np.histogram(table["dose"], 4, (10, 20))[0].tolist() == [32] * 4
+    path, allowed = plans[0]
+    assert all(map(space.contains, plans))
+    assert not any(space.contains(path, allowed | wrong) for wrong in ({"fan": 3}, {"fan": 10}, {"dose": 21}))

@@ -168,3 +168,23 @@ def test_a_bad_tell_changes_nothing(paths, values, message):
 def test_a_square_table_indexed_by_times_could_be_either_way_round():
     with pytest.raises(ValueError, match="rows or its columns"):
         told(pd.DataFrame(np.eye(4), DAYS, list("abcd")), [1, 2, 3, 4], channels=1)
+
+
+@pytest.mark.parametrize(
+    ("high", "rounded"),
+    [(5, np.round), (5, np.floor), (5, np.ceil), (1, np.round), (2, lambda x: np.round(2 * x) / 2)],
+)
+def test_a_rounded_trial_closes_its_own_proposal(high, rounded):
+    optimizer = Optimizer(PathSpace([(0, high)], steps=10))
+    for _ in range(4):
+        proposals = optimizer.ask(2)
+        optimizer.tell(rounded(proposals[1]), 1)
+        assert_array_equal(optimizer.pending, proposals[:1])
+        optimizer.cancel(proposals[0])
+
+
+def test_earlier_data_in_whole_units_closes_no_proposal():
+    optimizer = Optimizer(PathSpace([(0, 5)], steps=10))
+    optimizer.ask(4)
+    optimizer.tell(np.random.default_rng(0).integers(0, 6, (50, 10)), np.ones(50))
+    assert len(optimizer.pending) == 4

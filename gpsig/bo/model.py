@@ -1,0 +1,158 @@
+"""The optimiser's fitted model, as a BoTorch model in the user's own units."""
+
+from functools import partial
+
+import numpy as np
+import torch
+from botorch.acquisition.objective import PosteriorTransform
+from botorch.models.model import Model
+from botorch.posteriors import Posterior, PosteriorList, TransformedPosterior
+from numpy.typing import NDArray
+from scipy.stats import norm
+from torch import Tensor, nn
+
+from gpsig.bo.grid import Grid
+from gpsig.bo.plans import PlansLike, Prediction, read_plans
+from gpsig.bo.space import PathSpace
+from gpsig.bo.surrogate import Belief
+from gpsig.bo.warp import Warp
+from gpsig.data.path_format import PathFormat
+from gpsig.data.records import RecordsLike
+
+QUADRATURE_POINTS = 64
+
+
+class OutcomeModel(Model):
+    """What an optimizer has learned: a BoTorch model from plans to outcomes, both in their own units.
+
+    Each outcome is a rising function of an independent GP. So it is not Gaussian, and goes with BoTorch's sampled
+    acquisition functions. Take it from `Optimizer.model`.
+
+    Args:
+        space: The plans.
+        path_format: How tables of paths are read.
+        beliefs: The GP and the warp of each outcome.
+
+    Attributes:
+        names: The outcomes, in the order of the posterior's last axis.
+        gps: Their `ExactPathGP`s, of warped outcomes on scaled plans. They hold the learned hyperparameters.
+
+    Examples:
+        >>> from gpsig.bo import Optimizer, PathSpace
+        >>> optimizer = Optimizer(PathSpace([(0, 10)], steps=2))
+        >>> optimizer.tell([[0, 0], [0, 10], [10, 10]], [100, 110, 120])
+        >>> model = optimizer.model
+        >>> round(model.posterior(model.pack([0, 10])).mean.item())
+        110
+    """
+
+    def __init__(self, space: PathSpace, path_format: PathFormat, beliefs: dict[str, Belief]) -> None:
+        super().__init__()
+        self.names = list(beliefs)
+        self.gps = nn.ModuleList(belief.model for belief in beliefs.values())
+        self._beliefs = list(beliefs.values())
+        self._space = space
+        self._path_format = path_format
+        self._grid = Grid(space.limits)
+
+    @property
+    def num_outputs(self) -> int:
+        """The number of outcomes."""
+        return len(self.names)
+
+    @property
+    def batch_shape(self) -> torch.Size:
+        """Empty, since this is one model."""
+        return torch.Size()
+
+    def pack(self, plans: PlansLike, settings: RecordsLike | None = None) -> Tensor:
+        """Make the rows that `posterior` takes.
+
+        Args:
+            plans: One plan or several, in any form that `Optimizer.tell` takes.
+            settings: Their settings, if they are bare paths.
+
+        Returns:
+            `(n, steps * channels + settings)`: each path step by step, then its settings. A category is its position.
+
+        Examples:
+            >>> from gpsig.bo import Optimizer, PathSpace
+            >>> optimizer = Optimizer(PathSpace([(0, 9)], steps=2, settings={"strain": ["A", "B"]}))
+            >>> optimizer.tell([[0, 0], [9, 9]], [0, 1], settings={"strain": "A"})
+            >>> optimizer.model.pack([3, 4], {"strain": "B"}).tolist()
+            [[3.0, 4.0, 1.0]]
+        """
+        batch, codes = read_plans(plans, settings, self._path_format, self._space.setting_codes)
+        paths = batch.paths.reshape(len(codes), self._space.steps * self._space.channels)
+        return torch.from_numpy(np.column_stack([paths, codes]))
+
+    def posterior(
+        self,
+        X: Tensor,
+        output_indices: list[int] | None = None,
+        observation_noise: bool | Tensor = False,
+        posterior_transform: PosteriorTransform | None = None,
+    ) -> Posterior:
+        """The joint posterior. Its samples, mean and variance can be differentiated with respect to `X`.
+
+        Args:
+            X: `(..., q, width)` rows, as `pack` makes them.
+            output_indices: The outcomes to keep. By default, all.
+            observation_noise: Whether to add the learned noise.
+            posterior_transform: Applied to the result.
+
+        Returns:
+            A posterior over `(..., q, outcomes)` values.
+        """
+        if not isinstance(observation_noise, bool):
+            raise TypeError("observation_noise must be True or False, since the noise is not Gaussian in these units.")
+        rows = self._unit_rows(X)
+        posteriors: list[Posterior] = []
+        for position in output_indices or range(self.num_outputs):
+            model, warp = self._beliefs[position]
+            posteriors.append(
+                TransformedPosterior(
+                    model.posterior(rows.to(model.target_scale), observation_noise=observation_noise),
+                    sample_transform=warp.undo,
+                    mean_transform=partial(_mean, warp),
+                    variance_transform=partial(_variance, warp),
+                )
+            )
+        posterior = posteriors[0] if len(posteriors) == 1 else PosteriorList(*posteriors)
+        return posterior if posterior_transform is None else posterior_transform(posterior=posterior, X=X)
+
+    def _unit_rows(self, rows: Tensor) -> Tensor:
+        space = self._space
+        settings = space.setting_codes
+        path_width = space.steps * space.channels
+        if rows.shape[-1] != path_width + len(settings):
+            raise ValueError(f"Expected rows of width {path_width + len(settings)}, as `pack` makes: got {rows.shape}.")
+        rows = rows.double()
+        paths = rows[..., :path_width].unflatten(-1, (space.steps, space.channels))
+        unit_paths = (paths - rows.new_tensor(space.bounds[:, 0])) / rows.new_tensor(space.limits.width)
+        unit_codes = (rows[..., path_width:] - rows.new_tensor(settings.low)) / rows.new_tensor(settings.width)
+        return torch.cat([(self._grid.to_points.to(rows) @ unit_paths).flatten(-2), unit_codes], -1)
+
+
+def predict(belief: Belief, rows: Tensor, level: float, observation_noise: bool) -> Prediction:
+    """The median and the central interval at unit rows. A rising map takes quantiles to quantiles."""
+    mean, variance = belief.model.predict(rows.to(belief.model.target_scale), observation_noise=observation_noise)
+    reach = norm.ppf((1 + level) / 2) * variance.sqrt()
+    quantiles: list[NDArray] = [belief.warp.undo(scores).cpu().numpy() for scores in (mean, mean - reach, mean + reach)]
+    return Prediction(*quantiles)
+
+
+def _mean(warp: Warp, mean: Tensor, variance: Tensor) -> Tensor:
+    values, weights = _quadrature(warp, mean, variance)
+    return values @ weights
+
+
+def _variance(warp: Warp, mean: Tensor, variance: Tensor) -> Tensor:
+    values, weights = _quadrature(warp, mean, variance)
+    return (values - (values @ weights)[..., None]).square() @ weights
+
+
+def _quadrature(warp: Warp, mean: Tensor, variance: Tensor) -> tuple[Tensor, Tensor]:
+    """The outcome at Gauss–Hermite points of a normal score, along a new last axis, and their weights."""
+    points, weights = map(mean.new_tensor, np.polynomial.hermite_e.hermegauss(QUADRATURE_POINTS))
+    return warp.undo(mean[..., None] + variance.sqrt()[..., None] * points), weights / weights.sum()

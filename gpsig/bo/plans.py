@@ -1,0 +1,96 @@
+"""What the optimiser hands out: plans, finished trials and predictions."""
+
+from typing import Any, NamedTuple, TypeAlias
+
+from numpy.typing import NDArray
+
+from gpsig.bo.settings import Settings
+from gpsig.data.path_format import Batch, PathFormat
+from gpsig.data.records import RecordsLike
+from gpsig.data.typing import Numbers, PathsLike
+
+
+class Plan(NamedTuple):
+    """A path with its settings. In a space that has settings, it stands wherever a bare path otherwise would.
+
+    Attributes:
+        path: `(steps, channels)`.
+        settings: The value of each setting, by name.
+
+    Examples:
+        >>> from gpsig.bo import Optimizer, PathSpace
+        >>> path, settings = Optimizer(PathSpace([(0, 1)], steps=8, settings={"strain": ["A", "B"]})).ask()
+        >>> path.shape, list(settings)
+        ((8, 1), ['strain'])
+    """
+
+    path: NDArray
+    settings: dict[str, Any]
+
+
+class Trial(NamedTuple):
+    """A finished trial.
+
+    Attributes:
+        path: `(steps, channels)`.
+        settings: The value of each setting, by name.
+        outcomes: Each outcome by name, with NaN for a missing one. An outcome with no name is called "value".
+
+    Examples:
+        >>> from gpsig.bo import Optimizer, PathSpace
+        >>> optimizer = Optimizer(PathSpace([(0, 1)], steps=2))
+        >>> optimizer.tell([0, 1], 2.5)
+        >>> optimizer.pareto[0].outcomes
+        {'value': 2.5}
+    """
+
+    path: NDArray
+    settings: dict[str, Any]
+    outcomes: dict[str, float]
+
+
+class Prediction(NamedTuple):
+    """What the model expects of one outcome, in its own units. The interval need not be symmetric.
+
+    Attributes:
+        median: `(n,)`, with an entry for each plan.
+        low: The lower end of each interval.
+        high: The upper end.
+
+    Examples:
+        >>> from gpsig.bo import Optimizer, PathSpace
+        >>> optimizer = Optimizer(PathSpace([(0, 1)], steps=2))
+        >>> optimizer.tell([[0, 0], [0, 1], [1, 1]], [0, 1, 2])
+        >>> median, low, high = optimizer.predict([1, 0])
+        >>> bool(low < median < high)
+        True
+    """
+
+    median: NDArray
+    low: NDArray
+    high: NDArray
+
+
+PlansLike: TypeAlias = Numbers | PathsLike | Plan | Trial | list[Plan] | list[Trial]
+
+
+def as_plans(paths: NDArray, codes: NDArray, settings: Settings) -> Any:
+    """A list of plans or, with no settings, the `(n, steps, channels)` paths. Either is a copy."""
+    if not settings:
+        return paths.copy()
+    return [Plan(path.copy(), settings.values(own_codes)) for path, own_codes in zip(paths, codes, strict=True)]
+
+
+def read_plans(
+    plans: Any, given_settings: RecordsLike | None, path_format: PathFormat, settings: Settings
+) -> tuple[Batch, NDArray]:
+    """The paths and the `(n, settings)` codes of one plan or several, or of paths with their settings beside them."""
+    if isinstance(plans, Plan | Trial):
+        plans = [plans]
+    if isinstance(plans, list | tuple) and plans and all(isinstance(plan, Plan | Trial) for plan in plans):
+        if given_settings is not None:
+            raise ValueError("These plans have their own settings. To give others, pass the plans' paths.")
+        given_settings = [plan.settings for plan in plans]
+        plans = [plan.path for plan in plans]
+    batch = path_format.read(plans)
+    return batch, settings.read(given_settings, len(batch.paths), batch.ids)

@@ -1,0 +1,158 @@
+"""The choices that hold for a whole trial, beside its path.
+
+Each value is kept as one number, its code: the value itself or, for a category, its position. A unit code runs from 0
+to 1 over a setting's range, and is still the position for a category.
+"""
+
+import math
+from collections.abc import Hashable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, TypeAlias
+
+import numpy as np
+import pandas as pd
+from numpy.typing import NDArray
+
+from gpsig.bo.limits import TOLERANCE
+from gpsig.data.ids import NO_IDS, Ids
+from gpsig.data.records import RecordsLike, read_records, refuse_unknown
+from gpsig.runtime.options import check_number
+
+# A (low, high) tuple of real numbers, a range of integers, or a list of categories.
+SettingArgument: TypeAlias = tuple[float, float] | range | Sequence[Hashable]
+
+MOST_LEVELS_HELD = 10  # a climb leaves a setting with so few values as it is, and treats one with more as continuous
+
+
+@dataclass(frozen=True)
+class Setting:
+    """One setting, as the range of its codes.
+
+    Attributes:
+        argument: As the user gave it.
+        low: The least code.
+        high: The greatest.
+        step: The distance between two codes, or 0 if the setting is continuous.
+    """
+
+    argument: SettingArgument
+    low: float
+    high: float
+    step: float
+
+    @property
+    def is_category(self) -> bool:
+        return isinstance(self.argument, list)
+
+    @property
+    def levels(self) -> float:
+        """How many values it has."""
+        return (self.high - self.low) / self.step + 1 if self.step else math.inf
+
+    def code(self, name: str, value: Any) -> float:
+        """The code of a value. A number may be out of range, but a category must be known."""
+        if not self.is_category:
+            return check_number(f"The setting {name!r}", value)
+        positions = {choice: position for position, choice in enumerate(self.argument)}
+        if not isinstance(value, Hashable) or value not in positions:
+            raise ValueError(f"The setting {name!r} must be one of {self.argument}, got {value!r}.")
+        return positions[value]
+
+    def value(self, code: float) -> Any:
+        """Undo `code`."""
+        if self.is_category:
+            return self.argument[int(code)]
+        return int(code) if self.step and code.is_integer() else code
+
+
+class Settings:
+    """A space's settings, in their order. Arrays of codes are `(..., len(settings))`."""
+
+    def __init__(self, arguments: Mapping[str, SettingArgument] | None) -> None:
+        arguments = {} if arguments is None else arguments
+        if not isinstance(arguments, Mapping) or not all(isinstance(name, str) for name in arguments):
+            raise ValueError(f'settings must be a dict with text keys, like {{"dose": (0, 1)}}, got {arguments!r}.')
+        self._settings = {name: _read_setting(name, argument) for name, argument in arguments.items()}
+        self.names = list(arguments)
+        self.is_category = np.array([setting.is_category for setting in self], dtype=bool)
+        self.is_held = self.is_category | (np.array([setting.levels for setting in self]) <= MOST_LEVELS_HELD)
+        self.low = np.array([setting.low for setting in self], dtype=float)
+        self.high = np.array([setting.high for setting in self], dtype=float)
+        self._step = np.array([setting.step for setting in self], dtype=float)
+        self.width = np.where(self.is_category | (self.high == self.low), 1, self.high - self.low)
+
+    def __iter__(self) -> Iterator[Setting]:
+        return iter(self._settings.values())
+
+    def __len__(self) -> int:
+        return len(self._settings)
+
+    def arguments(self) -> dict[str, SettingArgument]:
+        """What makes these settings again."""
+        return {name: setting.argument for name, setting in self._settings.items()}
+
+    def read(self, data: RecordsLike | None, count: int, ids: Ids = NO_IDS, *, allow_missing: bool = False) -> NDArray:
+        """The codes of `count` trials. One dict holds for them all. With `allow_missing`, an absent one is NaN."""
+        records = read_records(data, self.names, ids, "settings")
+        if len(records) == 1 and (data is None or isinstance(data, Mapping)):
+            records *= count
+        ids.check_count(count, len(records), "settings")
+        codes = np.full((count, len(self)), np.nan)
+        for row, record in enumerate(records):
+            refuse_unknown(list(record), self.names, "setting", "Name each in PathSpace(settings=...).")
+            for column, (name, setting) in enumerate(self._settings.items()):
+                if name in record:
+                    codes[row, column] = setting.code(name, record[name])
+                elif not allow_missing:
+                    raise ValueError(f"Path {ids.name(row)} has no value for the setting {name!r}. Pass settings=.")
+        return codes
+
+    def values(self, codes: NDArray) -> dict[str, Any]:
+        """One trial's settings by name."""
+        return {name: self._settings[name].value(code) for name, code in zip(self.names, codes.tolist(), strict=True)}
+
+    def contain(self, codes: NDArray) -> bool:
+        """Whether one trial's settings are all allowed."""
+        return not self._are_outside(codes).any()
+
+    def refuse_outside(self, codes: NDArray) -> None:
+        """Raise if one of a trial's settings is not allowed. A NaN passes."""
+        for column in np.flatnonzero(self._are_outside(codes)):
+            name = self.names[column]
+            raise ValueError(f"The setting {name!r} must be in {self._settings[name].argument}, got {codes[column]:g}.")
+
+    def to_unit(self, codes: NDArray) -> NDArray:
+        return (codes - self.low) / self.width
+
+    def from_unit(self, unit_codes: NDArray) -> NDArray:
+        """The nearest allowed codes."""
+        above_low = unit_codes * self.width
+        steps = np.rint(above_low / np.where(self._step > 0, self._step, 1))
+        return np.clip(self.low + np.where(self._step > 0, steps * self._step, above_low), self.low, self.high)
+
+    def spread(self, draws: NDArray) -> NDArray:
+        """Unit codes from draws that are uniform in [0, 1). Each value of a setting is as likely as any other."""
+        codes = self.low - self._step / 2 + draws * (self.high - self.low + self._step)
+        return self.to_unit(self.from_unit(self.to_unit(codes)))
+
+    def _are_outside(self, codes: NDArray) -> NDArray:
+        return np.abs(self.from_unit(self.to_unit(codes)) - codes) > TOLERANCE * self.width
+
+
+def _read_setting(name: str, argument: Any) -> Setting:
+    if isinstance(argument, range) and len(argument) > 0:
+        low, high = sorted([argument[0], argument[-1]])
+        return Setting(argument, low, high, abs(argument.step))
+    if isinstance(argument, tuple) and len(argument) == 2 and not any(isinstance(end, str | bool) for end in argument):
+        least = check_number(f"The low end of the setting {name!r}", argument[0])
+        most = check_number(f"The high end of the setting {name!r}", argument[1], least=least)
+        return Setting((least, most), least, most, 0)
+    if not isinstance(argument, list) or len(argument) == 0:
+        raise ValueError(
+            f"The setting {name!r} must be a (low, high) tuple for a real number, a range for an integer, or a list "
+            f"of categories, and not empty. Got {argument!r}."
+        )
+    are_labels = all(isinstance(choice, Hashable) and pd.isna(choice) is False for choice in argument)
+    if not are_labels or len(set(argument)) < len(argument):
+        raise ValueError(f"The categories of {name!r} must be distinct labels, with none missing, got {argument!r}.")
+    return Setting(list(argument), 0, len(argument) - 1, 1)

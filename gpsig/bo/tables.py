@@ -1,0 +1,45 @@
+"""The trials as one table, and back."""
+
+from typing import Any
+
+import pandas as pd
+
+from gpsig.bo.goals import Goals
+from gpsig.bo.space import PathSpace
+from gpsig.bo.trials import Trials
+from gpsig.data.records import refuse_unknown
+from gpsig.data.step_columns import split_step_columns, to_step_columns
+
+FEASIBLE = "feasible"
+
+
+def check_names(space: PathSpace, goals: Goals) -> None:
+    """Refuse a name that would stand for two columns."""
+    for name in goals.names:
+        if name in space.settings:
+            raise ValueError(f"{name!r} names both a setting and an outcome. Rename one.")
+
+
+def to_table(trials: Trials) -> pd.DataFrame:
+    """A row for each trial: its settings, its outcomes, whether it is feasible, and its path."""
+    settings = trials.space.setting_codes
+    columns: dict[str, Any] = {
+        name: [setting.value(code) for code in codes.tolist()]
+        for name, setting, codes in zip(settings.names, settings, trials.codes.T, strict=True)
+    }
+    columns.update(zip(trials.goals.names, trials.results.T, strict=True))
+    columns.setdefault(FEASIBLE, trials.feasible)
+    table = pd.concat([pd.DataFrame(columns), to_step_columns(trials.paths, trials.path_format)], axis=1)
+    return table.rename_axis("trial")
+
+
+def with_table(trials: Trials, table: object) -> Trials:
+    """The record with the trials of such a table. An outcome with no column is missing from them all."""
+    paths, others = split_step_columns(table, trials.path_format)
+    settings = [name for name in others if name in trials.space.settings]
+    outcomes = [name for name in others if name in trials.goals.names]
+    known = [*trials.space.settings, *trials.goals.names, FEASIBLE, "trial"]
+    refuse_unknown(list(others), list(dict.fromkeys(known)), "column", "Drop any other.")
+    if not outcomes:
+        raise ValueError(f"The table has no column for an outcome. Add one for any of {trials.goals.names}.")
+    return trials.with_results(paths, others[outcomes], others[settings] if settings else None)

@@ -1,0 +1,78 @@
+"""Named values that come with each path, such as a trial's settings or its outcomes."""
+
+from collections.abc import Hashable, Mapping, Sequence
+from difflib import get_close_matches
+from typing import Any, TypeAlias
+
+import numpy as np
+import pandas as pd
+from torch import Tensor
+
+from gpsig.data.containers import as_pandas, is_frame
+from gpsig.data.ids import Ids
+from gpsig.data.typing import SupportsArray
+
+# One dict, a list with one for each path, a dict of columns, or a table with a row for each path.
+RecordsLike: TypeAlias = Mapping[str, object] | Sequence[Mapping[str, object] | None] | SupportsArray
+
+
+def holds_names(data: object, names: Sequence[str]) -> bool:
+    """Whether values are labelled by name. A Series is only if it has one of `names`: other text may be ids."""
+    data = as_pandas(data)
+    if isinstance(data, pd.Series) and data.index.isin(names).any():
+        return True
+    if isinstance(data, list | tuple | pd.Series):
+        return any(isinstance(entry, Mapping) or holds_names(entry, names) for entry in data)
+    return isinstance(data, Mapping) or (is_frame(data) and len(names) > 0)
+
+
+def read_records(data: Any, names: Sequence[str], ids: Ids, noun: str) -> list[dict[Hashable, Any]]:
+    """A dict for each row that `data` has, in the paths' order. None stands for a row with no values.
+
+    Args:
+        data: Anything in `RecordsLike`, or one row of a table.
+        names: The names that are expected. Others are passed on.
+        ids: The paths' ids, by which pandas objects are matched.
+        noun: What errors call the data, in the plural.
+    """
+    data = as_pandas(data)
+    if isinstance(data, Mapping):
+        return _rows_of_columns(data, ids, noun)
+    if is_frame(data):
+        if not data.columns.is_unique:
+            raise ValueError(f"The table of {noun} repeats a column: {data.columns.tolist()}. Keep one of each.")
+        return ids.align(data, noun).to_dict("records")
+    if isinstance(data, pd.Series) and data.index.isin(names).any():
+        return [data.to_dict()]
+    rows = ids.align(data, noun) if isinstance(data, list | tuple | pd.Series) else [data]
+    if not all(row is None or isinstance(row, Mapping | pd.Series) for row in rows):
+        raise ValueError(
+            f"The {noun} must be given by name: a dict with the keys {list(names)}, a list of those, or a table."
+        )
+    return [{} if row is None else dict(row) for row in rows]
+
+
+def refuse_unknown(given: Sequence[Hashable], known: Sequence[str], noun: str, cure: str = "") -> None:
+    """Raise if a name is not a known one, and say which known one it is most like."""
+    for name in given:
+        if name not in known:
+            alike = get_close_matches(str(name), known, n=1)
+            hint = f"Did you mean {alike[0]!r}?" if alike else cure
+            raise ValueError(f"Unknown {noun} {name!r}. The {noun}s are {list(known)}. {hint}".rstrip())
+
+
+def _rows_of_columns(columns: Mapping[Hashable, Any], ids: Ids, noun: str) -> list[dict[Hashable, Any]]:
+    """A dict of single values is one row. Beside longer columns, a single value holds for every row."""
+    entries = {name: _entries(ids.align(column, noun)) for name, column in columns.items()}
+    lengths = {name: len(column) for name, column in entries.items() if isinstance(column, list)}
+    if len(set(lengths.values())) > 1:
+        raise ValueError(f"The {noun} differ in length: {lengths}. Give one of each for every path.")
+    return [
+        {name: column[row] if name in lengths else column for name, column in entries.items()}
+        for row in range(max(lengths.values(), default=1))
+    ]
+
+
+def _entries(column: Any) -> Any:
+    """A column as a list, or a single value as it is. A tuple is a single value, since it can be a label."""
+    return column.tolist() if isinstance(column, np.ndarray | Tensor | pd.Series) else column

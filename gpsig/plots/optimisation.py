@@ -1,0 +1,156 @@
+"""Pictures of an optimisation: its progress, its best schedule and its Pareto front."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import TYPE_CHECKING
+
+import matplotlib.pyplot as plt
+import numpy as np
+from matplotlib.axes import Axes
+from matplotlib.ticker import MaxNLocator
+
+from gpsig.plots.axes import Panels, many_axes, one_axes
+
+if TYPE_CHECKING:
+    from gpsig.bo import Optimizer, Trial
+
+UNNAMED = "value"
+FAILURE_HEIGHT = 0.02  # of the axes: failed trials have no value, and are marked along the bottom
+SCHEDULE_SIZE = (6.4, 1.2, 1.8)  # inches: the width, the height of the titles, and that of each channel
+
+
+def plot_progress(optimizer: Optimizer, *, objective: str | None = None, ax: Axes | None = None) -> Axes:
+    """Draw each trial's objective, and the best feasible one so far.
+
+    Args:
+        optimizer: An optimizer with some trials, such as `maximize` returns.
+        objective: Which one to draw, if there are several.
+        ax: Where to draw. By default, a new figure.
+
+    Returns:
+        The axes.
+
+    Examples:
+        >>> from gpsig.bo import Optimizer, PathSpace
+        >>> from gpsig.plots import plot_progress
+        >>> optimizer = Optimizer(PathSpace([(0, 1)], steps=4))
+        >>> optimizer.tell(optimizer.ask(3), [2, 1, 3])
+        >>> plot_progress(optimizer).lines[0].get_ydata().tolist()
+        [2.0, 2.0, 3.0]
+    """
+    names = optimizer.objectives or [UNNAMED]
+    name = names[0] if objective is None and len(names) == 1 else objective
+    if name not in names:
+        raise ValueError(f"objective must be one of {names}, got {objective!r}.")
+    values = _objective(optimizer, name)
+    numbers = np.arange(1, len(values) + 1)
+
+    ax = one_axes(ax)
+    best_so_far = np.fmax.accumulate(np.where(optimizer.feasible, values, np.nan))
+    ax.plot(numbers, best_so_far, drawstyle="steps-post", color="C1", label="best so far")
+    _draw_trials(ax, numbers, values, optimizer.feasible)
+    failed = numbers[np.isnan(values)]
+    if len(failed):
+        heights = np.full(len(failed), FAILURE_HEIGHT)
+        ax.plot(failed, heights, "x", color="C3", transform=ax.get_xaxis_transform(), label="no result")
+    ax.set(xlabel="trial", ylabel=name)
+    ax.xaxis.set_major_locator(MaxNLocator(integer=True))
+    ax.legend()
+    return ax
+
+
+def plot_schedule(optimizer: Optimizer, trial: Trial | None = None, *, ax: Panels | None = None) -> Panels:
+    """Draw the best trial's path between its bounds, with a panel for each channel.
+
+    Args:
+        optimizer: An optimizer with a feasible trial.
+        trial: Another trial to draw. With several objectives, choose one from `optimizer.pareto`.
+        ax: An axes for each channel. By default, a new figure.
+
+    Returns:
+        The axes.
+
+    Examples:
+        >>> from gpsig.bo import Optimizer, PathSpace
+        >>> from gpsig.plots import plot_schedule
+        >>> optimizer = Optimizer(PathSpace([(0, 1)], steps=4))
+        >>> optimizer.tell(optimizer.ask(3), [2, 1, 3])
+        >>> plot_schedule(optimizer)[0].get_title()
+        'value 3'
+    """
+    if trial is None:
+        _ = optimizer.best_value  # which says why, if there is no one best trial
+        trial = optimizer.pareto[0]
+    space = optimizer.space
+    if ax is None:
+        width, titles, each = SCHEDULE_SIZE
+        size = (width, titles + each * space.channels)
+        ax = plt.subplots(space.channels, figsize=size, sharex=True, layout="constrained", squeeze=False)[1][:, 0]
+    ax, panels = many_axes(ax, space.channels, columns=1)
+
+    edges = np.append(space.times, space.duration)
+    names = optimizer.channel_names or [f"channel {channel}" for channel in range(space.channels)]
+    for channel, (panel, name) in enumerate(zip(panels, names, strict=True)):
+        low = space.limits.low[:, channel]
+        panel.stairs(space.limits.high[:, channel], edges, baseline=low, fill=True, color="0.93")
+        panel.stairs(trial.path[:, channel], edges, baseline=None, linewidth=2, color="C0")
+        panel.use_sticky_edges = False
+        panel.set(ylabel=name, xlim=(0, space.duration))
+    panels[0].set_title("\n".join(filter(None, [_in_words(trial.outcomes), _in_words(trial.settings)])))
+    panels[-1].set_xlabel("time")
+    return ax
+
+
+def plot_pareto(optimizer: Optimizer, *, objectives: tuple[str, str] | None = None, ax: Axes | None = None) -> Axes:
+    """Draw the trials by two objectives, and mark the Pareto set.
+
+    Args:
+        optimizer: An optimizer with several objectives.
+        objectives: The two to draw, if there are more.
+        ax: Where to draw. By default, a new figure.
+
+    Returns:
+        The axes.
+
+    Examples:
+        >>> from gpsig.bo import Optimizer, PathSpace
+        >>> from gpsig.plots import plot_pareto
+        >>> optimizer = Optimizer(PathSpace([(0, 1)], steps=4), objectives=["speed", "life"])
+        >>> optimizer.tell(optimizer.ask(3), {"speed": [1, 2, 3], "life": [5, 1, 2]})
+        >>> plot_pareto(optimizer).lines[0].get_xydata().tolist()
+        [[3.0, 2.0], [1.0, 5.0]]
+    """
+    known = optimizer.objectives or [UNNAMED]
+    names = list(known if objectives is None else objectives)
+    if len(names) != 2 or not set(names) <= set(known):
+        raise ValueError(f"A front is drawn for two of the objectives {known}, got {names}.")
+
+    ax = one_axes(ax)
+    front = [[trial.outcomes[name] for trial in optimizer.pareto] for name in names]
+    # With more objectives, the set's shadow on two of them is no staircase.
+    style = "o-" if len(known) == 2 else "o"
+    drawstyle = "steps-post" if names == known else "steps-pre"
+    ax.plot(*front, style, drawstyle=drawstyle, color="C1", label="Pareto set")
+    _draw_trials(ax, _objective(optimizer, names[0]), _objective(optimizer, names[1]), optimizer.feasible)
+    ax.set(xlabel=names[0], ylabel=names[1])
+    ax.legend()
+    return ax
+
+
+def _objective(optimizer: Optimizer, name: str) -> np.ndarray:
+    values = optimizer.values
+    return values if values.ndim == 1 else values[:, (optimizer.objectives or []).index(name)]
+
+
+def _draw_trials(ax: Axes, x: np.ndarray, y: np.ndarray, is_feasible: np.ndarray) -> None:
+    ax.scatter(x[is_feasible], y[is_feasible], s=16, color="C0", label="feasible")
+    is_other = ~is_feasible & ~np.isnan(x + y)
+    if is_other.any():
+        ax.scatter(x[is_other], y[is_other], s=16, facecolors="none", edgecolors="0.5", label="not feasible")
+
+
+def _in_words(values: Mapping[str, object]) -> str:
+    return ", ".join(
+        f"{name} {value:.4g}" if isinstance(value, float) else f"{name} {value}" for name, value in values.items()
+    )

@@ -1,0 +1,330 @@
+"""Named outcomes with limits, several objectives, settings, half-run batches, and what the model can be asked."""
+
+import io
+
+import numpy as np
+import pandas as pd
+import polars as pl
+import pytest
+import torch
+from botorch.acquisition import qLogExpectedImprovement
+from botorch.acquisition.objective import LinearMCObjective
+from numpy.testing import assert_allclose, assert_array_equal
+from scipy.stats import norm
+
+from gpsig.bo import Optimizer, PathSpace, Plan, acquisition, maximize, problems
+from gpsig.bo.warp import Warp, knots
+
+SPACE = PathSpace([(0, 1)], 4, settings={"strain": ["A", "B", "C"], "dose": (0, 2)})
+PLAIN = PathSpace([(0, 1)], 4)
+GOALS = {"objectives": "titre", "constraints": {"impurity": (None, 1)}}
+GAINS = np.array([1, 2, 3, 4])
+PATHS = np.linspace(0, 1, 12).reshape(3, 4, 1)
+SETTINGS = pd.DataFrame({"strain": ["B", "A", "C"], "dose": [0.5, 1, 2]})
+OUTCOMES = pd.DataFrame({"titre": [1, 2, 3], "impurity": [0.5, np.nan, 1.5]})
+
+
+def culture(path, strain, dose):
+    """By Cauchy–Schwarz the most titre is |GAINS| + 2, at the path GAINS / |GAINS|, with strain B and a dose of 1."""
+    titre = path[:, 0] @ GAINS + {"A": 0, "B": 2, "C": -1}[strain] - (dose - 1) ** 2
+    return {"titre": titre, "impurity": np.sum(path**2)}
+
+
+def told(count=16, **goals):
+    optimizer = Optimizer(SPACE, **GOALS | goals)
+    plans = SPACE.sample(count)
+    optimizer.tell(plans, [culture(path, **settings) for path, settings in plans])
+    return optimizer
+
+
+@pytest.fixture(scope="module")
+def learned():
+    return told(40)
+
+
+def test_it_closes_in_on_the_optimum_at_a_limit():
+    optimizer = told()
+    first_regret = np.linalg.norm(GAINS) + 2 - optimizer.best_value
+    for _ in range(8):
+        plan = optimizer.ask()
+        optimizer.tell(plan, culture(plan.path, **plan.settings))
+    best = culture(optimizer.best_path, **optimizer.best_settings)
+    assert best["titre"] == optimizer.best_value < optimizer.values.max() and best["impurity"] <= 1
+    assert optimizer.best_settings["strain"] == "B"
+    assert 0 < np.linalg.norm(GAINS) + 2 - optimizer.best_value < first_regret / 4
+    assert culture(*optimizer.recommend()[:1], **optimizer.recommend().settings)["impurity"] <= 1
+
+
+def test_with_no_feasible_trial_it_looks_for_one_and_says_so():
+    def f(path):
+        return {"titre": path.sum(), "impurity": path.sum()}
+
+    optimizer = Optimizer(PLAIN, objectives="titre", constraints={"impurity": (None, 0.2)})
+    paths = 0.3 + 0.7 * PLAIN.sample(10)
+    optimizer.tell(paths, [f(path) for path in paths])
+    with pytest.raises(ValueError, match=f"nearest 'impurity' to .* is {paths.sum((1, 2)).min():.6g}"):
+        _ = optimizer.best_path
+    assert optimizer.pareto == [] and repr(optimizer) == "Optimizer(10 trials, 0 feasible, 0 failed, 0 pending)"
+    for _ in range(3):
+        if not optimizer.feasible.any():
+            with pytest.warns(UserWarning, match="looks for a feasible") as caught:
+                path = optimizer.ask()
+            optimizer.tell(path, f(path))
+    assert optimizer.best_value <= 0.2 and caught[0].filename == __file__
+
+
+def test_a_run_that_never_measures_a_limited_outcome_says_so():
+    with pytest.warns(UserWarning, match="None of the 2 trials"):
+        result = maximize(lambda path: {"titre": path.sum()}, PLAIN, 2, **GOALS, verbose=False)
+    with pytest.raises(ValueError, match="'impurity' has never been measured"):
+        _ = result.best_value
+
+
+def test_the_pareto_set_is_every_feasible_trial_that_no_other_beats():
+    results = np.random.default_rng(0).normal(size=(60, 4))
+    results[::7, 1] = np.nan
+    optimizer = Optimizer(PLAIN, objectives=["a", "b", "c"], constraints={"d": (-1, 1)})
+    optimizer.tell(PLAIN.sample(60), dict(zip("abcd", results.T, strict=True)))
+    feasible = [row[:3] for row in results if abs(row[3]) <= 1 and not np.isnan(row[1])]
+    expected = [row.tolist() for row in feasible if not any((other > row).all() for other in feasible)]
+    assert [list(trial.outcomes.values())[:3] for trial in optimizer.pareto] == sorted(expected, reverse=True)
+    assert_array_equal(optimizer.values, results[:, :3])
+    with pytest.raises(ValueError, match="Choose from `pareto`"):
+        _ = optimizer.best_value
+
+
+def test_two_objectives_spread_along_their_front():
+    """The front is a² + b² = 1, which has a quarter of the circle under it."""
+
+    def f(path):
+        a, b = path[:, 0]
+        return {"a": a, "b": b, "radius": np.hypot(a, b)}
+
+    goals = {"objectives": ["a", "b"], "constraints": {"radius": (None, 1), "a": (0, None), "b": (0, None)}}
+    optimizer = maximize(f, PathSpace([(0, 1)], 2), 16, **goals, verbose=False)
+    batch = optimizer.ask(2)
+    assert np.linalg.norm(batch[0] - batch[1]) > 0.05
+    a, b = np.array([trial.path[:, 0] for trial in optimizer.pareto]).T
+    assert 0.85 < a @ np.diff(b, prepend=0) / (np.pi / 4) < 1
+
+
+def test_the_hypervolume_factor_is_the_mean_gain_in_area(learned):
+    model = learned.model
+    row = model.gps[0].train_inputs[0][:2].mean(0).round(decimals=0)[None]
+    mean, variance = np.array([[part.item() for part in gp.predict(row)] for gp in model.gps]).T
+    corner, floor = mean - 0.3 * np.sqrt(variance), mean - 2 * np.sqrt(variance)
+    factor = acquisition.log_hypervolume_improvement(list(model.gps), torch.tensor(corner)[None], floor.tolist())
+    sides = (np.random.default_rng(0).normal(mean, np.sqrt(variance), (400_000, 2)) - floor).clip(0)
+    gains = sides.prod(1) - np.minimum(sides, corner - floor).prod(1)
+    assert factor(row[None]).exp().item() == pytest.approx(gains.mean(), rel=0.01)
+
+
+def test_a_missing_outcome_leaves_the_others_in_the_model():
+    optimizer = told()
+    plan = Plan(np.ones((4, 1)), {"strain": "B", "dose": 1})
+    optimizer.tell(plan, {"titre": 12})
+    assert optimizer.predict(plan)["titre"].median == pytest.approx(12, abs=0.1)
+    assert optimizer.best_value < 12 and not optimizer.feasible[-1] and "0 failed" in repr(optimizer)
+    optimizer.tell(optimizer.ask(), {"titre": None, "impurity": 0.5})
+    optimizer.tell(optimizer.ask(), None)
+    assert SPACE.contains(optimizer.ask()) and "1 failed" in repr(optimizer)
+
+
+@pytest.mark.parametrize(
+    "form",
+    [
+        lambda table: table.iloc[:, ::-1],
+        lambda table: table.to_dict("records"),
+        lambda table: table.to_dict("list"),
+        lambda table: {name: column.to_numpy() for name, column in table.items()},
+        lambda table: [row for _, row in table.iterrows()],
+        lambda table: pl.DataFrame(table.to_dict("list")),
+    ],
+)
+def test_outcomes_and_settings_in_any_form(form):
+    optimizer = Optimizer(SPACE, **GOALS)
+    optimizer.tell(PATHS, form(OUTCOMES), settings=form(SETTINGS))
+    optimizer.tell(PATHS[0], OUTCOMES.loc[0], settings=SETTINGS.loc[0])
+    expected = pd.concat([SETTINGS, OUTCOMES], axis=1).loc[[0, 1, 2, 0]]
+    assert (
+        optimizer.to_frame().iloc[:, :4].astype(str).to_numpy().tolist()
+        == expected.astype({"titre": float}).astype(str).to_numpy().tolist()
+    )
+    assert (optimizer.best_value, optimizer.best_settings) == (1, {"strain": "B", "dose": 0.5})
+
+
+def test_outcomes_and_settings_are_matched_by_id():
+    optimizer, runs = Optimizer(SPACE, **GOALS), pd.Index(["x", "y", "z"], name="run")
+    paths = pd.DataFrame(PATHS[..., 0], runs)
+    optimizer.tell(paths, OUTCOMES.set_index(runs)[::-1], settings=dict(SETTINGS.set_index(runs).iloc[[1, 2, 0]]))
+    assert optimizer.values.tolist() == [1, 2, 3] and optimizer.to_frame()["strain"].tolist() == ["B", "A", "C"]
+
+
+@pytest.mark.parametrize(
+    ("values", "settings", "message"),
+    [
+        ({"titre": 1, "impurty": 0}, {}, "Unknown outcome 'impurty'.* Did you mean 'impurity'"),
+        ({"titre": 1, "volume": 0}, {}, r"Unknown outcome 'volume'.* \(None, None\)"),
+        (3.0, {}, "by name"),
+        ([3.0, 0.1], {}, "by name"),
+        ({"titre": "high"}, {}, "'titre' .* holds text"),
+        ({"titre": [1, 2]}, {}, "1 paths but 2 values"),
+        ({"impurity": np.inf}, {}, r"impurity of path 0 is \+inf"),
+        (None, {"strain": "D"}, r"'strain' must be one of \['A', 'B', 'C'\], got 'D'"),
+        (None, {"dose": np.nan}, "'dose' must be a finite number"),
+        (None, {"doze": 1}, "Did you mean 'dose'"),
+        (None, None, "no value for the setting 'strain'"),
+    ],
+)
+def test_a_bad_outcome_or_setting_is_named(values, settings, message):
+    optimizer = Optimizer(SPACE, **GOALS)
+    plan = optimizer.ask()
+    with pytest.raises(ValueError, match=message):
+        optimizer.tell(plan.path, values, settings=None if settings is None else plan.settings | settings)
+    assert (len(optimizer.values), len(optimizer.pending)) == (0, 1)
+
+
+@pytest.mark.parametrize(
+    ("goals", "message"),
+    [
+        ({"objectives": "titre", "constraints": {"impurity": (2, 1)}}, "limits of 'impurity' conflict"),
+        ({"objectives": "titre", "constraints": {"impurity": 0.35}}, r"\(low, high\)"),
+        ({"constraints": {"impurity": (0, 1)}}, "name the outcome to maximise"),
+        ({"objectives": ["titre", "titre"]}, "distinct"),
+        ({"objectives": "dose"}, "both a setting and an outcome"),
+    ],
+)
+def test_bad_goals_spend_no_trial(goals, message):
+    with pytest.raises(ValueError, match=message):
+        maximize(lambda *_, **__: pytest.fail("a trial was run"), SPACE, **goals)
+
+
+def test_a_problem_brings_its_own_goals():
+    problem = problems.Problem(SPACE, culture, **GOALS)
+    assert maximize(problem, SPACE, 4, verbose=False).constraints == GOALS["constraints"]
+    assert maximize(problem, SPACE, 4, constraints={}, verbose=False).feasible.all()
+    with pytest.raises(ValueError, match="Did you mean 'titre'"):
+        maximize(problem, SPACE, objectives="titer")
+    with pytest.raises(ValueError, match="Say which to maximise"):
+        maximize(culture, SPACE, verbose=False)
+
+
+def test_a_proposal_is_closed_only_by_its_own_category():
+    optimizer = Optimizer(SPACE)
+    path, settings = optimizer.ask(settings={"strain": "B"})
+    optimizer.tell(path, 1, settings=settings | {"strain": "A"})
+    assert optimizer.pending[0].settings == settings and settings["strain"] == "B"
+    optimizer.tell(path, 1, settings=settings | {"dose": round(settings["dose"])})
+    assert optimizer.pending == []
+
+
+@pytest.mark.parametrize("names", [None, ["feed", "heat"]])
+def test_the_table_of_trials_is_told_back(names):
+    space = PathSpace([(0, 1), (5, 9)], 12, settings={"strain": ["A", "B"], "fan": range(3)})
+    first, second = (Optimizer(space, **GOALS) for _ in range(2))
+    for (path, settings), outcomes in zip(space.sample(4), [*OUTCOMES.to_dict("records"), None], strict=True):
+        first.tell(pd.DataFrame(path, columns=names), outcomes, settings=settings)
+    table = first.to_frame()
+    assert table["heat[11]" if names else "path1[11]"].tolist() == first.paths[:, 11, 1].tolist()
+    assert table["feasible"].tolist() == [True, False, False, False]
+    second.tell(pd.read_csv(io.StringIO(table.to_csv())))
+    first.tell(table.iloc[:, ::-1])
+    pd.testing.assert_frame_equal(second.to_frame(), table)
+    assert_array_equal(first.paths[4:], first.paths[:4])
+    with pytest.raises(ValueError, match="Did you mean 'titre'"):
+        second.tell(table.rename(columns={"titre": "titer"}))
+    with pytest.raises(ValueError, match="steps 0 to 11 of 2 channels"):
+        second.tell(table.iloc[:, :-1])
+    with pytest.raises(TypeError, match="results too"):
+        second.tell(first.paths[0])
+
+
+def test_a_campaign_is_saved_whole(tmp_path):
+    optimizer = told(11)
+    optimizer.tell(optimizer.ask(), {"titre": 3})
+    optimizer.ask()
+    optimizer.save(tmp_path / "run.pt")
+    np.testing.assert_equal(tuple(Optimizer.load(tmp_path / "run.pt").ask()), tuple(optimizer.ask()))
+    with pytest.raises(ValueError, match="holds a run with constraints="):
+        maximize(culture, SPACE, objectives="titre", checkpoint=tmp_path / "run.pt")
+
+
+@pytest.mark.parametrize("steps", [8, 160])
+def test_a_half_run_batch_spends_what_is_left_where_it_gains_most(steps):
+    space, gains = PathSpace([(0, 1)], steps, duration=8, total=4), np.linspace(0, 1, steps)
+    optimizer = Optimizer(space)
+    paths = space.sample(16)
+    optimizer.tell(paths, paths[..., 0] @ gains)
+    half = steps // 2
+    path = optimizer.ask(prefix=[0.5] * half)[:, 0]
+    assert (path[:half] == 0.5).all() and space.contains(path)
+    assert path[half:] @ gains[half:] > 0.9 * gains[-half // 2 :].sum()  # the best is full feed in the last quarter
+
+
+def test_a_new_plan_for_a_running_batch_replaces_its_old_one():
+    optimizer = Optimizer(SPACE)
+    running, other = optimizer.ask(2)
+    plan = optimizer.ask(prefix=running.path[:2].round(2), settings=running.settings)
+    assert plan.settings == running.settings
+    assert_array_equal([pending.path for pending in optimizer.pending], [other.path, plan.path])
+
+
+def test_a_prefix_with_no_way_on_is_refused():
+    space = PathSpace([(0, 1)], 4, total=2, rate=0.5, settings={"dose": (0, 1)})
+    optimizer = Optimizer(space)
+    for options, message in [
+        ({"prefix": [1, 1], "settings": {}}, "total=0, but the lowest path uses 0.5"),
+        ({"prefix": [0] * 4, "settings": {}}, "fewer than 4 steps"),
+        ({"prefix": [0, np.nan], "settings": {}}, "NaN"),
+        ({"prefix": [0]}, r"Say which of \['dose'\]"),
+        ({"settings": {"dose": 2}}, "'dose' must be in"),
+    ]:
+        with pytest.raises(ValueError, match=message):
+            optimizer.ask(**options)
+    with pytest.warns(UserWarning, match="prefix breaks a limit"):
+        plan = optimizer.ask(prefix=[0, 0.9], settings={})
+    with pytest.warns(UserWarning, match="outside"):
+        optimizer.tell(plan, 1)
+    assert plan.path[2] >= 0.4 and plan.path.sum() <= 2 and not optimizer.feasible.any()
+
+
+def test_intervals_hold_the_outcomes_of_new_plans(learned):
+    plans = SPACE.sample(200, seed=1)
+    truth = pd.DataFrame([culture(path, **settings) for path, settings in plans])
+    for name, (median, low, high) in learned.predict(plans, level=0.9).items():
+        assert np.std(median - truth[name]) < 0.25 * truth[name].std()
+        assert ((low < truth[name]) & (truth[name] < high)).mean() > 0.75
+        assert np.median(high - low) < truth[name].std()
+
+
+def test_the_models_samples_have_the_predicted_quantiles(learned):
+    plans, model = SPACE.sample(3, seed=1), learned.model
+    posterior = model.posterior(model.pack(plans))
+    torch.manual_seed(0)
+    samples = posterior.rsample(torch.Size([20_000])).numpy()
+    spread = samples.std(0)
+    predicted = np.stack(list(learned.predict(plans, level=2 * norm.cdf(1) - 1).values()), -1)
+    assert_allclose((np.quantile(samples, norm.cdf([0, -1, 1]), axis=0) - predicted) / spread, 0, atol=0.06)
+    assert_allclose((posterior.mean.numpy() - samples.mean(0)) / spread, 0, atol=0.03)
+    assert_allclose(posterior.variance.sqrt(), spread, rtol=0.03)
+
+    rows = model.pack(plans).requires_grad_()
+    titre = LinearMCObjective(torch.tensor([1.0, 0.0], dtype=torch.float64))
+    qLogExpectedImprovement(model, best_f=-10, objective=titre)(rows[:, None]).sum().backward()
+    assert (rows.grad[:, :4].sum(1) > 0).all()  # more feed is more titre
+
+
+def test_nothing_is_predicted_before_there_is_a_model():
+    optimizer = Optimizer(PLAIN, **GOALS)
+    optimizer.tell(PATHS[:2], {"titre": [1, 2], "impurity": [0, 0]})
+    with pytest.raises(ValueError, match="'impurity' has no model"):
+        optimizer.predict(PATHS)
+
+
+@pytest.mark.parametrize("sign", [1, -1])
+def test_a_warp_rises_and_is_undone_everywhere(sign):
+    seen = torch.tensor([3.0, 1, 1, 2.5, -1e6, 0, 4], dtype=torch.float64)
+    warp = Warp(sign, *knots(sign * seen), knee=0.3, spread=0.7, offset=0.2)
+    values = torch.tensor([-1e7, -1e6, -5, 0.5, 1, 3.9, 4, 50], dtype=torch.float64)
+    assert (warp.scores(values).diff() > 0).all()
+    assert_allclose(warp.undo(warp.scores(values)), values, rtol=1e-6)
