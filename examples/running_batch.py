@@ -46,38 +46,35 @@ def run_batches(count: int, rng: np.random.Generator, knots: int = 5) -> tuple[n
             glucose = np.maximum(glucose + (feed[:, hour] - 2 * growth - production) / STEPS_IN_HOUR, 0)
             product = product + (production - 0.01 * product) / STEPS_IN_HOUR
     paths = np.concatenate([feed[..., None], temperature[..., None], readings], axis=-1)
-    return paths, facts, product + rng.normal(0, 0.04, count)
+    return paths, facts, product * rng.lognormal(0, 0.05, count)
 
 
 def main(output: Path, batches: int, every: int) -> None:
     rng = np.random.default_rng(0)
     paths, facts, titres = run_batches(batches, rng)
     new_paths, new_facts, truth = run_batches(300, rng)
-    model = ExactPathGP(paths, titres, covariates=facts)
+    model = ExactPathGP(paths, np.log(titres), covariates=facts)  # a titre's errors grow with it
 
     hours = np.arange(every, HOURS + 1, every)
-    means, margins = [], []
+    predictions = []
     for hour in hours:
         so_far = new_paths[:, : hour + 1]
         mean, variance = model.until(hour, verbose=False).predict(so_far, covariates=new_facts, observation_noise=True)
-        means.append(mean.numpy())
-        margins.append(norm.ppf(0.95) * variance.sqrt().numpy())
-    means, margins = np.array(means), np.array(margins)
-    errors = np.sqrt(np.mean((means - truth) ** 2, axis=1))
-    covered = np.mean(np.abs(means - truth) <= margins, axis=1)
+        predictions.append(np.exp(norm.ppf([[0.05], [0.5], [0.95]], mean, variance.sqrt())))
+    lows, medians, highs = np.stack(predictions, axis=1)
+    errors = np.sqrt(np.mean((medians - truth) ** 2, axis=1))
+    covered = np.mean((lows <= truth) & (truth <= highs), axis=1)
     for hour, error, share in zip(hours, errors, covered, strict=True):
         print(f"Hour {hour:2}: RMSE {error:.3f} g/L, with {share:.0%} of the titres inside their 90 % intervals")
 
     figure, (left, right) = plt.subplots(1, 2, figsize=(11, 3.8), layout="constrained")
     for name, batch in zip(("a poor", "a middling", "a good"), truth.argsort()[[30, 165, 280]], strict=True):
-        (line,) = left.plot(hours, means[:, batch], ".-", label=f"{name} batch")
-        low, high = means[:, batch] - margins[:, batch], means[:, batch] + margins[:, batch]
-        left.fill_between(hours, low, high, color=line.get_color(), alpha=0.15, linewidth=0)
+        (line,) = left.plot(hours, medians[:, batch], ".-", label=f"{name} batch")
+        left.fill_between(hours, lows[:, batch], highs[:, batch], color=line.get_color(), alpha=0.15, linewidth=0)
         left.plot(HOURS + 1, truth[batch], "*", color=line.get_color(), markersize=11)
     left.set(xlabel="hours run", ylabel="final titre (g/L)", title="Predictions, 90 % intervals and true titres (★)")
     left.legend(loc="upper left", ncols=3, fontsize="small")
     right.plot(hours, errors, ".-", color="black", label="RMSE")
-    right.plot(hours, np.sqrt(np.mean(margins**2, axis=1)) / norm.ppf(0.95), ".--", label="predicted spread")
     right.axhline(truth.std(), color="grey", linewidth=1, label="spread of the titres")
     right.set(xlabel="hours run", ylabel="g/L", ylim=(0, None), title=f"300 new batches, from {batches} earlier ones")
     right.legend(loc="lower left")

@@ -202,7 +202,8 @@ class ExactPathGP(ConditionablePathGP, StorablePathGP, ExactGP):  # type: ignore
         A first fit of several outputs starts their signals and noises from the data, unless you have set them.
         With under 8 paths for each output, the correlations come from the leave-one-out errors, after the search.
         So they do for related paths, whose likelihood is that of each path given the earlier ones unrelated to it.
-        In both cases the learned variances are then raised, to allow for how few independent paths they rest on.
+        In both cases, and with covariates, the learned variances are then raised, to allow for how few independent
+        paths they rest on.
 
         Args:
             steps: The most gradient steps to take.
@@ -242,7 +243,8 @@ class ExactPathGP(ConditionablePathGP, StorablePathGP, ExactGP):  # type: ignore
             self.eval()
         if is_scarce:
             correlate_like(self, self._held_out_errors(relatives))
-        if is_scarce or (relatives is not None and not self.batch_shape):
+        has_many_parameters = steps > 0 and self._default_parts is not None and self._format.covariates is not None
+        if (is_scarce or has_many_parameters or relatives is not None) and not self.batch_shape:
             widen(self, self._held_out_errors(relatives), relatives)
         return self
 
