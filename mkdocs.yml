@@ -32,6 +32,7 @@ nav:
       - Kernel gallery: gallery.md
       - Classifier and regressor: estimators.md
       - Exact and variational models: models.md
+      - Covariates and running paths: covariates.md
       - GPUs: gpu.md
       - Several machines: distributed.md
       - Optimisation: optimisation.md

@@ -73,6 +73,7 @@ def main(output: Path, batches: int, every: int) -> None:
         left.fill_between(hours, lows[:, batch], highs[:, batch], color=line.get_color(), alpha=0.15, linewidth=0)
         left.plot(HOURS + 1, truth[batch], "*", color=line.get_color(), markersize=11)
     left.set(xlabel="hours run", ylabel="final titre (g/L)", title="Predictions, 90 % intervals and true titres (★)")
+    left.set_ylim(0, 1.2 * left.get_ylim()[1])  # room for the legend
     left.legend(loc="upper left", ncols=3, fontsize="small")
     right.plot(hours, errors, ".-", color="black", label="RMSE")
     right.axhline(truth.std(), color="grey", linewidth=1, label="spread of the titres")

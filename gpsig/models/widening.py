@@ -23,7 +23,8 @@ MOST_OF_BOUND = 0.999  # of the upper bound of a user's constraint, which itself
 @torch.no_grad()
 def widen(model: PathGP, errors: Tensor, relatives: Relatives | None) -> None:
     """Raise the learned variances, given `(n, outputs)` held-out errors in standard deviations, with NaN if missing."""
-    optimism = 1 + EFFECTIVE_PARAMETERS / count_independent(errors, relatives)
+    kernels = 1 if model._format.covariates is None else 2  # with covariates, the default is a mixture of two
+    optimism = 1 + kernels * EFFECTIVE_PARAMETERS / count_independent(errors, relatives)
     factor = float(errors.square().nanmean()) * optimism
     if not factor > 1:
         return

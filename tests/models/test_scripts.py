@@ -15,3 +15,11 @@ def test_example_classifies_and_draws(name, options, device, tmp_path, monkeypat
     runpy.run_path(str(EXAMPLES / f"{name}.py"), run_name="__main__")
     assert float(re.search(r"accuracy: (\S+)", capsys.readouterr().out)[1]) > 0.95
     assert (tmp_path / f"{name}.png").exists()
+
+
+def test_a_running_batch_is_predicted_better_as_it_goes(tmp_path, monkeypatch, capsys):
+    monkeypatch.setattr("sys.argv", ["running_batch", f"--output={tmp_path}", "--batches=30", "--every=12"])
+    runpy.run_path(str(EXAMPLES / "running_batch.py"), run_name="__main__")
+    halfway, whole = map(float, re.findall(r"RMSE (\S+)", capsys.readouterr().out))
+    assert whole < halfway < 0.5  # the titres' spread is 0.6
+    assert (tmp_path / "running_batch.png").exists()
