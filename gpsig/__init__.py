@@ -11,8 +11,11 @@ from gpsig.kernels import (
     FractionalNoiseKernel,
     MaternKernel,
     SignatureKernel,
+    TruncatedSignatureKernel,
     signature_gram,
+    signature_grid,
     signature_kernel,
+    signature_levels,
 )
 
 if TYPE_CHECKING:
@@ -29,6 +32,7 @@ __all__ = [
     "SignatureGPClassifier",
     "SignatureGPRegressor",
     "SignatureKernel",
+    "TruncatedSignatureKernel",
     "bo",
     "datasets",
     "default_kernel",
@@ -40,7 +44,9 @@ __all__ = [
     "plots",
     "processes",
     "signature_gram",
+    "signature_grid",
     "signature_kernel",
+    "signature_levels",
     "transforms",
     "unpack",
 ]

@@ -80,7 +80,8 @@ def by_optimizer(paths, targets, later, channels=2):
 
 
 def by_functions(paths, targets, later):
-    return np.append(*(torch.as_tensor(f(paths, later, LIFT)) for f in (gpsig.signature_gram, gpsig.signature_kernel)))
+    functions = [gpsig.signature_gram, gpsig.signature_kernel, gpsig.signature_levels, gpsig.signature_grid]
+    return np.concatenate([torch.as_tensor(function(paths, later, LIFT)).ravel() for function in functions])
 
 
 TAKE_TIMES = [

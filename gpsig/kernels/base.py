@@ -18,10 +18,12 @@ from gpsig.kernels.checks import check_finite
 from gpsig.kernels.cholesky import CholeskyStrategy, Gram, LazyGram, working_dtype
 from gpsig.kernels.covariance import worth_finding_padding
 from gpsig.kernels.lifts import StaticKernel, check_static_kernel
+from gpsig.kernels.matern import keep_nu_above_half
 from gpsig.kernels.tree import leaves
 from gpsig.kernels.widening import widened
 from gpsig.runtime.options import check_integer
 from gpsig.runtime.precision import ProductsInFloat64, without_autocast
+from gpsig.solvers.backends import check_backend
 
 TRANSFORMS = "gpsig.transforms"
 
@@ -38,6 +40,7 @@ class PathKernel(Kernel):
         transform: Applied to paths `(..., length, channels)` first.
         active_dims: The columns of a row that hold the path.
         batch_shape: The kernel's batch shape.
+        backend: The name of the solver's back end, or None for the fastest.
     """
 
     active_dims: Tensor | None
@@ -53,6 +56,7 @@ class PathKernel(Kernel):
         transform: Callable[[Tensor], Tensor] | None,
         active_dims: Sequence[int] | Tensor | None,
         batch_shape: Sequence[int] | None,
+        backend: str | None,
     ) -> None:
         super().__init__(active_dims=active_dims, batch_shape=None if batch_shape is None else torch.Size(batch_shape))
         self.channels = check_integer("channels", channels, least=1)
@@ -63,6 +67,10 @@ class PathKernel(Kernel):
         self.static_kernel = static_kernel
         self.transform = transform
         self._last_active_dims: Tensor | None = None
+        check_backend(backend)
+        self.backend = backend
+        if isinstance(static_kernel, Kernel):
+            keep_nu_above_half(static_kernel)
 
     def _covariance(self, x: PaddedPaths, y: PaddedPaths | None, *, paired: bool) -> Tensor:
         """The Gram `(..., n, m)` of transformed paths, or their paired values `(..., n)`. A y of None is x itself."""
@@ -161,6 +169,11 @@ class PathKernel(Kernel):
         """
         shape = torch.Size(sizes if isinstance(sizes[0], int) else sizes[0])  # type: ignore[arg-type]
         return self if shape == self.batch_shape else self._rebatched(shape, ())
+
+    def _other_settings(self) -> str:
+        """What printing any path kernel shows last."""
+        backend = "" if self.backend is None else f", backend={self.backend!r}"
+        return f"normalize={self.normalize}{backend}"
 
     def _check_rows(self, x1: Tensor, x2: Tensor, columns: Tensor | None) -> None:
         """Refuse anything but packed rows, of which `columns` are still to be selected."""

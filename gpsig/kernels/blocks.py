@@ -9,7 +9,8 @@ from torch import Tensor
 from gpsig.data.padded import PaddedPaths
 from gpsig.data.ragged import FREE_PADDING, RaggedPaths
 from gpsig.kernels.checks import check_finite, check_ragged_finite, common_device, require_room_for_result, result_shape
-from gpsig.kernels.covariance import SIDE_NAMES, Settings, covariance
+from gpsig.kernels.covariance import Settings, covariance
+from gpsig.kernels.problem import SIDE_NAMES
 from gpsig.solvers.memo import Memo
 
 Paths: TypeAlias = PaddedPaths | RaggedPaths
@@ -40,7 +41,7 @@ def gram(x: Paths, y: Paths | None, settings: Settings) -> Tensor:
         return _gram_block(_whole(x), None if y is None else _whole(y), settings)
 
     shape = result_shape(_shape(x), _shape(other), settings.kernel_batch, paired=False)
-    _check_before_solving(x, y, shape)
+    _check_before_solving(x, y, torch.Size([*settings.level_axes, *shape]))
     settings = settings._replace(memo=Memo())  # the blocks of a row can then reuse what is learned of x's paths
     x_parts = [_take(x, positions) for positions in rows]
     if y is None:
@@ -66,7 +67,7 @@ def paired_values(x: Paths, y: Paths | None, settings: Settings) -> Tensor:
     if len(_groups(x)) == len(_groups(other)) == 1 or _has_a_member_for_each_pair(settings.kernel_batch):
         return _paired_block(_whole(x), None if y is None else _whole(y), settings)
 
-    shape = result_shape(_shape_as_sets(x), _shape_as_sets(other), settings.kernel_batch, paired=True)[:-1]
+    shape = result_shape(shape_as_sets(x), shape_as_sets(other), settings.kernel_batch, paired=True)[:-1]
     _check_before_solving(x, y, shape)
     groups = _groups(x) if y is None else _joint_groups(x, y, pairs=shape[-1])
     values = []
@@ -126,7 +127,8 @@ def _shape(paths: Paths) -> tuple[int, ...]:
     return (len(paths), paths.longest, paths.channels)
 
 
-def _shape_as_sets(paths: Paths) -> tuple[int, ...]:
+def shape_as_sets(paths: Paths) -> tuple[int, ...]:
+    """`(..., 1, length, channels)`, with each path as a set of one."""
     *leading, length, channels = _shape(paths)
     return (*leading, 1, length, channels)
 

@@ -6,33 +6,34 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from gpsig.data.padded import PaddedPaths, pad_paths
+from gpsig.data.padded import PaddedPaths
 from gpsig.errors import NumericalError
-from gpsig.kernels.checks import check_finite, common_device, require_room_for_result, result_shape
-from gpsig.kernels.layout import BatchLayout, X, Y
-from gpsig.kernels.lifts import StaticKernel, check_static_kernel, read_lift
+from gpsig.kernels.checks import common_device, require_room_for_result, result_shape
+from gpsig.kernels.lifts import StaticKernel, check_static_kernel
 from gpsig.kernels.normalizing import normalize
+from gpsig.kernels.problem import Problem
 from gpsig.runtime.options import check_integer
 from gpsig.runtime.postponing import passes
 from gpsig.runtime.precision import without_autocast
 from gpsig.solvers.accuracy import Request, Solved, solve_accurately
 from gpsig.solvers.backends import choose_backend
+from gpsig.solvers.levels import solve_levels
 from gpsig.solvers.memo import Memo
-from gpsig.solvers.tile import TilePaths
+from gpsig.solvers.tile import Backend, Tile
 
 HIGHEST_ORDER = 12
-FEWEST_POINTS = 2  # in a tile's path, so that every pair has a cell
-SIDE_NAMES = ("x", "y")
+HIGHEST_DEPTH = 12
 # Finding the paths' padding, and sorting them by length, takes as long as solving about so many cells.
 PADDING_SEARCH_ON_CPU = 2**13
 PADDING_SEARCH_ON_DEVICE = 2**26
 
 
 class Settings(NamedTuple):
-    """Which signature kernel to compute, and how. All but `memo` are as in `signature_kernel`.
+    """Which signature kernel to compute, and how. All but these two are as in `signature_kernel`.
 
     Attributes:
         memo: Keeps what is learned about x from one call to the next.
+        depth: Keeps the levels up to this one apart, as in `signature_levels`, on a new first axis.
     """
 
     static_kernel: StaticKernel | None
@@ -40,6 +41,12 @@ class Settings(NamedTuple):
     normalize: bool
     backend: str | None = None
     memo: Memo | None = None
+    depth: int | None = None
+
+    @property
+    def level_axes(self) -> tuple[int, ...]:
+        """What comes before a result's other axes."""
+        return () if self.depth is None else (self.depth + 1,)
 
     @property
     def kernel_batch(self) -> torch.Size:
@@ -50,6 +57,11 @@ class Settings(NamedTuple):
 def check_order(order: int) -> int:
     """`order` as an int, if the solvers take it."""
     return check_integer("order", order, least=1, most=HIGHEST_ORDER)
+
+
+def check_depth(depth: int) -> int:
+    """`depth` as an int, if the solvers take it."""
+    return check_integer("depth", depth, least=1, most=HIGHEST_DEPTH)
 
 
 def worth_finding_padding(x: Tensor, y: Tensor, *, paired: bool) -> bool:
@@ -80,7 +92,7 @@ def covariance(
             `(..., n)` and `(..., m)`.
 
     Returns:
-        The Gram `(..., n, m)`, or the paired values `(..., n)`.
+        The Gram `(..., n, m)`, or the paired values `(..., n)`. With a depth, one for each level.
     """
     sides = [x] if y is None else [x, y]
     y_points = sides[-1].points
@@ -90,84 +102,45 @@ def covariance(
     order = None if settings.order is None else check_order(settings.order)
     backend = choose_backend(settings.backend, device)
     shape = result_shape(x.points.shape, y_points.shape, settings.kernel_batch, paired=paired)
+    whole_shape = torch.Size([*settings.level_axes, *shape])
     if shape.numel() == 0:
-        return torch.zeros(shape, dtype=dtype, device=device)
-    require_room_for_result(shape, device)
+        return torch.zeros(whole_shape, dtype=dtype, device=device)
+    require_room_for_result(whole_shape, device)
 
     with without_autocast(device):
-        problem = _Problem(sides, settings.static_kernel, paired, positions)
+        problem = Problem(sides, settings.static_kernel, paired, positions)
+        if settings.depth is not None:
+            levels = _levels(problem, order, settings.depth, settings.normalize, backend, dtype)
+            return levels.expand(*shape, -1).movedim(-1, 0)
         request = Request(
             backend, order, dtype, problem.precision, settings.normalize, settings.memo, problem.name_path, paired
         )
         try:
             solved = solve_accurately(problem.lift, problem.x, problem.y, request)
         except NumericalError:
-            _check_sides(sides, positions)  # a point that is not finite is always refused, so it is looked for only now
+            problem.check_points()  # a point that is not finite is always refused, so it is looked for only now
             raise
     values = problem.unfold(_final_values(solved, request, symmetric=y is None, fused=problem.lift.fusable))
     return values if values.shape == shape else values.expand(shape).contiguous()
 
 
-class _Problem:
-    """One or two sets of paths, lifted and folded into the shapes that the solvers take."""
-
-    def __init__(
-        self,
-        sides: list[PaddedPaths],
-        static_kernel: StaticKernel | None,
-        paired: bool,
-        positions: Sequence[Tensor | None],
-    ) -> None:
-        self._paired = paired
-        self._positions = positions
-        widest = torch.float32 if sides[0].points.is_mps else torch.float64
-        sides = [_without_expansions(paths) for paths in sides]
-        lift, features, self.precision = read_lift(static_kernel, [paths.points.to(widest) for paths in sides])
-        self._set_shapes = [points.shape[:-2] for points in features]
-
-        # Paired paths are n batches, each of one path against one.
-        shapes = [(*shape, 1) if paired else shape for shape in self._set_shapes]
-        parameters = lift.parameters.unsqueeze(-2) if paired else lift.parameters
-        self._layout = BatchLayout(shapes[0], shapes[-1])
-        self.lift = lift._replace(parameters=self._layout.fold_parameters(parameters))
-        self.x = self._fold(features[X], sides[X].own_lengths, X)
-        self.y = None if len(sides) == 1 else self._fold(features[Y], sides[Y].own_lengths, Y)
-
-    def unfold(self, values: Tensor) -> Tensor:
-        """A tile's values as `(..., n, m)`, or `(..., n)` if they are paired."""
-        values = self._layout.unfold(values)
-        return values[..., 0, 0] if self._paired else values
-
-    def name_path(self, side_name: str, flat_position: int) -> str:
-        """What a refusal calls one of the tile's paths."""
-        side = SIDE_NAMES.index(side_name)
-        positions = self._positions[side]
-        if positions is None:
-            return str(flat_position)
-        folded = self._layout.fold(positions.expand(self._set_shapes[side]), side)
-        return str(int(folded.flatten()[flat_position]))
-
-    def _fold(self, features: Tensor, lengths: Tensor | None, side: int) -> TilePaths:
-        features = pad_paths(features, max(FEWEST_POINTS, features.shape[-2]))
-        if lengths is not None:
-            lengths = lengths.clamp_min(FEWEST_POINTS).expand(features.shape[:-2])
-            lengths = self._layout.fold(lengths, side)
-        return TilePaths(self._layout.fold(features, side, trailing=2), lengths=lengths)
-
-
-def _check_sides(sides: list[PaddedPaths], positions: Sequence[Tensor | None]) -> None:
-    for side, paths in enumerate(sides):
-        check_finite(paths.points, SIDE_NAMES[side], positions[side])
-
-
-def _without_expansions(paths: PaddedPaths) -> PaddedPaths:
-    """Keep one of any batches that `expand` made, unless each needs its own gradient."""
-    strides = paths.points.stride()[:-3]
-    if paths.points.requires_grad or 0 not in strides:
-        return paths
-    index = tuple(slice(None) if stride else slice(1) for stride in strides)
-    lengths = None if paths.own_lengths is None else paths.own_lengths[index]
-    return PaddedPaths(paths.points[index], lengths)
+def _levels(
+    problem: Problem, order: int | None, depth: int, normalize: bool, backend: Backend, dtype: torch.dtype
+) -> Tensor:
+    """`(..., depth + 1)`. They are solved in the widest dtype, since one level may be far smaller than its terms."""
+    x, y = problem.x, problem.y
+    order = min(order or depth, depth)  # no level has more factors than the depth
+    job = Tile(x, y or x, problem.lift, order, upper=y is None, depth=depth)
+    levels = solve_levels(job, backend, normalize=normalize).to(dtype)
+    # An infinite point of x may give no NaN, since a static kernel can be 0 there.
+    figures = [levels, x.points, job.y.points]
+    if not passes(torch.stack([part.detach().abs().amax() for part in figures]).isfinite(), all):
+        problem.check_points()
+        raise NumericalError(
+            f"The levels are not finite in {dtype}. Check the static kernel's code and parameters, rescale the paths, "
+            "or lower the depth."
+        )
+    return problem.unfold(levels)
 
 
 def _final_values(solved: Solved, request: Request, *, symmetric: bool, fused: bool) -> Tensor:

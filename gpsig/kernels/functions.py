@@ -1,4 +1,4 @@
-"""The signature kernel as two functions."""
+"""The signature kernel and its levels as functions."""
 
 from collections.abc import Sequence
 from typing import TypeAlias, overload
@@ -13,7 +13,7 @@ from gpsig.data.padded import PaddedPaths
 from gpsig.data.ragged import RaggedPaths
 from gpsig.data.typing import PathsLike
 from gpsig.kernels import blocks
-from gpsig.kernels.covariance import Settings, worth_finding_padding
+from gpsig.kernels.covariance import Settings, check_depth, worth_finding_padding
 from gpsig.kernels.lifts import StaticKernel, check_static_kernel
 
 Tensors: TypeAlias = Tensor | Sequence[Tensor]
@@ -105,7 +105,7 @@ def signature_kernel(
     check_static_kernel(static_kernel)
     as_tensor = holds_tensors(x) or holds_tensors(y)
     with torch.set_grad_enabled(as_tensor and torch.is_grad_enabled()):
-        x_paths, y_paths = _read_both(x, y, paired=True)
+        x_paths, y_paths = read_both(x, y, paired=True)
         values = blocks.paired_values(x_paths, y_paths, Settings(static_kernel, order, normalize, backend))
     if as_tensor:
         return values
@@ -191,17 +191,111 @@ def signature_gram(
         >>> gpsig.signature_gram(paths, normalize=True).round(2).tolist()
         [[1.0, 1.0, 0.68], [1.0, 1.0, 0.68], [0.68, 0.68, 1.0]]
     """
+    return _gram("signature_gram", x, y, Settings(static_kernel, order, normalize, backend))
+
+
+@overload
+def signature_levels(  # type: ignore[overload-overlap]
+    x: Tensors,
+    y: PathsLike | None = None,
+    static_kernel: StaticKernel | None = None,
+    *,
+    depth: int = 4,
+    order: int | None = None,
+    normalize: bool = False,
+    backend: str | None = None,
+) -> Tensor: ...
+
+
+@overload
+def signature_levels(  # type: ignore[overload-overlap]
+    x: PathsLike,
+    y: Tensors,
+    static_kernel: StaticKernel | None = None,
+    *,
+    depth: int = 4,
+    order: int | None = None,
+    normalize: bool = False,
+    backend: str | None = None,
+) -> Tensor: ...
+
+
+@overload
+def signature_levels(
+    x: PathsLike,
+    y: PathsLike | None = None,
+    static_kernel: StaticKernel | None = None,
+    *,
+    depth: int = 4,
+    order: int | None = None,
+    normalize: bool = False,
+    backend: str | None = None,
+) -> NDArray[np.floating]: ...
+
+
+def signature_levels(
+    x: PathsLike,
+    y: PathsLike | None = None,
+    static_kernel: StaticKernel | None = None,
+    *,
+    depth: int = 4,
+    order: int | None = None,
+    normalize: bool = False,
+    backend: str | None = None,
+) -> Tensor | NDArray[np.floating]:
+    """The inner products of the signatures of every path of `x` and every path of `y`, level by level.
+
+    With a the inner products of the two lifted paths' steps, as in `signature_kernel`, level 0 is 1, and at `order=1`
+
+        kₘ(x, y) = Σ a[i₁, j₁] ⋯ a[iₘ, jₘ]    over i₁ < … < iₘ and j₁ < … < jₘ.
+
+    A higher order lets an index repeat, up to so many times. All the levels add up to `signature_gram` at that order.
+    Memory does not grow with the product of the paths' lengths. See Király and Oberhauser, *Kernels for sequentially
+    ordered data*, [JMLR 20](https://jmlr.org/papers/v20/16-314.html), 2019.
+
+    Args:
+        x: Paths `(..., n, length, channels)`, or a list of n paths of unequal length.
+        y: Likewise, m paths. None means `x` itself, at half the cost; each level is then positive semi-definite.
+        static_kernel: As in `signature_kernel`.
+        depth: The last level, from 1 to 12.
+        order: From 1, the fastest, to 12. None, or `depth` and more, gives the signatures' exact levels.
+        normalize: Divide each level by √(kₘ(x, x) kₘ(y, y)). A level that vanishes, as the first does on a closed loop,
+            gives 1 with another such and 0 with the rest. The change to that is smooth.
+        backend: As in `signature_kernel`.
+
+    Returns:
+        `(..., n, m, depth + 1)`: a differentiable tensor if either input holds one, and otherwise an array. It is
+            worked out in float64, and has the dtype that `signature_gram` would give.
+
+    Raises:
+        ValueError: If a path is empty or not finite, or the shapes do not fit. The message names the path.
+        NumericalError: If a level overflows.
+        MemoryError: If the result cannot fit in memory.
+
+    Examples:
+        Two straight lines whose increments have inner product a give aᵐ / m!².
+
+        >>> import gpsig
+        >>> gpsig.signature_levels([[[0], [2]]], [[[0], [1], [3]]], depth=3).round(6).tolist()
+        [[[1.0, 6.0, 9.0, 6.0]]]
+    """
+    return _gram("signature_levels", x, y, Settings(static_kernel, order, normalize, backend, depth=check_depth(depth)))
+
+
+def _gram(name: str, x: PathsLike, y: PathsLike | None, settings: Settings) -> Tensor | NDArray[np.floating]:
     if callable(y):
-        raise TypeError("The second argument is y. For x's own Gram, call signature_gram(x, static_kernel=...).")
-    check_static_kernel(static_kernel)
+        raise TypeError(f"The second argument is y. For x's own Gram, call {name}(x, static_kernel=...).")
+    check_static_kernel(settings.static_kernel)
     as_tensor = holds_tensors(x) or holds_tensors(y)
     with torch.set_grad_enabled(as_tensor and torch.is_grad_enabled()):
-        x_paths, y_paths = _read_both(x, x if y is None else y, paired=False)
-        gram = blocks.gram(x_paths, y_paths, Settings(static_kernel, order, normalize, backend))
+        x_paths, y_paths = read_both(x, x if y is None else y, paired=False)
+        gram = blocks.gram(x_paths, y_paths, settings)
+        if settings.depth is not None:
+            gram = gram.movedim(0, -1).contiguous()
     return gram if as_tensor else gram.numpy()
 
 
-def _read_both(x: PathsLike, y: PathsLike, *, paired: bool) -> tuple[blocks.Paths, blocks.Paths | None]:
+def read_both(x: PathsLike, y: PathsLike, *, paired: bool) -> tuple[blocks.Paths, blocks.Paths | None]:
     """Both sets of paths, with None for a y that is x. Tables follow x's columns, and an array a tensor's device."""
     x_read, channel_names = read_clean(x, "x", paired=paired)
     y_read = x_read if y is x else read_clean(y, "y", paired=paired, channel_names=channel_names).paths

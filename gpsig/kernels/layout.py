@@ -5,6 +5,8 @@ from collections.abc import Sequence
 
 from torch import Tensor
 
+from gpsig.solvers.tile import TILE_AXES
+
 # The two sides.
 X = 0
 Y = 1
@@ -46,13 +48,14 @@ class BatchLayout:
         return parameters.expand(*shared_shape, -1).reshape(self.batches, -1)
 
     def unfold(self, values: Tensor) -> Tensor:
-        """A tile's values as `(..., n, m)`."""
+        """A tile's values as `(..., n, m)`, and then each pair's own axes."""
         x_sizes = [self.shapes[X][axis] for axis in (*self.shared_axes, *self.x_axes, -1)]
         y_sizes = [self.shapes[Y][axis] for axis in (*self.y_axes, -1)]
         row_axis = self.rank
         column_axis = self.rank + 1
         destinations = [*self.shared_axes, *self.x_axes, row_axis, *self.y_axes, column_axis]
-        return values.reshape(x_sizes + y_sizes).movedim(list(range(len(destinations))), destinations)
+        own_sizes = values.shape[len(TILE_AXES) :]
+        return values.reshape(*x_sizes, *y_sizes, *own_sizes).movedim(list(range(len(destinations))), destinations)
 
 
 def _with_leading_ones(shape: Sequence[int], size: int) -> tuple[int, ...]:

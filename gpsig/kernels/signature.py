@@ -2,15 +2,12 @@
 
 from collections.abc import Callable, Sequence
 
-from gpytorch.kernels import Kernel
 from torch import Tensor
 
 from gpsig.data.padded import PaddedPaths
 from gpsig.kernels.base import PathKernel
 from gpsig.kernels.covariance import Settings, check_order, covariance
 from gpsig.kernels.lifts import StaticKernel
-from gpsig.kernels.matern import keep_nu_above_half
-from gpsig.solvers.backends import check_backend
 from gpsig.solvers.memo import Memo
 
 
@@ -74,13 +71,10 @@ class SignatureKernel(PathKernel):
             transform=transform,
             active_dims=active_dims,
             batch_shape=batch_shape,
+            backend=backend,
         )
         self.order = check_order(order)
-        check_backend(backend)
-        self.backend = backend
         self._memo = Memo()
-        if isinstance(static_kernel, Kernel):
-            keep_nu_above_half(static_kernel)
 
     def _covariance(self, x: PaddedPaths, y: PaddedPaths | None, *, paired: bool) -> Tensor:
         settings = Settings(self.static_kernel, self.order, self.normalize, self.backend, self._memo)
@@ -88,5 +82,4 @@ class SignatureKernel(PathKernel):
 
     def extra_repr(self) -> str:
         """The settings that printing the kernel shows."""
-        backend = "" if self.backend is None else f", backend={self.backend!r}"
-        return f"channels={self.channels}, order={self.order}, normalize={self.normalize}{backend}"
+        return f"channels={self.channels}, order={self.order}, {self._other_settings()}"

@@ -16,8 +16,8 @@ from gpsig.solvers.tile import Backend, Lift, Tile, TilePaths
 from gpsig.solvers.tiling import solve
 from gpsig.solvers.verifying import Verifier
 
-_TOLERANCE = {torch.float64: 1e-6, torch.float32: 1e-4}
-_ADAPTIVE_ORDER = {torch.float64: 8, torch.float32: 6}
+TOLERANCE = {torch.float64: 1e-6, torch.float32: 1e-4}
+ADAPTIVE_ORDER = {torch.float64: 8, torch.float32: 6}
 _LOW_START = 2.0**-900  # solving from here in place of 1 doubles float64's range, to log k = 1,247
 
 
@@ -57,7 +57,7 @@ def solve_accurately(lift: Lift, x: TilePaths, y: TilePaths | None, request: Req
         MemoryError: If a single pair cannot fit in memory.
     """
     widest = x.points.dtype
-    order = _ADAPTIVE_ORDER[request.precision] if request.order is None else request.order
+    order = ADAPTIVE_ORDER[request.precision] if request.order is None else request.order
     for dtype, start in _attempts(lift, widest, request.dtype):
         job = Tile(x, x if y is None else y, lift, order, upper=y is None, start=start)
         require_room(job, request.backend)
@@ -65,7 +65,7 @@ def solve_accurately(lift: Lift, x: TilePaths, y: TilePaths | None, request: Req
             job,
             request.backend,
             Arithmetic(given=widest, working=dtype, static=request.lift_precision),
-            _TOLERANCE[request.precision],
+            TOLERANCE[request.precision],
             splits_steps=request.order is None,
             squares_need_gradients=request.normalize or job.upper,
             bounds_pairs=not request.normalize,
@@ -89,8 +89,8 @@ def _solve_inspected(job: Tile, dtype: torch.dtype, reports: list[Report], reque
     if request.normalize or request.order is not None or job.pairs == 0:
         return values
 
-    finest_job = job._replace(order=_ADAPTIVE_ORDER[job.x.points.dtype])
-    tolerance = _TOLERANCE[request.precision]
+    finest_job = job._replace(order=ADAPTIVE_ORDER[job.x.points.dtype])
+    tolerance = TOLERANCE[request.precision]
     verified = Verifier(finest_job, split_job, (x, y), request.backend, tolerance, request.lift_precision).verify(
         values
     )

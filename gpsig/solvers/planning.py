@@ -105,7 +105,7 @@ def bytes_needed(tile: Tile, backend: Backend, block_steps: int) -> int:
     if down * across == 1:
         return tile.pairs * block_bytes
 
-    edge_bytes = (rows + columns) * (tile.order + 1) * number_bytes
+    edge_bytes = (rows + columns) * tile.side_size * number_bytes
     longest_diagonal = min(down, across)
     pair_bytes = longest_diagonal * (block_bytes + _LIVE_EDGE_COPIES * edge_bytes)
     if torch.is_grad_enabled():  # every block's edges are kept for the backward pass

@@ -14,7 +14,7 @@ from gpsig.solvers.judging import Verdict, judge
 from gpsig.solvers.splitting import split, split_counts, truncation
 from gpsig.solvers.tile import Backend, Tile
 
-_LONGEST_STEP = 1000  # a longer step leaves float64's range by itself
+LONGEST_STEP = 1000  # a longer step leaves float64's range by itself
 _MOST_REFINEMENTS = 8
 
 # The parts of the tolerance that go to rounding, and to truncating each of a pair's two paths.
@@ -63,8 +63,8 @@ def refine(
         verdict, condition = judge(norms, torch.minimum(rounding_limit, truncation_limit), backend, tight=tight)
         if verdict.accurate.all() or not verdict.in_range.all():
             break
-        if step_norms.max() > _LONGEST_STEP:
-            verdict = verdict._replace(in_range=step_norms.amax(-1, keepdim=True) <= _LONGEST_STEP)
+        if step_norms.max() > LONGEST_STEP:
+            verdict = verdict._replace(in_range=step_norms.amax(-1, keepdim=True) <= LONGEST_STEP)
             break
 
         # Splitting cures no rounding. But while a step is too long for its series, the condition means nothing,

@@ -8,8 +8,8 @@ from gpsig.solvers.profiles import pointwise
 from gpsig.solvers.tile import Tile
 from gpsig.solvers.verifying import Verified
 
-_LOST = 1e-3  # an estimated error comes from one comparison, so a value with a larger one may have no digit at all
-_RESCALE = "Rescale the paths, lower the static kernel's outputscale or variance, or raise its lengthscale."
+LOST = 1e-3  # an estimated error comes from one comparison, so a value with a larger one may have no digit at all
+RESCALE = "Rescale the paths, lower the static kernel's outputscale or variance, or raise its lengthscale."
 
 
 def refusal(job: Tile, reports: list[Report], path_names: Callable[[str, int], str] | None) -> NumericalError:
@@ -17,7 +17,7 @@ def refusal(job: Tile, reports: list[Report], path_names: Callable[[str, int], s
     lift = job.lift
     # The caller checks the paths that it was given, so features that are not finite come from a parameter.
     if not all(tensor.isfinite().all() for tensor in (lift.parameters, job.x.points, job.y.points)):
-        return NumericalError(f"A parameter of the static kernel is NaN, infinite or too extreme to use. {_RESCALE}")
+        return NumericalError(f"A parameter of the static kernel is NaN, infinite or too extreme to use. {RESCALE}")
 
     side = "y" if reports[0].faults is None else "x"
     faults = reports[0].faults or reports[-1].faults
@@ -34,12 +34,12 @@ def refusal(job: Tile, reports: list[Report], path_names: Callable[[str, int], s
     else:
         cause = "its kernel with itself overflows even when normalised"
     hint = "" if lift.fusable else " Check too that the static kernel is deterministic and positive semi-definite."
-    return NumericalError(f"Path {name} of {side} is too large: {cause}. {_RESCALE}{hint}")
+    return NumericalError(f"Path {name} of {side} is too large: {cause}. {RESCALE}{hint}")
 
 
 def refuse_lost_digits(job: Tile, verified: Verified, path_names: Callable[[str, int], str] | None) -> None:
     """Raise `NumericalError` for the first pair whose value may be nothing but rounding."""
-    lost = verified.doubtful[~(verified.errors <= _LOST)]
+    lost = verified.doubtful[~(verified.errors <= LOST)]
     if not len(lost):
         return
     batch, row, column = lost[0].tolist()
@@ -48,7 +48,7 @@ def refuse_lost_digits(job: Tile, verified: Verified, path_names: Callable[[str,
     y_name = _name("y", batch * m + column, path_names)
     raise NumericalError(
         f"The kernel of path {x_name} of x with path {y_name} of y is lost in rounding, as terms far larger than the "
-        f"result cancel. {_RESCALE} With normalize=True it is 0, to the promised accuracy."
+        f"result cancel. {RESCALE} With normalize=True it is 0, to the promised accuracy."
     )
 
 

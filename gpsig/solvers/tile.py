@@ -1,7 +1,8 @@
 """What every back end takes and returns.
 
 A tile is G batches of n x m pairs of paths. The paths have L and M points of F features, so a pair
-is a grid of (L - 1) x (M - 1) cells, with x down the rows. N is the order.
+is a grid of (L - 1) x (M - 1) cells, with x down the rows. N is the order. With a depth, an edge has
+more numbers than N or N + 1: see `edges`.
 """
 
 from collections.abc import Callable
@@ -11,10 +12,13 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from gpsig.solvers.edges import side_slots, top_slots
+
 # The axes of a tile's shape, (G, n, m).
 BATCH_AXIS = 0
 X_AXIS = 1
 Y_AXIS = 2
+TILE_AXES = (BATCH_AXIS, X_AXIS, Y_AXIS)
 
 
 class Profile(IntEnum):
@@ -99,6 +103,29 @@ class Tile(NamedTuple):
     top: Tensor | None = None  # (G, n, m, M - 1, N): derivatives 1..N along the top of each first-row cell
     side: Tensor | None = None  # (G, n, m, L - 1, N + 1): derivatives 0..N down the left of each first-column cell
     kappa: Tensor | None = None  # (G, n, m, L, M): the static kernel, given in place of the lift
+    depth: int | None = None  # keep the levels 0 to `depth` apart, and drop the rest; at least the order; no trace
+    gridded: bool = False  # return k at every cell's last corner; needs no `lengths`, `upper`, `mirrored` or `depth`
+
+    @property
+    def top_size(self) -> int:
+        """The numbers in one cell's top edge."""
+        return len(top_slots(self.order, self.depth))
+
+    @property
+    def side_size(self) -> int:
+        return len(side_slots(self.order, self.depth))
+
+    @property
+    def corner_size(self) -> int:
+        """The numbers that k has at one point."""
+        return 1 if self.depth is None else self.depth + 1
+
+    @property
+    def values_shape(self) -> tuple[int, ...]:
+        """That of its solution's values."""
+        if self.gridded:
+            return (*self.shape, *self.steps)
+        return self.shape if self.depth is None else (*self.shape, self.corner_size)
 
     @property
     def shape(self) -> tuple[int, int, int]:
@@ -128,10 +155,17 @@ class Tile(NamedTuple):
         return self._replace(x=x, y=y, lift=self.lift._replace(parameters=self.lift.parameters.to(dtype)))
 
 
+def mirror(upper: Tensor) -> Tensor:
+    """The values of an `upper` tile's pairs, or their gradients, plus their mirror images."""
+    return upper + upper.transpose(X_AXIS, Y_AXIS)
+
+
 class Solution(NamedTuple):
     """A solved tile. Edges are returned only if the tile had them."""
 
-    values: Tensor  # (G, n, m): k at the grid's last corner
+    values: (
+        Tensor  # (G, n, m): k at the grid's last corner; or (G, n, m, depth + 1); or gridded, (G, n, m, L - 1, M - 1)
+    )
     top: Tensor | None = None  # the edges that leave the last row
     side: Tensor | None = None  # the edges that leave the last column
     trace: Tensor | None = None  # (G, n, m, L - 1): k at corner (i, i); past a path's length, 0 or its last value

@@ -23,7 +23,7 @@ def solve(job: Tile, backend: Backend) -> Solution:
     # Neighbours in a tile run in one vector or warp, for as long as its longest pair. So sort them by length.
     permutations = {axis: lengths.argsort(stable=True) for axis, lengths in lengths_by_axis(job).items()}
     for axis, permutation in permutations.items():
-        job = _select(job, axis, permutation)
+        job = select(job, axis, permutation)
     values, _, _, trace = _solve_sorted(job, backend, is_whole_job=True)
     for axis, permutation in permutations.items():
         inverse = permutation.argsort()
@@ -36,7 +36,7 @@ def solve(job: Tile, backend: Backend) -> Solution:
 def _solve_sorted(job: Tile, backend: Backend, is_whole_job: bool = False) -> Solution:
     tile = job._replace(x=_trimmed(job.x), y=_trimmed(job.y))
     if tile.pairs == 0:
-        return Solution(tile.x.points.new_zeros(tile.shape))
+        return Solution(tile.x.points.new_zeros(tile.values_shape))
 
     plan = plan_tile(tile, backend)
     if plan.split_axis is None:
@@ -88,7 +88,7 @@ def _checkpointed(solver: Solver) -> Solver:
 
 
 def _solve_halves(tile: Tile, axis: int, backend: Backend) -> Solution:
-    first, second = (_solve_sorted(_select(tile, axis, half), backend) for half in _halves(tile.shape[axis]))
+    first, second = (_solve_sorted(select(tile, axis, half), backend) for half in _halves(tile.shape[axis]))
     values = torch.cat([first.values, second.values], axis)
     if first.trace is None or second.trace is None:
         return Solution(values)
@@ -99,7 +99,7 @@ def _solve_quadrants(tile: Tile, backend: Backend) -> Solution:
     """A symmetric tile is two smaller symmetric ones, a full one above the diagonal, and that one's transpose."""
 
     def quadrant(rows: slice, columns: slice) -> Tensor:
-        part = _select(_select(tile, X_AXIS, rows), Y_AXIS, columns)
+        part = select(select(tile, X_AXIS, rows), Y_AXIS, columns)
         return _solve_sorted(part._replace(upper=rows == columns), backend).values
 
     first, second = _halves(tile.shape[X_AXIS])
@@ -107,7 +107,7 @@ def _solve_quadrants(tile: Tile, backend: Backend) -> Solution:
     upper_right = quadrant(first, second)
     lower_right = quadrant(second, second)
     upper_half = torch.cat([upper_left, upper_right], Y_AXIS)
-    lower_half = torch.cat([upper_right.mT, lower_right], Y_AXIS)
+    lower_half = torch.cat([upper_right.transpose(X_AXIS, Y_AXIS), lower_right], Y_AXIS)
     return Solution(torch.cat([upper_half, lower_half], X_AXIS))
 
 
@@ -115,7 +115,7 @@ def _halves(size: int) -> tuple[slice, slice]:
     return slice(size // 2), slice(size // 2, None)
 
 
-def _select(tile: Tile, axis: int, positions: slice | Tensor) -> Tile:
+def select(tile: Tile, axis: int, positions: slice | Tensor) -> Tile:
     """The tile's batches, x paths or y paths at `positions`."""
 
     def take(part: Tensor) -> Tensor:

@@ -22,7 +22,7 @@ from gpsig.solvers.splitting import distances_from_start, split, split_counts, s
 from gpsig.solvers.tile import Backend, Tile
 from gpsig.solvers.tiling import solve
 
-_AGREEMENT = 1 / 4  # the part of the tolerance by which two solves may differ
+AGREEMENT = 1 / 4  # the part of the tolerance by which two solves may differ
 _ORDERS_LOWER = 2  # in the second opinion
 _ORDER_MARGIN = 25  # on `_error_beside_lower_order`, as the lower order may be nearly right by chance
 _LEAST_PART_IF_ROUNDED = 1 / 8  # of a disagreement is taken for error, where rounding alone may exceed the tolerance
@@ -114,7 +114,7 @@ class Verifier(NamedTuple):
         part = self._error_beside_lower_order(longest_part)
         part = torch.where(_at(room, pairs) > 0, part, part.clamp_min(_LEAST_PART_IF_ROUNDED))
         errors = part * (self._second_opinion(pairs) - _at(values, pairs)).abs()
-        return pairs[~(errors <= _AGREEMENT * _at(allowed, pairs))]
+        return pairs[~(errors <= AGREEMENT * _at(allowed, pairs))]
 
     @property
     def _errors(self) -> tuple[Errors, Errors]:
@@ -146,7 +146,7 @@ class Verifier(NamedTuple):
         with torch.no_grad():
             values, limits, grids, errors = self._search(pairs, first_values.to(self.job.x.points.dtype))
             scales = values.abs().clamp_min(self.job.start)
-            is_off = (values - first_values).abs() > _AGREEMENT * self.tolerance * scales
+            is_off = (values - first_values).abs() > AGREEMENT * self.tolerance * scales
         if self.job.needs_gradients:
             for grid in grids[is_off].unique().tolist():
                 chosen = is_off & (grids == grid)
@@ -167,7 +167,7 @@ class Verifier(NamedTuple):
             limit = (dropped / _GAIN).clamp_min(finest)
             finer, dropped = self._solve_finely(pairs[active], limit, grid)
             change = (finer - values[active]).abs()
-            is_done = change <= _AGREEMENT * self.tolerance * finer.abs().clamp_min(self.job.start)
+            is_done = change <= AGREEMENT * self.tolerance * finer.abs().clamp_min(self.job.start)
             if grid > 1:  # the first change is the error of the old value, which says nothing of the new one's
                 gains_little = (limit < _NEAR_ROUNDING * epsilon) & (_LITTLE_GAIN * change > changes[active])
                 is_done |= gains_little | (limit == finest)
@@ -193,10 +193,7 @@ class Verifier(NamedTuple):
         tile = _gathered(self.job, pairs)
         sides = []
         dropped = []
-        balance = _balance(*_reaches(tile))
-        for paths, factor in ((tile.x, balance), (tile.y, 1 / balance)):
-            with torch.no_grad():
-                norms = step_norms(tile.lift, paths.points) * factor[..., None]
+        for paths, norms in zip((tile.x, tile.y), balanced_step_norms(tile), strict=True):
             counts = split_counts(norms, limit[:, None], tile.order)
             sides.append(split(paths, counts))
             dropped.append(truncation(norms, counts, tile.order))
@@ -204,16 +201,27 @@ class Verifier(NamedTuple):
         return values.flatten(), torch.maximum(*dropped).flatten()
 
     def _solve_differently(self, tile: Tile, variant: int) -> Tensor:
-        """The tile's values, with other rounding errors for each `variant` from 1 on, for a comparison to see."""
-        epsilon = max(torch.finfo(tile.x.points.dtype).eps, torch.finfo(self.lift_precision).eps)
-        nudge = 1 + epsilon * (variant % 2)
-        x, y = (paths._replace(points=paths.points * nudge) for paths in (tile.x, tile.y))
-        factor = _OTHER_START**variant
-        return solve(tile._replace(x=x, y=y, start=tile.start * factor), self.backend).values / factor
+        return solve_differently(tile, self.backend, self.lift_precision, variant)
 
     def _chunks(self, pairs: Tensor) -> tuple[Tensor, ...]:
         numbers_in_a_pair = sum(self.solved_job.steps) * self.job.x.points.shape[-1]
         return pairs.split(max(1, min(_PAIRS_AT_ONCE, _NUMBERS_AT_ONCE // numbers_in_a_pair)))
+
+
+def solve_differently(tile: Tile, backend: Backend, lift_precision: torch.dtype, variant: int) -> Tensor:
+    """The tile's values, with other rounding errors for each `variant` from 1 on, for a comparison to see."""
+    epsilon = max(torch.finfo(tile.x.points.dtype).eps, torch.finfo(lift_precision).eps)
+    nudge = 1 + epsilon * (variant % 2)
+    x, y = (paths._replace(points=paths.points * nudge) for paths in (tile.x, tile.y))
+    factor = _OTHER_START**variant
+    return solve(tile._replace(x=x, y=y, start=tile.start * factor), backend).values.div_(factor)
+
+
+@torch.no_grad()
+def balanced_step_norms(tile: Tile) -> tuple[Tensor, Tensor]:
+    """The lengths of the steps of x and of y, once each pair's two paths have one size. A batch has one pair."""
+    balance = _balance(*_reaches(tile))[..., None]
+    return step_norms(tile.lift, tile.x.points) * balance, step_norms(tile.lift, tile.y.points) * (1 / balance)
 
 
 def _at(values: Tensor, pairs: Tensor) -> Tensor:

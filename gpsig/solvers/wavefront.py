@@ -27,6 +27,7 @@ def solve_in_blocks(tile: Tile, longest: int, solve: Solver) -> Solution:
     top = boundary_top[:0]
     side = boundary_side[:0]
     traces = []
+    corners = {}  # of a gridded tile, by the block's row and column
     for diagonal in range(down + across - 1):
         # The blocks (i, diagonal - i), for low <= i < high.
         low = max(0, diagonal - across + 1)
@@ -52,10 +53,16 @@ def solve_in_blocks(tile: Tile, longest: int, solve: Solver) -> Solution:
         assert solution.top is not None and solution.side is not None
         top = solution.top
         side = solution.side
+        if tile.gridded:
+            for row, block in enumerate(solution.values.split(batches), low):
+                corners[row, diagonal - row] = block
         if solution.trace is not None:
             by_block = solution.trace.unflatten(0, (count, batches))
             traces.append(by_block[diagonal // 2 - low].clone())  # the copy lets the other blocks' traces go
 
+    if tile.gridded:
+        bands = [torch.cat([corners.pop((row, column)) for column in range(across)], -1) for row in range(down)]
+        return Solution(torch.cat(bands, -2)[..., :x_steps, :y_steps])
     trace = torch.cat(traces, -1)[..., :x_steps] if tile.traced else None
     return Solution(solution.values, trace=trace)
 

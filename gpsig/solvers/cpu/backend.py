@@ -16,7 +16,7 @@ from gpsig.solvers.cpu import costs, pairs, scratch
 from gpsig.solvers.cpu.lanes import VECTOR_BYTES
 from gpsig.solvers.cpu.layout import BLOCK, PATCH_COLUMNS, PATCH_ROWS, Grid, Program
 from gpsig.solvers.planning import divide
-from gpsig.solvers.tile import Backend, Inputs, Leaf, Solution, Tile, TilePaths
+from gpsig.solvers.tile import X_AXIS, Y_AXIS, Backend, Inputs, Leaf, Solution, Tile, TilePaths, mirror
 
 # How many of a tensor's leading dimensions tell its batches, its paths or its pairs apart.
 _BY_BATCH = 1
@@ -29,21 +29,21 @@ _PAIR_BYTES = 48  # a pair's value, its gradient and its positions; the buffers 
 
 def _forward(tile: Tile) -> Solution:
     job = _job(tile)
-    values = np.zeros(tile.shape, job.start.dtype)
+    values = np.zeros(tile.values_shape, job.start.dtype)
     trace_shape = (*tile.shape, tile.steps[0]) if tile.traced else None
     shapes = (_shape_of(tile.top), _shape_of(tile.side), trace_shape)
     rest = [None if shape is None else np.zeros(shape, values.dtype) for shape in shapes]
     results = pairs.Results(*(_matrix(part, _BY_PAIR, job.start) for part in (values, *rest)))
     _run(pairs.forward, tile, job, [(results,)] * costs.count_threads(tile))
     if tile.upper:
-        values = values + values.transpose(0, 2, 1)
+        values = values + values.swapaxes(X_AXIS, Y_AXIS)
     return Solution(*map(_as_tensor, (values, *rest)))
 
 
 def _backward(tile: Tile, gradient: Solution) -> Inputs:
     job = _job(tile)
     like = job.start
-    d_values = gradient.values + gradient.values.mT if tile.upper else gradient.values
+    d_values = mirror(gradient.values) if tile.upper else gradient.values
     d_out = pairs.Results(*(_matrix(part, _BY_PAIR, like) for part in (d_values, gradient.top, gradient.side, None)))
 
     # Edges and a given static kernel belong to one pair, so all threads can write to the same gradients.
@@ -79,12 +79,14 @@ def _run(function: Callable[..., None], tile: Tile, job: pairs.Job, arguments: l
     program = _program(tile.lift.leaves if tile.kappa is None else (), tile.lift.terms)
     # A copy, because the compiled code needs the tables aligned.
     tables = None if tile.lift.tables is None else tile.lift.tables.to(tile.x.points.dtype, copy=True).contiguous()
-    sizes = scratch.sizes(grid, tile.order, job.parameters.shape[1], len(program.leaves), function is pairs.backward)
+    scheme = (tile.top_size, tile.side_size, tile.gridded)
+    sizes = scratch.sizes(grid, *scheme, job.parameters.shape[1], len(program.leaves), function is pairs.backward)
     addresses = scratch.allocate(sizes, tables, threads)
 
-    kernel = compiled(function, job.start.dtype, tile.order)
-    order_marks = (0,) * tile.order  # a tuple's length is part of its type, so the compiler knows the order
-    call = partial(kernel, job, grid, program, order_marks)
+    kernel = compiled(function, job.start.dtype, *scheme)
+    # A tuple's length is part of its type, and None has a type of its own. So the compiler knows the scheme.
+    marks = ((0,) * tile.top_size, (0,) * tile.side_size)
+    call = partial(kernel, job, grid, program, marks, tile.gridded or None)
     if not kernel.overloads:  # type: ignore[attr-defined]
         # Compile on this thread, where Ctrl-C arrives, by starting past the last pair.
         call(*arguments[0], addresses[0], len(job.slots), 1)
@@ -190,7 +192,7 @@ def _program(leaves: tuple[Leaf, ...], terms: tuple[tuple[int, ...], ...]) -> Pr
 BACKEND = Backend(
     solve=differentiable(_forward, _backward),
     segment=costs.segment,
-    workspace=lambda tile, rows, columns: _PAIR_BYTES,
+    workspace=lambda tile, rows, columns: _PAIR_BYTES * tile.corner_size,
     fuses=True,
     capacity=lambda tile, dtype: VECTOR_BYTES // dtype.itemsize,
 )

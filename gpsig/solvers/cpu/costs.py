@@ -19,7 +19,8 @@ _WAVEFRONT_STEP = 30_000  # Python's time between two anti-diagonals
 _LOADING_CELLS = 30  # loading a vector of pairs takes as long as so many cells
 _BLOCK_MARGIN = 16  # moving a block's points and edges takes as long as so many more rows and columns
 
-# A cell's instructions: for each squared order, leaf and feature, and in the cell that is the unit of work.
+# A cell's instructions: for each order and number in a top edge, for each leaf and feature, and in
+# the cell that is the unit of work.
 _SERIES_INSTRUCTIONS = 2
 _LEAF_INSTRUCTIONS = 20
 _FEATURE_INSTRUCTIONS = 2
@@ -76,7 +77,7 @@ def _vectors(tile: Tile) -> int:
 
 def _cell_cost(tile: Tile) -> float:
     instructions = (
-        _SERIES_INSTRUCTIONS * tile.order**2
+        _SERIES_INSTRUCTIONS * tile.order * tile.top_size
         + _LEAF_INSTRUCTIONS * len(tile.lift.leaves)
         + _FEATURE_INSTRUCTIONS * tile.x.points.shape[-1]
     )

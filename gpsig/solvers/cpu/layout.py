@@ -37,7 +37,7 @@ class Buffers(NamedTuple):
     parameters: Any
     tops: Any
     sides: Any
-    value: Any
+    value: Any  # k at the last corner or, if the tile is gridded, a plane of k at each cell's
     trace: Any
     leaves: Any  # a plane of values for each leaf, on the current block's points
     kappa: Any  # a plane of the whole static kernel

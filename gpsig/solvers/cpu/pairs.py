@@ -1,7 +1,7 @@
 """One thread's part of a tile: loads a vector's worth of pairs, and walks the blocks of their grids.
 
-Every array has a path or a pair in each row, and one that the tile lacks has no rows. `order_marks` is a tuple with
-the order for its length, and `flat` is the side edge of a grid's boundary.
+Every array has a path or a pair in each row, and one that the tile lacks has no rows. `marks` is two tuples, as long
+as a top edge and a side edge. `flat` and `gridded` are as in `sweeps`.
 """
 
 from typing import Any, NamedTuple
@@ -30,7 +30,8 @@ from gpsig.solvers.cpu.moving import (
 from gpsig.solvers.cpu.sweeps import (
     far_end,
     far_end_back,
-    flat_edge,
+    first_corner,
+    flat_edges,
     mirror_tops,
     read_edge,
     sweep,
@@ -112,9 +113,9 @@ def _load(job: Job, buffers: Buffers, grid: Grid, begin: int, end: int, loaded: 
         gather(job.top, job.slots[begin:end], 0, job.top.shape[1], buffers.tops)
         gather(job.side, job.slots[begin:end], 0, job.side.shape[1], buffers.sides)
     else:
-        fill(buffers.tops, columns * (len(flat) - 1), zero(buffers.x))
+        fill(buffers.tops, columns * len(flat[0]), zero(buffers.x))
         for i in range(rows):
-            write_edge(buffers.sides + i * len(flat), flat)
+            write_edge(buffers.sides + i * len(flat[1]), flat[1])
     return rows, columns
 
 
@@ -160,7 +161,8 @@ def forward(
     job: Job,
     grid: Grid,
     program: Program,
-    order_marks: tuple[int, ...],
+    marks: tuple[tuple[int, ...], tuple[int, ...]],
+    gridded: bool | None,
     out: Results,
     addresses: Buffers,
     thread: int,
@@ -169,8 +171,9 @@ def forward(
     """Solve every `threads`-th vector of pairs, from number `thread`."""
     buffers = as_pointers(addresses, job.start)
     width = VECTOR_BYTES // job.start.itemsize
-    order = len(order_marks)
-    flat = flat_edge(splat(buffers.x, job.start[0]), order_marks)
+    top_size = len(marks[0])
+    side_size = len(marks[1])
+    flat = flat_edges(splat(buffers.x, job.start[0]), marks)
     float_mode = flush_subnormals(buffers.x)
     loaded = _NOTHING
     for begin in range(thread * width, len(job.slots), threads * width):
@@ -180,7 +183,7 @@ def forward(
         loaded = begin
         shares_x = is_one_row(job.x.rows[begin:end], job.x.points)
 
-        corner = flat[0]  # k at the last corner of the latest block
+        corner = first_corner(flat[1], flat)  # k at the last corner of the latest block
         for column in range(0, columns, grid.block_columns):
             # A symmetric grid needs no block below its diagonal. The one on it starts where the last column's ended.
             diagonal_corner = corner
@@ -190,13 +193,18 @@ def forward(
                     mirror_tops(buffers, block, diagonal_corner, flat)
                 kappa, factor = _static_kernel(buffers, grid, program, block, job.kappa, slots, None)
                 traced = grid.traced and row == column
-                sweep(buffers, block, kappa, factor, buffers.tops + column * order, 0, traced, flat)
-                corner = far_end(read_edge(buffers.sides + (row + block.rows - 1) * (order + 1), flat))
+                sweep(buffers, block, kappa, factor, buffers.tops + column * top_size, 0, traced, flat, gridded)
+                corner = far_end(read_edge(buffers.sides + (row + block.rows - 1) * side_size, flat[1]), flat)
+                if gridded is not None:
+                    for i in range(block.rows):
+                        first = (row + i) * columns + column
+                        scatter(buffers.value + i * block.stride, out.values, slots, first, block.columns)
             if job.stopped[0]:
                 return restore_float_mode(buffers.x, float_mode)
 
-        buffers.value[0] = corner
-        scatter(buffers.value, out.values, slots, 0, 1)
+        if gridded is None:
+            write_edge(buffers.value, corner)
+            scatter(buffers.value, out.values, slots, 0, len(corner))
         if len(out.top):
             scatter(buffers.tops, out.top, slots, 0, out.top.shape[1])
             scatter(buffers.sides, out.side, slots, 0, out.side.shape[1])
@@ -206,21 +214,23 @@ def forward(
 
 
 @helper
-def _load_gradients(d_out: Results, buffers: Buffers, slots: np.ndarray, rows: int, columns: int, order: int) -> None:
+def _load_gradients(d_out: Results, buffers: Buffers, slots: np.ndarray, rows: int, columns: int, flat: Any) -> None:
+    top_size = len(flat[0])
+    side_size = len(flat[1])
     if len(d_out.top):
-        gather(d_out.top, slots, 0, columns * order, buffers.d_tops)
-        gather(d_out.side, slots, 0, rows * (order + 1), buffers.d_sides)
+        gather(d_out.top, slots, 0, columns * top_size, buffers.d_tops)
+        gather(d_out.side, slots, 0, rows * side_size, buffers.d_sides)
     else:
-        fill(buffers.d_tops, columns * order, zero(buffers.x))
-        fill(buffers.d_sides, rows * (order + 1), zero(buffers.x))
-    gather(d_out.values, slots, 0, 1, buffers.value)
+        fill(buffers.d_tops, columns * top_size, zero(buffers.x))
+        fill(buffers.d_sides, rows * side_size, zero(buffers.x))
 
 
 def backward(
     job: Job,
     grid: Grid,
     program: Program,
-    order_marks: tuple[int, ...],
+    marks: tuple[tuple[int, ...], tuple[int, ...]],
+    gridded: bool | None,
     d_out: Results,
     d_in: Any,
     addresses: Buffers,
@@ -230,8 +240,9 @@ def backward(
     """Add the gradients of the pairs that `forward` gives this thread to `d_in`, the arrays of `tile.Inputs`."""
     buffers = as_pointers(addresses, job.start)
     width = VECTOR_BYTES // job.start.itemsize
-    order = len(order_marks)
-    flat = flat_edge(splat(buffers.x, job.start[0]), order_marks)
+    top_size = len(marks[0])
+    side_size = len(marks[1])
+    flat = flat_edges(splat(buffers.x, job.start[0]), marks)
     float_mode = flush_subnormals(buffers.x)
     loaded = _NOTHING
     for begin in range(thread * width, len(job.slots), threads * width):
@@ -240,8 +251,11 @@ def backward(
         rows, columns = _load(job, buffers, grid, begin, end, loaded, flat)
         loaded = begin
         shares_x = is_one_row(job.x.rows[begin:end], job.x.points)
-        _load_gradients(d_out, buffers, slots, rows, columns, order)
-        far_end_back(buffers.value[0], buffers.d_sides + (rows - 1) * (order + 1), flat)
+        _load_gradients(d_out, buffers, slots, rows, columns, flat)
+        if gridded is None:
+            gather(d_out.values, slots, 0, d_out.values.shape[1], buffers.value)
+            d_last_side = buffers.d_sides + (rows - 1) * side_size
+            write_edge(d_last_side, far_end_back(buffers.value, read_edge(d_last_side, flat[1]), flat))
 
         # Go forwards to save the edges that enter each block, then backwards, solving each block again. The turn at
         # the last block does both. One loop serves the two directions, so that the sweep is compiled in only once.
@@ -255,12 +269,12 @@ def backward(
             row = block_row * grid.block_rows
             block = _block(grid, row, block_column * grid.block_columns, rows, columns, shares_x)
 
-            tops = buffers.tops + block.column * order
-            sides = buffers.sides + block.row * (order + 1)
-            saved_tops = buffers.saved_tops + (block_row * columns + block.column) * order
-            saved_sides = buffers.saved_sides + (block_column * rows + block.row) * (order + 1)
-            tops_size = block.columns * order
-            sides_size = block.rows * (order + 1)
+            tops = buffers.tops + block.column * top_size
+            sides = buffers.sides + block.row * side_size
+            saved_tops = buffers.saved_tops + (block_row * columns + block.column) * top_size
+            saved_sides = buffers.saved_sides + (block_column * rows + block.row) * side_size
+            tops_size = block.columns * top_size
+            sides_size = block.rows * side_size
             if turn <= last_block:
                 copy(tops, saved_tops, tops_size)
                 copy(sides, saved_sides, sides_size)
@@ -270,9 +284,13 @@ def backward(
                 copy(saved_sides, sides, sides_size)
 
             kappa, factor = _static_kernel(buffers, grid, program, block, job.kappa, slots, buffers.slopes)
-            sweep(buffers, block, kappa, factor, tops, tops_size if going_back else 0, False, flat)
+            sweep(buffers, block, kappa, factor, tops, tops_size if going_back else 0, False, flat, None)
             if going_back:
-                d_factor = sweep_back(buffers, block, kappa, factor, saved_sides, flat)
+                if gridded is not None:
+                    for i in range(block.rows):
+                        first = (block.row + i) * columns + block.column
+                        gather(d_out.values, slots, first, block.columns, buffers.value + i * block.stride)
+                d_factor = sweep_back(buffers, block, kappa, factor, saved_sides, flat, gridded)
                 if grid.given:
                     for i in range(block.rows + 1):
                         first = (block.row + i) * grid.y_points + block.column
@@ -291,6 +309,6 @@ def backward(
         if _changed(job.batches, begin, end, following, width):
             scatter(buffers.d_parameters, d_in.parameters, job.batches[begin:end], 0, d_in.parameters.shape[1])
         if len(job.top):
-            scatter(buffers.d_tops, d_in.top, slots, 0, columns * order)
-            scatter(buffers.d_sides, d_in.side, slots, 0, rows * (order + 1))
+            scatter(buffers.d_tops, d_in.top, slots, 0, columns * top_size)
+            scatter(buffers.d_sides, d_in.side, slots, 0, rows * side_size)
     return restore_float_mode(buffers.x, float_mode)

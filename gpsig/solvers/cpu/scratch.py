@@ -19,8 +19,8 @@ _kept = threading.local()
 
 
 @lru_cache(64)
-def sizes(grid: Grid, order: int, parameters: int, leaves: int, backward: bool) -> Buffers:
-    """The size of each buffer, in vectors."""
+def sizes(grid: Grid, top: int, side: int, gridded: bool, parameters: int, leaves: int, backward: bool) -> Buffers:
+    """The size of each buffer, in vectors, for edges of `top` and `side` numbers."""
     forward = Buffers(
         x=(grid.x_points + PATCH_ROWS) * grid.features,
         shared_x=math.ceil((grid.x_points + PATCH_ROWS) * grid.features * _WIDEST_NUMBER / VECTOR_BYTES),
@@ -28,9 +28,9 @@ def sizes(grid: Grid, order: int, parameters: int, leaves: int, backward: bool) 
         x_weights=grid.x_points,
         y_weights=grid.y_points,
         parameters=parameters,
-        tops=grid.y_points * order,
-        sides=grid.x_points * (order + 1),
-        value=1,
+        tops=grid.y_points * top,
+        sides=grid.x_points * side,
+        value=grid.plane if gridded else side - top,
         trace=grid.x_points,
         leaves=leaves * grid.plane,
         kappa=0 if leaves == 1 else grid.plane,  # a lone leaf's own plane serves
@@ -44,8 +44,8 @@ def sizes(grid: Grid, order: int, parameters: int, leaves: int, backward: bool) 
         shape_slopes=forward.leaves,
         saved_tops=blocks_down * forward.tops,
         saved_sides=blocks_across * forward.sides,
-        block_tops=(grid.block_rows + 1) * grid.block_columns * order,
-        row_sides=grid.block_columns * (order + 2),
+        block_tops=(grid.block_rows + 1) * grid.block_columns * top,
+        row_sides=grid.block_columns * (side + 1),
         d_kappa=grid.plane,
         d_leaf=forward.kappa,
         d_tops=forward.tops,

@@ -13,13 +13,14 @@ from typing import Any
 
 import triton.language as tl
 
-from gpsig.solvers import cell
+from gpsig.solvers import cell, edges, graded
 from gpsig.solvers.cell import Edge, Value
 
 Terms = tuple[tuple[int, ...], ...]
 
 # Triton's cache sees only jitted functions, and would miss edits to the plain Python that they inline.
-SOURCE_DIGEST = hashlib.sha256(Path(cell.__file__).read_bytes() + Path(__file__).read_bytes()).hexdigest()[:12]
+_SOURCES = (cell.__file__, edges.__file__, graded.__file__, __file__)
+SOURCE_DIGEST = hashlib.sha256(b"".join(Path(source).read_bytes() for source in _SOURCES)).hexdigest()[:12]
 
 
 class _Number:
@@ -76,7 +77,7 @@ def descend(a: Edge, top: Edge, sides: list[Edge]) -> tuple[Edge, list[Edge]]:
     """The edges that leave a column of cells below and on the right."""
     rights = []
     for increment, side in zip(a, sides, strict=True):
-        top, right = cell.advance(increment, top, side)
+        top, right = edges.advance(increment, top, side)
         rights.append(right)
     return top, rights
 
@@ -88,30 +89,22 @@ def ascend(a: Edge, top: Edge, sides: list[Edge], d_top: Edge, d_rights: list[Ed
     d_a = list(a)
     d_sides = list(d_rights)
     for increment, side in zip(a[:-1], sides[:-1], strict=True):
-        tops.append(cell.advance(increment, tops[-1], side)[0])
+        tops.append(edges.advance(increment, tops[-1], side)[0])
     for row in reversed(range(len(a))):
-        d_a[row], d_top, d_sides[row] = cell.retreat(a[row], tops[row], sides[row], d_top, d_rights[row])
+        d_a[row], d_top, d_sides[row] = edges.retreat(a[row], tops[row], sides[row], d_top, d_rights[row])
     return d_a, d_top, d_sides
 
 
-advance = _inlined(cell.advance)
-recover = _inlined(cell.recover)
-retreat = _inlined(cell.retreat)
+advance = _inlined(edges.advance)
+recover = _inlined(edges.recover)
+retreat = _inlined(edges.retreat)
+far_end = _inlined(edges.far_end)
+far_end_back = _inlined(edges.far_end_back)
 
 
 @_inlined
 def sum_of_squares(sides: list[Edge]) -> Value:
     return sum(number * number for side in sides for number in side)
-
-
-@_inlined
-def far_end(side: Edge) -> Value:
-    return cell.travel(side[0], side[1:])
-
-
-@_inlined
-def far_end_back(d_value: Value, d_side: Edge) -> Edge:
-    return [d + d_value * (1 / math.factorial(n)) for n, d in enumerate(d_side)]
 
 
 @_inlined

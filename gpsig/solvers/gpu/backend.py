@@ -13,7 +13,7 @@ def _choose_mapping(job: Tile) -> Backend:
     """A pair to a thread has been timed, and is fast, on many pairs of narrow paths. The stream takes the rest."""
     is_large = job.pairs >= _MANY_PAIRS * card.describe(job.x.points.device).multiprocessors
     is_narrow = job.lift.fusable and job.x.points.shape[-1] <= _NARROW
-    return strips.BACKEND if is_large and is_narrow else stream.BACKEND
+    return strips.BACKEND if is_large and is_narrow and not job.gridded else stream.BACKEND
 
 
 BACKEND = stream.BACKEND._replace(delegate=_choose_mapping)

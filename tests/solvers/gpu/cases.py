@@ -37,6 +37,7 @@ class Case(NamedTuple):
     dtype: torch.dtype = torch.float64
     scale: float = 1.5  # of the points
     chunk: int = 1  # paths of y to a stream
+    depth: int | None = None
 
 
 @cache
@@ -96,10 +97,11 @@ def make_tile(case, device):
     y = x if "same" in options else paths(m, case.points[1])
     start = 2.0**-900 if "low" in options else 1.0
     tile = Tile(x, y, lift, case.order, "upper" in options, start, "traced" in options)
+    tile = tile._replace(depth=case.depth, gridded="gridded" in options)
     if "edges" in options:
         rows, columns = tile.steps
         tile = tile._replace(
-            top=random(*case.shape, columns, case.order), side=random(*case.shape, rows, case.order + 1)
+            top=random(*case.shape, columns, tile.top_size), side=random(*case.shape, rows, tile.side_size)
         )
     return tile._replace(kappa=tile_gram(tile)) if "given" in options else tile, inputs
 

@@ -40,6 +40,10 @@ OTHER_JOBS = {
     "every profile": STREAM._replace(leaves=EVERY_PROFILE, terms=((0, 1), (2, 3, 4), (5, 6))),
     "a rough lift on 1345 channels": STREAM._replace(leaves=((Profile.MATERN_12, 1345),)),
     "a given static kernel": STREAM._replace(options="given"),
+    "levels": STREAM._replace(order=1, depth=4),
+    "levels to a thread": RBF._replace(order=1, depth=4),
+    "exact levels": STREAM._replace(depth=4),
+    "every corner": STREAM._replace(options="gridded"),
 }
 
 

@@ -53,6 +53,12 @@ CASES = {
     "wide paths far apart": Case("stream", (1, 2, 2), (5, 3), leaves=WIDE_RBF, options="apart"),
     "wide and rough": Case("stream", leaves=WIDE_MIXED, terms=((0, 1), (2, 3)), options="same"),
     "wide in float32": Case("stream", leaves=WIDE_MIXED, terms=((0, 1), (2, 3)), options="same", dtype=torch.float32),
+    "levels of a ragged triangle": Case("thread", (1, 3, 3), (4, 4), 1, options="upper same ragged", depth=3),
+    "levels of blocks": Case("thread", (1, 1, 2), (4, 3), 2, options="edges", depth=3),
+    "streamed levels of a triangle": Case("stream", (1, 3, 3), (4, 4), 1, options="upper same ragged", depth=3),
+    "streamed levels of given blocks": Case("stream", (1, 1, 2), (4, 3), 2, options="given edges", depth=3, chunk=2),
+    "every corner": Case("stream", (2, 1, 2), (7, 3), options="gridded weights", chunk=2),
+    "every corner of blocks": Case("stream", (2, 1, 1), (6, 3), 1, options="gridded edges"),
 }
 
 

@@ -16,7 +16,7 @@ from gpsig.solvers.gpu.stream.lift import Gradients
 from gpsig.solvers.gpu.stream.planes import make_planes, pull_points
 from gpsig.solvers.gpu.stream.sweeps import Results
 from gpsig.solvers.gpu.stream.variant import Variant, make_variant
-from gpsig.solvers.tile import Backend, Inputs, Leaf, Profile, Solution, Tile
+from gpsig.solvers.tile import Backend, Inputs, Leaf, Profile, Solution, Tile, mirror
 
 # The sizes of a program. In the first, lanes pass numbers by shuffles, and in the others through shared memory.
 LANES = (32, 128, 256)
@@ -43,7 +43,7 @@ class _Launch(NamedTuple):
 def _forward(tile: Tile) -> Solution:
     launch = _plan(tile)
     like = tile.x.points
-    values = like.new_zeros(tile.shape) if tile.upper else like.new_empty(tile.shape)
+    values = like.new_zeros(tile.values_shape) if tile.upper else like.new_empty(tile.values_shape)
     top, side = _edge_buffers(tile)
     trace = like.new_zeros(*tile.shape, tile.steps[0]) if tile.traced else None
     solution = Solution(values, top, side, trace)
@@ -59,7 +59,7 @@ def _backward(tile: Tile, gradient: Solution) -> Inputs:
     variant, sizes, chunks, _ = launch
     like = tile.x.points
     job = _job(tile, variant)
-    d_values = aligned(gradient.values + gradient.values.mT if tile.upper else gradient.values)
+    d_values = aligned(mirror(gradient.values) if tile.upper else gradient.values)
     d_top, d_side = (d_values if edge is None else aligned(edge) for edge in (gradient.top, gradient.side))
 
     # The kernel writes nothing for the pairs and the points that it skips.
@@ -109,7 +109,9 @@ def _plan(tile: Tile) -> _Launch:
     variant = make_variant(
         tile.lift.leaves if tile.kappa is None else _GIVEN_LEAVES,
         tile.lift.terms if tile.kappa is None else _GIVEN_TERMS,
-        order=tile.order,
+        top_size=tile.top_size,
+        side_size=tile.side_size,
+        gridded=tile.gridded,
         height=height,
         lanes=lanes,
         edged=tile.top is not None,
@@ -173,7 +175,7 @@ def _height(tile: Tile, *, edged: bool = False) -> int:
 
     The counts of numbers are set by what compiles without spills.
     """
-    for_edges = max(tile.order + 1, tile.order**2 // 4) + edged
+    for_edges = max(tile.side_size, tile.order * tile.top_size // 4) + edged
     for_lift = 0
     if tile.lift.fusable:
         for_lift = sum(4 if leaf.profile == Profile.TABLE else 2 for leaf in tile.lift.leaves)
@@ -190,7 +192,7 @@ def _segment(tile: Tile) -> int:
 
 def _workspace(tile: Tile, rows: int, columns: int) -> int:
     like = tile.x.points
-    numbers = 2
+    numbers = 2 * tile.corner_size
     plane_bytes = 0
     if tile.needs_gradients:
         numbers += cdiv(rows + 1, _height(tile)) * tile.lift.parameters.shape[1]

@@ -85,7 +85,7 @@ def pull_back(
     d_y = zeros(trail, variant.features)
     d_xs = repeat(d_y, len(xs))
 
-    record = trail + variant.order * variant.lanes
+    record = trail + variant.top_size * variant.lanes
     cursor = first_cursor(job, sizes, lane)
     fetched = fetch(job, sizes, lane, cursor, variant)
     d_kappa = load(record, variant.height, variant.lanes, is_live(cursor))

@@ -77,12 +77,13 @@ def sweep(
     x_weights = _x_weights(job, sizes, lane, variant)
     zero = tl.zeros_like(parameters[0])
     start = sizes.start_bits.to(tl.float64, bitcast=True).to(zero.dtype)
-    flat_side = (zero + start,) + repeat(zero, variant.order)  # noqa: RUF005
+    flat_side = (zero + start,) + repeat(zero, variant.side_size - 1)  # noqa: RUF005
     recoverable = start * (_RECOVERABLE_64 if zero.dtype == tl.float64 else _RECOVERABLE_32)
 
     sides = repeat(flat_side, variant.height)
     old_kappa = repeat(zero, variant.height)
-    passed = repeat(zero, variant.order + 1)  # the edge under the lane's rows, then the static kernel's change along it
+    # The edge under the lane's rows, then the static kernel's change along it.
+    passed = repeat(zero, variant.top_size + 1)
     cursor = first_cursor(job, sizes, lane)
     fetched = fetch(job, sizes, lane, cursor, variant)
     for _ in tl.range(steps, disable_licm=True):
@@ -91,13 +92,13 @@ def sweep(
         next_fetched = fetch(job, sizes, lane, following, variant)
 
         passed = from_above(passed, lane, variant)
-        top = passed[: variant.order]
+        top = passed[: variant.top_size]
         if variant.edged:
             given_top = job.top + _top_offset(sizes, lane, cursor, variant)
             top = load_or(given_top, top, 1, ends_a_step(cursor) & (lane.rank == 0))
         kappa = static_kernel(job, xs, fetched, parameters, variant)
         changes = minus(kappa, old_kappa)
-        increments = minus(changes, passed[variant.order :] + changes[: variant.height - 1])
+        increments = minus(changes, passed[variant.top_size :] + changes[: variant.height - 1])
         increments = _inside_grid(increments, x_weights, job, sizes, lane, cursor, variant)
         below, rights = descend(increments, top, sides)
 
@@ -132,28 +133,29 @@ def sweep_back(
 ) -> None:
     """Undo `sweep` from the `cursor` it returned. The static kernel's gradients replace the trail's increments."""
     x_weights = _x_weights(job, sizes, lane, variant)
-    sides = repeat(zeros(trail, variant.order + 1), variant.height)
+    sides = repeat(zeros(trail, variant.side_size), variant.height)
     d_sides = sides
-    passed = zeros(
-        trail, variant.order + 1
-    )  # the gradients of the edge above the lane's rows, and of its first increment
+    # The gradients of the edge above the lane's rows, and of its first increment.
+    passed = zeros(trail, variant.top_size + 1)
     d_next_changes = zeros(trail, variant.height)
 
     trail += (steps - 1).to(tl.int64) * (variant.record_size * variant.lanes)
     marks += (steps - 1) * variant.lanes
-    record = load(trail, variant.order + variant.height, variant.lanes, only_if(lane.working, steps > 0))
+    record = load(trail, variant.top_size + variant.height, variant.lanes, only_if(lane.working, steps > 0))
     for remaining in tl.range(steps, 0, -1, disable_licm=True):
         earlier = trail - variant.record_size * variant.lanes
         earlier_record = load(
-            earlier, variant.order + variant.height, variant.lanes, only_if(lane.working, remaining > 1)
+            earlier, variant.top_size + variant.height, variant.lanes, only_if(lane.working, remaining > 1)
         )
         cursor = previous_cursor(job, sizes, lane, cursor)
-        increments = record[variant.order :]
-        tops, sides = _entering_edges(record[: variant.order], increments, sides, trail, tl.load(marks) != 0, variant)
+        increments = record[variant.top_size :]
+        tops, sides = _entering_edges(
+            record[: variant.top_size], increments, sides, trail, tl.load(marks) != 0, variant
+        )
 
         d_sides = _seeded(d_out, d_sides, sizes, lane, cursor, variant)
         passed = from_below(passed, sizes, lane, variant)
-        d_top = passed[: variant.order]
+        d_top = passed[: variant.top_size]
         if variant.edged:
             d_given_top = d_out.top + _top_offset(sizes, lane, cursor, variant)
             d_top = load_or(d_given_top, d_top, 1, ends_a_step(cursor) & (lane.rank == sizes.team - 1))
@@ -165,8 +167,8 @@ def sweep_back(
             _store_sides(d_in.side, d_sides, is_live(cursor) & (cursor.point == 0), sizes, lane, cursor, variant)
 
         d_increments = _inside_grid(d_increments, x_weights, job, sizes, lane, cursor, variant)
-        d_changes = minus(d_increments, d_increments[1:] + passed[variant.order :])
-        store(trail + variant.order * variant.lanes, minus(d_changes, d_next_changes), variant.lanes)
+        d_changes = minus(d_increments, d_increments[1:] + passed[variant.top_size :])
+        store(trail + variant.top_size * variant.lanes, minus(d_changes, d_next_changes), variant.lanes)
         d_next_changes = d_changes
         passed = d_top + d_increments[:1]
         record = earlier_record
@@ -200,13 +202,13 @@ def _inside_grid(
 
 @triton.jit
 def _top_offset(sizes: Sizes, lane: Lane, cursor: Cursor, variant: tl.constexpr) -> tl.tensor:
-    return (pair_number(sizes, lane, cursor) * (sizes.y_points - 1) + (cursor.point - 1)) * variant.order
+    return (pair_number(sizes, lane, cursor) * (sizes.y_points - 1) + (cursor.point - 1)) * variant.top_size
 
 
 @triton.jit
 def _side_offset(sizes: Sizes, lane: Lane, cursor: Cursor, r: tl.constexpr, variant: tl.constexpr) -> tl.tensor:
     first_row = pair_number(sizes, lane, cursor) * (sizes.x_points - 1) + (lane.first_point - 1)
-    return (first_row + r) * (variant.order + 1)
+    return (first_row + r) * variant.side_size
 
 
 @triton.jit
@@ -234,12 +236,26 @@ def _store_sides(
 
 @triton.jit
 def _holds_value(sizes: Sizes, lane: Lane, cursor: Cursor, r: tl.constexpr, variant: tl.constexpr) -> tl.tensor:
-    """Whether the pair's value is at the far end of the side edge that leaves the lane's r-th row.
+    """Whether one of the results is at the far end of the side edge that leaves the lane's r-th row.
 
     Below the grid, k is as on its last row, provided that the left edge is flat. So the team's very last row serves.
     """
-    last_point = lane.x_length - 1 if variant.edged else sizes.team * variant.height - 1
-    return is_last(cursor) & (lane.first_point + r == last_point)
+    if variant.gridded:
+        holds_value = ends_a_step(cursor) & has_row(lane, r)
+    else:
+        last_point = lane.x_length - 1 if variant.edged else sizes.team * variant.height - 1
+        holds_value = is_last(cursor) & (lane.first_point + r == last_point)
+    return holds_value
+
+
+@triton.jit
+def _value_offset(sizes: Sizes, lane: Lane, cursor: Cursor, r: tl.constexpr, variant: tl.constexpr) -> tl.tensor:
+    if variant.gridded:
+        row = pair_number(sizes, lane, cursor) * (sizes.x_points - 1) + (lane.first_point + r - 1)
+        offset = row * (sizes.y_points - 1) + (cursor.point - 1)
+    else:
+        offset = pair_number(sizes, lane, cursor) * variant.corner_size
+    return offset
 
 
 @triton.jit
@@ -258,20 +274,18 @@ def _store_results(
     cursor: Cursor,
     variant: tl.constexpr,
 ) -> None:
-    pair = pair_number(sizes, lane, cursor)
-    for r in tl.static_range(0 if variant.edged else variant.height - 1, variant.height):
-        value = far_end(rights[r])
+    for r in tl.static_range(0 if variant.edged or variant.gridded else variant.height - 1, variant.height):
+        value = far_end(rights[r], variant.corner_size)
         holds_value = _holds_value(sizes, lane, cursor, r, variant)
-        tl.store(out.corners + pair, value, holds_value)
-        tl.store(
-            out.corners + _mirrored_pair_number(sizes, lane, cursor), value, only_if(holds_value, sizes.upper != 0)
-        )
+        store(out.corners + _value_offset(sizes, lane, cursor, r, variant), value, 1, holds_value)
+        mirror_image = out.corners + _mirrored_pair_number(sizes, lane, cursor) * variant.corner_size
+        store(mirror_image, value, 1, only_if(holds_value, sizes.upper != 0))
     if variant.edged:
         leaves_grid = ends_a_step(cursor) & (lane.rank == sizes.team - 1)
         store(out.top + _top_offset(sizes, lane, cursor, variant), below, 1, leaves_grid)
         _store_sides(out.side, rights, is_last(cursor), sizes, lane, cursor, variant)
     if sizes.traced != 0:
-        corner = out.trace + pair * (sizes.x_points - 1) + (cursor.point - 1)
+        corner = out.trace + pair_number(sizes, lane, cursor) * (sizes.x_points - 1) + (cursor.point - 1)
         for r in tl.static_range(variant.height):
             on_diagonal = is_live(cursor) & has_row(lane, r) & (cursor.point == lane.first_point + r)
             tl.store(corner, lefts[r][0], on_diagonal)
@@ -284,21 +298,21 @@ def _seeded(
     """The gradients of the edges that leave on the right. At a path's last point they come from the results'."""
     seeded = ()
     for r in tl.static_range(variant.height):
-        d_side = choose(is_last(cursor), repeat(tl.zeros_like(d_sides[r][0]), variant.order + 1), d_sides[r])
+        d_side = choose(is_last(cursor), repeat(tl.zeros_like(d_sides[r][0]), variant.side_size), d_sides[r])
         if variant.edged:
             is_given = is_last(cursor) & has_row(lane, r)
             d_side = load_or(d_out.side + _side_offset(sizes, lane, cursor, r, variant), d_side, 1, is_given)
-        if variant.edged or r == variant.height - 1:
+        if (variant.edged or variant.gridded) or r == variant.height - 1:
             holds_value = _holds_value(sizes, lane, cursor, r, variant)
-            d_value = tl.load(d_out.corners + pair_number(sizes, lane, cursor), holds_value, 0)
-            d_side = far_end_back(d_value, d_side)
+            d_value = d_out.corners + _value_offset(sizes, lane, cursor, r, variant)
+            d_side = far_end_back(load(d_value, variant.corner_size, 1, holds_value), d_side)
         seeded += (d_side,)
     return seeded
 
 
 @triton.jit
 def _kept_side(record: tl.tensor, r: tl.constexpr, variant: tl.constexpr) -> tl.tensor:
-    return record + (variant.order + variant.height + r * (variant.order + 1)) * variant.lanes
+    return record + (variant.top_size + variant.height + r * variant.side_size) * variant.lanes
 
 
 @triton.jit

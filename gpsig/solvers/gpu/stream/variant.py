@@ -13,7 +13,10 @@ from gpsig.solvers.tile import Leaf
 class Variant:
     """A program has `lanes` threads, and as many whole teams as fit among them."""
 
-    order: tl.constexpr
+    top_size: tl.constexpr  # numbers in a cell's top edge
+    side_size: tl.constexpr
+    corner_size: tl.constexpr
+    gridded: tl.constexpr  # whether every cell's last corner is a result
     height: tl.constexpr  # points of x to a lane
     lanes: tl.constexpr
     edged: tl.constexpr  # whether the grids are blocks, with edges that enter and leave
@@ -35,7 +38,9 @@ def make_variant(
     leaves: tuple[Leaf, ...],
     terms: tuple[tuple[int, ...], ...],
     *,
-    order: int,
+    top_size: int,
+    side_size: int,
+    gridded: bool,
     height: int,
     lanes: int,
     edged: bool,
@@ -43,7 +48,10 @@ def make_variant(
     from_planes: bool,
 ) -> Variant:
     fields = {
-        "order": order,
+        "top_size": top_size,
+        "side_size": side_size,
+        "corner_size": side_size - top_size,
+        "gridded": gridded,
         "height": height,
         "lanes": lanes,
         "edged": edged,
@@ -54,6 +62,6 @@ def make_variant(
         "leaves": len(leaves),
         "terms": terms,
         "parameters": len(terms) + 2 * len(leaves),
-        "record_size": order + height + height * (order + 1),
+        "record_size": top_size + height + height * side_size,
     }
     return Variant(**{name: tl.constexpr(value) for name, value in fields.items()})

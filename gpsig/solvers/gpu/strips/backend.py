@@ -14,7 +14,7 @@ from gpsig.solvers.gpu.card import aligned
 from gpsig.solvers.gpu.strips import kernels
 from gpsig.solvers.gpu.strips.lanes import Gradients, Job, Results, Sizes
 from gpsig.solvers.gpu.strips.variant import Variant, make_variant
-from gpsig.solvers.tile import Backend, Inputs, Profile, Solution, Tile, TilePaths
+from gpsig.solvers.tile import Backend, Inputs, Profile, Solution, Tile, TilePaths, mirror
 
 _SEGMENT = 256
 _STRIP_BYTES = 160
@@ -25,20 +25,20 @@ def _forward(tile: Tile) -> Solution:
     variant = _variant(tile)
     like = tile.x.points
     top, side = (None if edge is None else like.new_zeros(edge.shape) for edge in (tile.top, tile.side))
-    values = like.new_zeros(tile.shape)
+    values = like.new_zeros(tile.values_shape)
     trace = like.new_zeros(*tile.shape, tile.steps[0]) if tile.traced else None
     solution = Solution(values, top, side, trace)
     tops_size = _tops_size(tile, variant)
     programs = _programs(tile, variant, tops_size)
     out = Results(*(values if part is None else part for part in solution))
     _launch(kernels.forward, programs, tile, variant, out, like.new_empty(programs, tops_size), tops_size)
-    return solution._replace(values=values + values.mT) if tile.upper else solution
+    return solution._replace(values=mirror(values)) if tile.upper else solution
 
 
 def _backward(tile: Tile, gradient: Solution) -> Inputs:
     variant = _variant(tile)
     like = tile.x.points
-    d_values = aligned(gradient.values + gradient.values.mT if tile.upper else gradient.values)
+    d_values = aligned(mirror(gradient.values) if tile.upper else gradient.values)
     d_top, d_side = (d_values if edge is None else aligned(edge) for edge in (gradient.top, gradient.side))
     d_out = Results(d_values, d_top, d_side, d_values)
 
@@ -57,7 +57,7 @@ def _backward(tile: Tile, gradient: Solution) -> Inputs:
     band = math.isqrt(strips - 1) + 1  # the square root, rounded up
     tops_size = _tops_size(tile, variant)
     double_steps = cdiv(tile.steps[1] + 1, 2)
-    trail_size = double_steps * (variant.side_size.value + 2 * variant.step_size.value) * variant.lanes.value
+    trail_size = double_steps * (variant.sides_size.value + 2 * variant.step_size.value) * variant.lanes.value
     programs = _programs(tile, variant, 2 * band * tops_size + trail_size)
     scratch = like.new_empty(programs, 2 * band, tops_size), like.new_empty(programs, trail_size)
     _launch(kernels.backward, programs, tile, variant, d_out, d_in, *scratch, band, tops_size, trail_size)
@@ -108,7 +108,7 @@ def _separated(interleaved: Tensor, tile: Tile) -> Tensor:
 
 
 def _variant(tile: Tile) -> Variant:
-    return make_variant(tile.lift.leaves, tile.lift.terms, tile.order, _height(tile), card.WARP)
+    return make_variant(tile.lift.leaves, tile.lift.terms, tile.top_size, tile.side_size, _height(tile), card.WARP)
 
 
 def _height(tile: Tile) -> int:
@@ -117,12 +117,12 @@ def _height(tile: Tile) -> int:
     The counts of numbers are set by what compiles without spills.
     """
     lift = sum(2 if leaf.profile == Profile.TABLE else 1 for leaf in tile.lift.leaves)
-    each_row = (max(tile.order, tile.order**2 // 4) + lift) * tile.x.points.element_size()
+    each_row = (max(tile.side_size - 1, tile.order * tile.top_size // 4) + lift) * tile.x.points.element_size()
     return max(1, min(_TALLEST_STRIP, _STRIP_BYTES // each_row))
 
 
 def _tops_size(tile: Tile, variant: Variant) -> int:
-    return tile.steps[1] * tile.order * variant.lanes.value
+    return tile.steps[1] * tile.top_size * variant.lanes.value
 
 
 def _programs(tile: Tile, variant: Variant, scratch_size: int) -> int:
@@ -133,7 +133,7 @@ def _programs(tile: Tile, variant: Variant, scratch_size: int) -> int:
 
 def _workspace(tile: Tile, rows: int, columns: int) -> int:
     like = tile.x.points
-    numbers = 4
+    numbers = 4 * tile.corner_size
     if tile.needs_gradients:
         numbers += (rows + columns + 2 + max(rows, columns)) * like.shape[-1] + tile.lift.parameters.shape[1]
     return numbers * like.element_size() * (2 if tile.upper else 1)

@@ -29,18 +29,18 @@ def _move_tops(
     tops: tl.tensor, edges: tl.tensor, sizes: Sizes, pair: Pair, outwards: tl.constexpr, variant: tl.constexpr
 ) -> None:
     """Copy top edges from a tile's `edges` to the scratch `tops`, or back. A tile without edges gives flat ones."""
-    own = edges + pair.slot * sizes.y_steps * variant.order
+    own = edges + pair.slot * sizes.y_steps * variant.top_size
     for step in range(pair.most_columns):
         column = tl.cast(step, tl.int64)
         inside = column < pair.columns
-        in_tile = own + column * variant.order
-        in_scratch = tops + column * (variant.order * variant.lanes)
+        in_tile = own + column * variant.top_size
+        in_scratch = tops + column * (variant.top_size * variant.lanes)
         if outwards:
-            store(in_tile, load(in_scratch, variant.order, variant.lanes, inside), 1, inside)
+            store(in_tile, load(in_scratch, variant.top_size, variant.lanes, inside), 1, inside)
         else:
             store(
                 in_scratch,
-                load(in_tile, variant.order, 1, column < pair.columns * sizes.has_edges),
+                load(in_tile, variant.top_size, 1, column < pair.columns * sizes.has_edges),
                 variant.lanes,
                 inside,
             )
@@ -85,7 +85,8 @@ def forward(
             )
             _store_sides(out.side, sides, sizes, pair, first_row, variant)
             for r in tl.static_range(variant.height):
-                tl.store(out.corners + pair.slot, far_end(sides[r]), first_row + r == pair.rows - 1)
+                value = far_end(sides[r], variant.corner_size)
+                store(out.corners + pair.slot * variant.corner_size, value, 1, first_row + r == pair.rows - 1)
         if has_edges != 0:
             _move_tops(tops, out.top, sizes, pair, True, variant)
         task = _take_task(job)
@@ -105,8 +106,9 @@ def _leaving_gradients(
     for r in tl.static_range(variant.height):
         row = first_row + r
         given = row < pair.rows * sizes.has_edges
-        d_side = load(d_out.side + side_offset(sizes, pair, row, variant), variant.order + 1, 1, given)
-        d_sides += (far_end_back(tl.load(d_out.corners + pair.slot, row == pair.rows - 1, 0), d_side),)
+        d_side = load(d_out.side + side_offset(sizes, pair, row, variant), variant.side_size, 1, given)
+        d_value = load(d_out.corners + pair.slot * variant.corner_size, variant.corner_size, 1, row == pair.rows - 1)
+        d_sides += (far_end_back(d_value, d_side),)
     return d_sides
 
 

@@ -119,7 +119,8 @@ def count_strips(pair: Pair, variant: tl.constexpr) -> tl.tensor:
 @triton.jit
 def step_record(trail: tl.tensor, step: tl.tensor, variant: tl.constexpr) -> tl.tensor:
     """Where a step's numbers are kept. Each even step's are preceded by the sides that entered it."""
-    size: tl.constexpr = variant.side_size + 2 * variant.step_size
+    size: tl.constexpr = variant.sides_size + 2 * variant.step_size
     return (
-        trail + (tl.cast(step // 2, tl.int64) * size + variant.side_size + step % 2 * variant.step_size) * variant.lanes
+        trail
+        + (tl.cast(step // 2, tl.int64) * size + variant.sides_size + step % 2 * variant.step_size) * variant.lanes
     )

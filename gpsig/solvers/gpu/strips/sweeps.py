@@ -23,7 +23,7 @@ def _column(pair: Pair, step: tl.tensor) -> tl.tuple:
 
 @triton.jit
 def _top_offset(column: tl.tensor, variant: tl.constexpr) -> tl.tensor:
-    return column.to(tl.int64) * (variant.order * variant.lanes)
+    return column.to(tl.int64) * (variant.top_size * variant.lanes)
 
 
 @triton.jit
@@ -36,7 +36,7 @@ def _row_weights(pair: Pair, first_row: tl.tensor, variant: tl.constexpr) -> tl.
 
 @triton.jit
 def side_offset(sizes: Sizes, pair: Pair, row: tl.tensor, variant: tl.constexpr) -> tl.tensor:
-    return (pair.slot * sizes.x_steps + row) * (variant.order + 1)
+    return (pair.slot * sizes.x_steps + row) * variant.side_size
 
 
 @triton.jit
@@ -46,7 +46,7 @@ def _entering_sides(job: Job, sizes: Sizes, pair: Pair, first_row: tl.tensor, va
         given = first_row + r < pair.rows * sizes.has_edges
         side = job.side + side_offset(sizes, pair, first_row + r, variant)
         corner = tl.where(given, tl.load(side, given, 0), tl.load(job.start))
-        sides += ((corner,) + load(side + 1, variant.order, 1, given),)  # noqa: RUF005
+        sides += ((corner,) + load(side + 1, variant.side_size - 1, 1, given),)  # noqa: RUF005
     return sides
 
 
@@ -71,7 +71,7 @@ def sweep(
     for step in range(pair.most_columns + 1):
         column, inside = _column(pair, step)
         offset = _top_offset(column, variant)
-        top = load(above + offset, variant.order, variant.lanes, inside)
+        top = load(above + offset, variant.top_size, variant.lanes, inside)
         y_weight = tl.load(pair.y_weights + column * variant.lanes, inside, 0)
         new = static_kernel(job, pair, xs, column + 1, variant)
         a = times(increments(old, new), x_weights, y_weight)
@@ -93,7 +93,7 @@ def _keep(record: tl.tensor, step: tl.tensor, a: tl.tuple, sides: tl.tuple, vari
     store(record, a, variant.lanes)
     if step % 2 == 0:  # memory is slower than solving every other column again
         for r in tl.static_range(variant.height):
-            store(record + (r * (variant.order + 1) - variant.side_size) * variant.lanes, sides[r], variant.lanes)
+            store(record + (r * variant.side_size - variant.sides_size) * variant.lanes, sides[r], variant.lanes)
 
 
 @triton.jit
@@ -101,16 +101,16 @@ def _recall(pair: Pair, above: tl.tensor, trail: tl.tensor, step: tl.tensor, var
     """A step's increments and the top edge that entered it."""
     record = step_record(trail, step, variant)
     column, inside = _column(pair, step)
-    top = load(above + _top_offset(column, variant), variant.order, variant.lanes, inside)
+    top = load(above + _top_offset(column, variant), variant.top_size, variant.lanes, inside)
     return load(record, variant.height, variant.lanes), top
 
 
 @triton.jit
 def _recall_sides(pair: Pair, above: tl.tensor, trail: tl.tensor, step: tl.tensor, variant: tl.constexpr) -> tl.tuple:
-    kept = step_record(trail, step - step % 2, variant) - variant.side_size * variant.lanes
+    kept = step_record(trail, step - step % 2, variant) - variant.sides_size * variant.lanes
     sides = ()
     for r in tl.static_range(variant.height):
-        sides += (load(kept + r * (variant.order + 1) * variant.lanes, variant.order + 1, variant.lanes),)
+        sides += (load(kept + r * variant.side_size * variant.lanes, variant.side_size, variant.lanes),)
     if step % 2 == 1:
         a, top = _recall(pair, above, trail, step - 1, variant)
         sides = descend(a, top, sides)[1]
@@ -136,7 +136,7 @@ def sweep_back(
         step = pair.most_columns - remaining
         column, inside = _column(pair, step)
         d_edge = d_tops + _top_offset(column, variant)
-        d_top = load(d_edge, variant.order, variant.lanes, inside)
+        d_top = load(d_edge, variant.top_size, variant.lanes, inside)
         y_weight = tl.load(pair.y_weights + column * variant.lanes, inside, 0)
         a, top = _recall(pair, above, trail, step, variant)
         d_a, d_top, d_sides = ascend(a, top, _recall_sides(pair, above, trail, step, variant), d_top, d_sides)

@@ -13,7 +13,9 @@ from gpsig.solvers.tile import Leaf
 class Variant:
     """A program is one warp. Each of its lanes has a pair of its own, and sweeps a strip of rows from left to right."""
 
-    order: tl.constexpr
+    top_size: tl.constexpr  # numbers in a cell's top edge
+    side_size: tl.constexpr
+    corner_size: tl.constexpr
     height: tl.constexpr  # rows of cells in a strip
     lanes: tl.constexpr  # their numbers alternate in memory, so that loads coalesce
     profiles: tl.constexpr
@@ -22,17 +24,19 @@ class Variant:
     terms: tl.constexpr
     features: tl.constexpr
     parameters: tl.constexpr
-    side_size: tl.constexpr  # numbers in the edges that cross a strip between two columns
+    sides_size: tl.constexpr  # numbers in the edges that cross a strip between two columns
     step_size: tl.constexpr  # numbers that a lane keeps of each step for the backward pass
     source: str = SOURCE_DIGEST
 
 
 @cache
 def make_variant(
-    leaves: tuple[Leaf, ...], terms: tuple[tuple[int, ...], ...], order: int, height: int, lanes: int
+    leaves: tuple[Leaf, ...], terms: tuple[tuple[int, ...], ...], top_size: int, side_size: int, height: int, lanes: int
 ) -> Variant:
     fields = {
-        "order": order,
+        "top_size": top_size,
+        "side_size": side_size,
+        "corner_size": side_size - top_size,
         "height": height,
         "lanes": lanes,
         "profiles": tuple(int(leaf.profile) for leaf in leaves),
@@ -41,7 +45,7 @@ def make_variant(
         "terms": terms,
         "features": leaves[-1].stop,
         "parameters": len(terms) + 2 * len(leaves),
-        "side_size": height * (order + 1),
+        "sides_size": height * side_size,
         "step_size": len(leaves) * (height + 1),
     }
     return Variant(**{name: tl.constexpr(value) for name, value in fields.items()})

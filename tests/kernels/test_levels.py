@@ -1,0 +1,163 @@
+"""The kernel level by level, against signatures that are written out."""
+
+import math
+import pickle
+
+import numpy as np
+import pytest
+import torch
+from gpytorch.kernels import LinearKernel, PolynomialKernel, RBFKernel, ScaleKernel
+from gpytorch.priors import LogNormalPrior
+
+import gpsig
+from gpsig import NumericalError, TruncatedSignatureKernel, signature_gram, signature_levels
+from gpsig.data import ragged
+from gpsig.kernels import blocks
+from gpsig.models import ExactPathGP, VariationalPathGP
+from gpsig.solvers import edges, planning, reference
+from gpsig.solvers.cpu import backend as cpu
+from tests.support import oracles
+from tests.support.oracles import assert_all_close, polyline, walks, with_gradients
+
+FAST = {"depth": 4, "order": 1}
+
+
+def explicit(x, y, order, depth):
+    sizes = [x[0].shape[-1] ** level for level in range(depth + 1)]
+    x, y = (torch.stack([oracles.signature_levels(path, order, depth) for path in paths]) for paths in (x, y))
+    return torch.stack([u @ v.T for u, v in zip(x.split(sizes, 1), y.split(sizes, 1), strict=True)], -1)
+
+
+@pytest.mark.parametrize(
+    ("backend", "order", "depth"),
+    [("cpu", 1, 4), ("cpu", None, 4), ("torch", 1, 1), ("torch", 2, 5), ("torch", 9, 3), ("torch", None, 4)],
+)
+def test_values_and_gradients_are_those_of_explicit_signatures(backend, order, depth):
+    x = [walks(length, 3, scale=1.5).requires_grad_() for length in (9, 2, 5)]
+    y = walks(2, 6, 3, scale=1.5).requires_grad_()
+    found = signature_levels(x, y, depth=depth, order=order, backend=backend)
+    expected = explicit(x, y, order or depth, depth)
+    assert_all_close(with_gradients(found, *x, y), with_gradients(expected, *x, y))
+
+
+@pytest.mark.parametrize(("order", "depth"), [(1, 1), (2, 2), (2, 5), (3, 4), (6, 6)])
+def test_the_cells_adjoint_and_inverse_level_by_level(order, depth):
+    top_size = len(edges.top_slots(order, depth))
+    numbers = torch.randn(2 * top_size + depth + 2, dtype=torch.float64, requires_grad=True)
+    a, *rest = numbers.unbind()
+    top, side = rest[:top_size], rest[top_size:]
+    seeds = torch.randn(len(rest), dtype=torch.float64)
+    below, right = edges.advance(a, top, side)
+    d_a, d_top, d_side = edges.retreat(a, top, side, seeds[:top_size].unbind(), seeds[top_size:].unbind())
+    expected = torch.autograd.grad(torch.stack([*below, *right]) @ seeds, numbers)
+    assert_all_close([torch.stack([d_a, *d_top, *d_side])], expected, 1e-13)
+    assert_all_close([torch.stack(edges.recover(a, top, right))], [torch.stack(side)], 1e-11)
+
+
+def test_the_levels_add_up_to_the_kernel():
+    x, lift = walks(4, 5, 2), RBFKernel().double()  # four steps have four levels at order 1
+    assert_all_close([signature_levels(x, None, lift, **FAST).sum(-1)], [signature_gram(x, None, lift, order=1)], 1e-13)
+
+
+@pytest.mark.parametrize("backend", ["cpu", "torch"])
+@pytest.mark.parametrize("lift", [RBFKernel() + LinearKernel(), PolynomialKernel(2)], ids=["fused", "unfused"])
+def test_tiles_blocks_and_groups_change_nothing(monkeypatch, backend, lift):
+    x = [walks(length, 2).requires_grad_() for length in (7, 2, 1, 11)]
+
+    def run(y, backend):
+        levels = signature_levels(x, y, lift.double(), normalize=True, backend=backend, **FAST)
+        return with_gradients(levels, *x, *lift.parameters())
+
+    expected = run([path + 0 for path in x], "torch")
+    monkeypatch.setattr(planning, "tile_budget", lambda device: 200)
+    for module in (ragged, blocks):
+        monkeypatch.setattr(module, "FREE_PADDING", 1)
+    for module in (cpu, reference):
+        monkeypatch.setattr(module, "BACKEND", module.BACKEND._replace(segment=lambda tile: 4))
+    assert_all_close(run(None, backend), expected, 1e-6)  # a path that never moves costs its gradients digits
+
+
+def test_paths_of_several_blocks():
+    x = walks(3, 70, 2).requires_grad_()
+    assert_all_close(with_gradients(signature_levels(x, **FAST), x), with_gradients(explicit(x, x, 1, 4), x))
+
+
+def test_batches_broadcast():
+    x, y = walks(2, 1, 3, 5, 2), walks(4, 2, 6, 2)
+    lift = RBFKernel(batch_shape=torch.Size([4])).double().initialize(lengthscale=torch.rand(4, 1, 1) + 0.5)
+    found = signature_levels(x, y, lift, **FAST)
+    assert found.shape == (2, 4, 3, 2, 5)
+    assert_all_close([found[1, 2]], [signature_levels(x[1, 0], y[2], lift[2], **FAST)])
+    assert signature_levels(x[:, :, :0], y, **FAST).shape == (2, 4, 0, 2, 5)
+
+
+def test_normalising_gives_cosines_at_any_amplitude():
+    x = walks(4, 9, 3)
+    plain = signature_levels(x, None, RBFKernel().double(), **FAST)
+    roots = plain.diagonal().T.sqrt()
+    found = [
+        signature_levels(
+            x, None, ScaleKernel(RBFKernel()).double().initialize(outputscale=size), normalize=True, **FAST
+        )
+        for size in (1e-6, 1e6)
+    ]
+    assert_all_close(found, [plain / (roots[:, None] * roots)] * 2, 1e-5)
+    assert_all_close(found[:1], found[1:], 1e-12)
+
+
+@pytest.mark.parametrize("lift", [None, RBFKernel()], ids=["linear", "rbf"])
+def test_levels_that_vanish_are_alike_and_have_gradients(lift):
+    loop = polyline((0.1, 0.2), (1, 0.3), (0.7, 1), (0.1, 0.2), steps=3)
+    paths = [loop, 0.3 * loop.flip(0), polyline((0, 0), (0.7, 0.9), (0, 0), steps=7), loop[:1], loop[:5]]
+    levels = signature_levels([path.requires_grad_() for path in paths], None, lift, normalize=True)
+    assert_all_close([levels[:4, :4, 1], levels[2, 3]], [torch.ones(4, 4), torch.ones(5)], 1e-6)
+    assert levels[:4, 4, 1].abs().max() < 2e-3
+    assert torch.linalg.eigvalsh(levels.movedim(-1, 0)).min() > -1e-7
+    assert all(gradient.isfinite().all() for gradient in with_gradients(levels, *paths))
+
+
+def test_float32_and_arrays():
+    x = walks(3, 6, 2).float()
+    found = signature_levels(x.numpy(), **FAST)
+    assert found.dtype == np.float32
+    np.testing.assert_allclose(found, explicit(x.double(), x.double(), 1, 4), rtol=1e-6)
+
+
+@pytest.mark.parametrize("normalize", [False, True])
+@pytest.mark.parametrize("count", [1, 3])
+def test_refusals(normalize, count):
+    x = walks(count, 6, 2)
+    with pytest.raises(NumericalError, match="levels are not finite"):
+        signature_levels(1e45 * x, normalize=normalize, **FAST)
+    x[0, 2, 1] = math.inf
+    with pytest.raises(ValueError, match="Path 0 of y is infinite at point 2"):
+        signature_levels(walks(2, 4, 2), x, RBFKernel(), normalize=normalize, **FAST)
+    with pytest.raises(ValueError, match="depth must be an integer from 1 to 12, got None"):
+        signature_levels(x, depth=None)
+
+
+def test_the_kernel_is_the_weighted_mean_of_its_levels():
+    x, y = walks(3, 6, 2), walks(3, 8, 2)
+    kernel = TruncatedSignatureKernel(RBFKernel(), channels=2, batch_shape=[2], weights_prior=LogNormalPrior(0, 1))
+    weights = torch.rand(2, 5, dtype=torch.float64)
+    kernel.double().weights = weights
+    kernel = pickle.loads(pickle.dumps(kernel))
+    levels = signature_levels(x, y, kernel.static_kernel, normalize=True, **FAST)
+    expected = (levels @ weights.T / weights.sum(1)).movedim(-1, 0)
+    rows, others = gpsig.pack(x), gpsig.pack(y)
+    found = [kernel(rows, others).to_dense(), kernel(rows, others, diag=True), kernel[1](rows, others).to_dense()]
+    assert_all_close(found, [expected, expected.diagonal(0, 1, 2), expected[1]])
+    assert_all_close([kernel(rows).to_dense().diagonal(0, 1, 2)], [kernel(rows, diag=True)])
+    with pytest.raises(ValueError, match="one for each of levels 0 to 4"):
+        kernel.weights = [1, 2]
+
+
+@pytest.mark.parametrize("model_class", [ExactPathGP, VariationalPathGP])
+def test_a_model_learns_which_level_matters(model_class):
+    paths = [walks(length, 2) for length in torch.randint(5, 10, (80,)).tolist()]
+    turns = torch.stack([oracles.signature_levels(path, 1, 2)[4:6].diff()[0] for path in paths]).sign()
+    kernel = TruncatedSignatureKernel(None, channels=2)
+    model = model_class(paths[:60], turns[:60], covar_module=ScaleKernel(kernel)).fit(verbose=False)
+    longer = [torch.cat([path, path[-1:].expand(9, -1)]) for path in paths[60:]]
+    assert (model.predict(longer)[0].sign() == turns[60:]).double().mean() >= 0.9
+    assert kernel.weights.argmax() == 2
