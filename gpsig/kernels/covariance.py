@@ -131,7 +131,7 @@ def _levels(
     x, y = problem.x, problem.y
     order = min(order or depth, depth)  # no level has more factors than the depth
     job = Tile(x, y or x, problem.lift, order, upper=y is None, depth=depth)
-    levels = solve_levels(job, backend, normalize=normalize).to(dtype)
+    levels = solve_levels(job, backend, problem.precision, normalize=normalize).to(dtype)
     # An infinite point of x may give no NaN, since a static kernel can be 0 there.
     figures = [levels, x.points, job.y.points]
     if not passes(torch.stack([part.detach().abs().amax() for part in figures]).isfinite(), all):

@@ -95,7 +95,7 @@ class _Solver(NamedTuple):
             return values, errors
         again = is_off.nonzero()[:, 0]
         better, their_errors = self.settle(select(tile, BATCH_AXIS, again), widest, limits[again], attempts - 1)
-        if values.requires_grad and not values.isfinite().all():
+        if dtype != widest and values.requires_grad and not values.isfinite().all():
             # An overflow would spoil the gradients, though its values are replaced. So the rest are solved without it.
             kept = (~is_off).nonzero()[:, 0]
             values = torch.zeros_like(values)
