@@ -16,6 +16,8 @@ from gpsig.kernels import (
     signature_grid,
     signature_kernel,
     signature_levels,
+    signature_mmd,
+    signature_score,
 )
 
 if TYPE_CHECKING:
@@ -47,6 +49,8 @@ __all__ = [
     "signature_grid",
     "signature_kernel",
     "signature_levels",
+    "signature_mmd",
+    "signature_score",
     "transforms",
     "unpack",
 ]

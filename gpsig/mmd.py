@@ -3,6 +3,7 @@
 import math
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from itertools import pairwise
 from typing import NamedTuple
 
 import numpy as np
@@ -18,6 +19,7 @@ from gpsig.data.typing import PathsLike, TimesLike
 from gpsig.kernels import blocks
 from gpsig.kernels.covariance import Settings
 from gpsig.kernels.lifts import StaticKernel
+from gpsig.kernels.losses import unbiased_mmd
 from gpsig.kernels.parameters import AMPLITUDE_SAMPLE, starting_amplitude
 from gpsig.runtime.options import check_integer
 
@@ -63,7 +65,7 @@ def mmd_test(
 ) -> MMDResult:
     """Test whether two sets of paths come from one distribution, by their maximum mean discrepancy (MMD).
 
-    With k the normalised signature kernel of Salvi et al. (2021), the statistic is
+    With k the normalised signature kernel of Salvi et al. (2021), the statistic is that of `signature_mmd`,
 
         MMD² = (mean of k(xᵢ, xⱼ) over i ≠ j) − 2 (mean of k(xᵢ, yⱼ)) + (mean of k(yᵢ, yⱼ) over i ≠ j).
 
@@ -157,8 +159,9 @@ def _check_set(paths: RaggedPaths, name: str) -> None:
 
 def _ranking_by_content(paths: RaggedPaths) -> Tensor:
     """A permutation that puts the same paths in the same sequence, however they came."""
-    each_path = np.split(paths.points.numpy(force=True), paths.starts[1:].numpy())
-    contents = [points.tobytes() for points in each_path]
+    points = paths.points.numpy(force=True)
+    bounds = [*paths.starts.tolist(), len(points)]
+    contents = [points[start:stop].tobytes() for start, stop in pairwise(bounds)]
     return torch.tensor(sorted(range(len(paths)), key=contents.__getitem__), device="cpu")
 
 
@@ -220,10 +223,10 @@ def _permutation_test(gram: np.ndarray, n: int, permutations: int, rng: np.rando
     row_sums = gram.sum(axis=1)
 
     def squared_mmd(in_x: np.ndarray) -> np.ndarray:
-        within_x = ((in_x @ gram) * in_x).sum(axis=-1)
+        within_x = np.vecdot(in_x @ gram, in_x)
         between = in_x @ row_sums - within_x
         within_y = row_sums.sum() - within_x - 2 * between
-        return within_x / (n * (n - 1)) + within_y / (m * (m - 1)) - 2 * between / (n * m)
+        return unbiased_mmd(within_x, between, within_y, n, m)
 
     true_split = (np.arange(n + m) < n).astype(float)
     statistic = float(squared_mmd(true_split))
@@ -231,6 +234,8 @@ def _permutation_test(gram: np.ndarray, n: int, permutations: int, rng: np.rando
     as_large = 0
     for done in range(0, permutations, SPLITS_AT_ONCE):
         count = min(SPLITS_AT_ONCE, permutations - done)
-        splits = rng.permuted(np.tile(true_split, (count, 1)), axis=1)
+        # The paths with the n least keys make a random split, several times faster than a shuffle does.
+        keys = rng.random((count, n + m))
+        splits = (keys < np.partition(keys, n, axis=1)[:, n, None]).astype(float)
         as_large += int((squared_mmd(splits) >= threshold).sum())
     return MMDResult(statistic, (1 + as_large) / (1 + permutations))

@@ -81,6 +81,7 @@ def by_optimizer(paths, targets, later, channels=2):
 
 def by_functions(paths, targets, later):
     functions = [gpsig.signature_gram, gpsig.signature_kernel, gpsig.signature_levels, gpsig.signature_grid]
+    functions += [gpsig.signature_mmd, gpsig.signature_score]
     return np.concatenate([torch.as_tensor(function(paths, later, LIFT)).ravel() for function in functions])
 
 

@@ -2,6 +2,7 @@
 
 from gpsig.kernels.fractional import FractionalBrownianKernel, FractionalNoiseKernel
 from gpsig.kernels.functions import signature_gram, signature_kernel, signature_levels
+from gpsig.kernels.losses import signature_mmd, signature_score
 from gpsig.kernels.matern import MaternKernel
 from gpsig.kernels.prefixes import signature_grid
 from gpsig.kernels.signature import SignatureKernel
@@ -17,4 +18,6 @@ __all__ = [
     "signature_grid",
     "signature_kernel",
     "signature_levels",
+    "signature_mmd",
+    "signature_score",
 ]

@@ -112,12 +112,16 @@ def _paired_block(x: _Part, y: _Part | None, settings: Settings) -> Tensor:
     return covariance(x.paths, y.paths, settings, paired=True, positions=[x.positions, y.positions])[..., 0]
 
 
-def _as_sets(part: _Part) -> _Part:
+def as_sets(paths: Paths) -> PaddedPaths:
     """Make each path a set of one, so that all the leading axes broadcast with the static kernel's batch."""
+    padded = paths if isinstance(paths, PaddedPaths) else paths.padded()
+    lengths = None if padded.own_lengths is None else padded.own_lengths.unsqueeze(-1)
+    return PaddedPaths(padded.points.unsqueeze(-3), lengths)
+
+
+def _as_sets(part: _Part) -> _Part:
     paths, positions = part
-    lengths = None if paths.own_lengths is None else paths.own_lengths.unsqueeze(-1)
-    sets = PaddedPaths(paths.points.unsqueeze(-3), lengths)
-    return _Part(sets, None if positions is None else positions.unsqueeze(-1))
+    return _Part(as_sets(paths), None if positions is None else positions.unsqueeze(-1))
 
 
 def _shape(paths: Paths) -> tuple[int, ...]:

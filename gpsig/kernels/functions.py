@@ -295,10 +295,14 @@ def _gram(name: str, x: PathsLike, y: PathsLike | None, settings: Settings) -> T
     return gram if as_tensor else gram.numpy()
 
 
-def read_both(x: PathsLike, y: PathsLike, *, paired: bool) -> tuple[blocks.Paths, blocks.Paths | None]:
+def read_both(
+    x: PathsLike, y: PathsLike, *, paired: bool, y_may_be_one_path: bool = False
+) -> tuple[blocks.Paths, blocks.Paths | None]:
     """Both sets of paths, with None for a y that is x. Tables follow x's columns, and an array a tensor's device."""
     x_read, channel_names = read_clean(x, "x", paired=paired)
-    y_read = x_read if y is x else read_clean(y, "y", paired=paired, channel_names=channel_names).paths
+    y_read = x_read
+    if y is not x:
+        y_read = read_clean(y, "y", paired=paired or y_may_be_one_path, channel_names=channel_names).paths
     find_padding = True
     if isinstance(x_read, Tensor) and isinstance(y_read, Tensor):
         find_padding = worth_finding_padding(x_read, y_read, paired=paired)

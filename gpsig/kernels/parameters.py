@@ -3,11 +3,16 @@
 import math
 
 import torch
-from gpytorch.kernels import Kernel, ScaleKernel
+from gpytorch.kernels import Kernel
 from torch import Tensor
 
+from gpsig.data.padded import PaddedPaths
 from gpsig.errors import NumericalError
-from gpsig.kernels.functions import signature_kernel
+from gpsig.kernels.blocks import as_sets
+from gpsig.kernels.covariance import check_order
+from gpsig.kernels.problem import Problem
+from gpsig.solvers.accuracy import Request, solve_accurately
+from gpsig.solvers.backends import choose_backend
 
 AMPLITUDE_SAMPLE = 16  # paths are enough for `starting_amplitude`
 FIRST_AMPLITUDE = 0.03  # about right for standardised paths of a few dozen points
@@ -35,14 +40,18 @@ def starting_amplitude(paths: Tensor, static_kernel: Kernel, *, order: int, log_
     paths = paths[(paths != paths[:, :1]).flatten(1).any(1)]
     if len(paths) == 0:
         return 1.0
-    scaled = ScaleKernel(static_kernel)
-    scaled.raw_outputscale.data = scaled.raw_outputscale.to(paths)
+    # The lift is read once, since on so few paths that takes as long as solving them.
+    problem = Problem([as_sets(PaddedPaths.from_repeats(paths))], static_kernel, True, [None])
+    problem.check_points()
+    request = Request(choose_backend(None, paths.device), check_order(order), paths.dtype, problem.precision, False)
 
     def excess(log_amplitude: float) -> float:
-        scaled.outputscale = paths.new_tensor(math.exp(log_amplitude))
         try:
-            norms = signature_kernel(paths, paths, scaled, order=order)
+            solved = solve_accurately(problem.lift.scaled(math.exp(log_amplitude)), problem.x, None, request)
         except NumericalError:
+            return math.inf
+        norms = (solved.x_squares / solved.start).to(paths.dtype)
+        if not norms.isfinite().all():
             return math.inf
         return float((norms.log().quantile(0.5).clamp_min(0) / log_norm).log())
 

@@ -124,7 +124,9 @@ def _grid(x: blocks.Paths, y: blocks.Paths, settings: Settings) -> Tensor:
         return torch.zeros(shape, dtype=dtype, device=device)
 
     with without_autocast(device):
-        problem = Problem([_as_sets(x), _as_sets(y)], settings.static_kernel, True, (None, None))
+        # Padding is solved too, since the result has a place for it.
+        sides = [PaddedPaths(blocks.as_sets(paths).points) for paths in (x, y)]
+        problem = Problem(sides, settings.static_kernel, True, (None, None))
         problem.check_points()
         assert problem.y is not None
         request = Request(backend, settings.order, dtype, problem.precision, normalize=False)
@@ -133,9 +135,3 @@ def _grid(x: blocks.Paths, y: blocks.Paths, settings: Settings) -> Tensor:
     # A path of one point was solved with that point repeated.
     grid = pad(corners[..., : rows - 1, : columns - 1], (1, 0, 1, 0), value=1.0)
     return grid.expand(shape).contiguous()
-
-
-def _as_sets(paths: blocks.Paths) -> PaddedPaths:
-    """Each path as a set of one. Its padding is solved too, since the result has a place for it."""
-    points = paths.points if isinstance(paths, PaddedPaths) else paths.padded().points
-    return PaddedPaths(points.unsqueeze(-3))

@@ -62,6 +62,11 @@ class Lift(NamedTuple):
         parameters = self.parameters.unsqueeze(1).expand(batches, count, columns).reshape(-1, columns)
         return Lift(self.leaves, self.terms, parameters, self.tables)
 
+    def scaled(self, factor: float) -> "Lift":
+        """The static kernel times `factor`."""
+        weights, rest = self.parameters.tensor_split([len(self.terms)], 1)
+        return self._replace(parameters=torch.cat([weights * factor, rest], 1))
+
     def shape_and_choice(self, leaf: int) -> tuple[Tensor, Tensor]:
         column = len(self.terms) + 2 * leaf
         return self.parameters[:, column], self.parameters[:, column + 1].detach().long()
