@@ -6,8 +6,10 @@ takes one fixed length and refuses any other.
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterable, Sequence
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
@@ -17,7 +19,7 @@ from gpsig.data.padded import PaddedPaths
 from gpsig.data.scaling import moments
 from gpsig.runtime.options import check_integer, check_number
 
-__all__ = ["Basepoint", "Cumulative", "Lags", "LeadLag", "TimeGrid"]
+__all__ = ["Basepoint", "Cumulative", "Fade", "Lags", "LeadLag", "TimeGrid"]
 
 
 class Basepoint(nn.Module):
@@ -234,6 +236,79 @@ class Cumulative(nn.Module):
         return torch.cat([paths, _with_zeros_in_front(integrals)], dim=-1)
 
 
+class Fade(nn.Module):
+    """Forget the distant past: shrink each step by the time that is left after it. The rate is learned.
+
+        xᵢ − xᵢ₋₁ ↦ 2^(−(T − tᵢ) / h) (xᵢ − xᵢ₋₁),
+
+    where T is the time at the path's own end, and h the half-life. The last point stays where it is, so a lift still
+    sees the present level. Time fades like any other channel.
+
+    Args:
+        half_life: Where h starts, in steps or in the units of `time_channel`: one number, or one for each channel. To
+            fix it, call `requires_grad_(False)`.
+        time_channel: The channel that holds time: 0 after `pack(..., times=...)` or `TimeGrid`. By default, steps are
+            counted.
+
+    Examples:
+        >>> import torch
+        >>> from gpsig.transforms import Fade
+        >>> Fade(1)(torch.tensor([[0.0], [4.0], [8.0], [12.0]])).tolist()
+        [[5.0], [6.0], [8.0], [12.0]]
+    """
+
+    def __init__(self, half_life: float | Sequence[float] | Tensor, *, time_channel: int | None = None) -> None:
+        super().__init__()
+        each = half_life if np.ndim(half_life) else [half_life]
+        numbers = [check_number("half_life", number, above=0) for number in each]  # type: ignore[union-attr]
+        self.log_half_life = nn.Parameter(torch.tensor([math.log(number) for number in numbers]))
+        self.time_channel = None if time_channel is None else check_integer("time_channel", time_channel, least=0)
+
+    @property
+    def half_life(self) -> Tensor:
+        """`(1,)` or `(channels,)`: the time after which a step counts half."""
+        return self.log_half_life.exp()
+
+    def forward(self, paths: Tensor, lengths: Tensor | None = None) -> Tensor:
+        """Shrink the steps.
+
+        Args:
+            paths: `(..., length, channels)`.
+            lengths: `(...)`, each path's number of points, where steps are counted. By default, every repeat of a last
+                point is padding. A model that has this as its `transform` passes them.
+
+        Returns:
+            The same shape.
+
+        Raises:
+            ValueError: If the paths lack the time channel, or have another number of channels than of half-lives.
+        """
+        self._check(paths.shape[-1])
+        if self.time_channel is None:
+            padded = PaddedPaths.from_repeats(paths) if lengths is None else PaddedPaths(paths, lengths)
+            times = step_clock(padded)[..., None]
+        else:
+            times = paths[..., self.time_channel, None]
+        time_left = (times[..., -1:, :] - times[..., 1:, :]).clamp_min(0)
+        log_weights = -math.log(2) * time_left / self.half_life.to(paths.dtype)
+        # A point moves on by what the later steps lose. Padding loses nothing, and so stays exactly as it is.
+        lost = -log_weights.expm1() * paths.diff(dim=-2)
+        return paths + _with_zeros_in_front(lost.flip(-2).cumsum(-2)).flip(-2)
+
+    def extra_repr(self) -> str:
+        """The settings that printing the module shows."""
+        return f"time_channel={self.time_channel}"
+
+    def _check(self, channels: int) -> None:
+        if self.time_channel is not None and self.time_channel >= channels:
+            raise ValueError(f"Fade needs time in channel {self.time_channel}, but the paths have {channels} channels.")
+        if len(self.log_half_life) not in (1, channels):
+            raise ValueError(
+                f"Fade has {len(self.log_half_life)} half-lives, but the paths have {channels} channels, counting any "
+                "time. Give one for all, or one for each."
+            )
+
+
 class StepClock(nn.Module):
     """Append the step number, so that the other channels keep their positions. It stops where padding starts.
 
@@ -330,6 +405,8 @@ class Features(nn.Sequential):
         for part in self:
             if isinstance(part, StepClock) and not self.clock_stops_early:
                 points = with_clock(points, step_clock(self._with_true_lengths(points, given)), first=False)
+            elif isinstance(part, Fade):
+                points = part(points, given.lengths)
             else:
                 points = part(points)
         return points

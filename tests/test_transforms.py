@@ -5,7 +5,8 @@ from scipy.integrate import cumulative_trapezoid
 from torch.nn import Sequential
 
 from gpsig.data.padded import pad_paths
-from gpsig.transforms import Basepoint, ChannelScaler, Cumulative, Lags, LeadLag, StepClock, TimeGrid
+from gpsig.models import ExactPathGP, VariationalPathGP
+from gpsig.transforms import Basepoint, ChannelScaler, Cumulative, Fade, Lags, LeadLag, StepClock, TimeGrid
 
 PATH = torch.tensor([[1.0], [2.0], [4.0]])
 ANY_LENGTH = [
@@ -16,6 +17,8 @@ ANY_LENGTH = [
     Cumulative(time_channel=0),
     Sequential(Cumulative(time_channel=-1), Lags([1, 3]), LeadLag(), Basepoint()),
     StepClock(),
+    Fade(2),
+    Fade([0.5, 3], time_channel=1),
 ]
 
 
@@ -78,3 +81,44 @@ def test_the_channel_scaler_ignores_padding():
     assert list(scaler.state_dict()) == ["centre", "scale"]
     np.testing.assert_allclose(scaler.centre, points.mean((0, 1)))
     np.testing.assert_allclose(scaler.scale, [*points.std((0, 1))[:2], 5])
+
+
+def test_fade_shrinks_each_step_by_the_time_left():
+    times = np.array([0, 1, 4, 4.5, 7])
+    path = np.c_[times, np.random.default_rng(0).normal(size=5)]
+    faded = Fade([2, 4], time_channel=0).double()(torch.tensor(path)).detach().numpy()
+    weights = 0.5 ** ((7 - times[1:, None]) / [2, 4])
+    np.testing.assert_allclose(np.diff(faded, axis=0), weights * np.diff(path, axis=0), rtol=1e-6)
+    assert (faded[-1] == path[-1]).all()
+
+
+def test_a_model_fades_from_the_true_end_of_a_path_that_stands_still():
+    paths = [[0, 4, 4, 4], [0, 4], [0, 1, 2, 3, 5, 8]]
+    model = ExactPathGP(paths, [1.0, 2.0, 3.0], transform=Fade(1))
+    features = model.covar_module.base_kernel.transform
+    faded = features(model.train_inputs[0][..., None]) * features[-1].scale + features[-1].centre
+    np.testing.assert_allclose(faded[:2, :, 0].detach(), [[3, 4, 4, 4, 4, 4], [0, 4, 4, 4, 4, 4]], atol=1e-6)
+
+
+@pytest.mark.parametrize(("model_class", "effort"), [(ExactPathGP, {"steps": 20}), (VariationalPathGP, {"epochs": 20})])
+def test_a_model_learns_to_forget_and_is_stored(model_class, effort, tmp_path):
+    paths = [torch.randn(length, dtype=torch.float64) for length in torch.randint(6, 12, (40,)).tolist()]
+    fade = Fade(6)
+    model = model_class(paths, [float(path[-1] - path[-2]) for path in paths], transform=fade)
+    model.fit(verbose=False, **effort).save(tmp_path / "model.pt")
+    assert fade.half_life < 5
+    torch.testing.assert_close(model_class.load(tmp_path / "model.pt").predict(paths[:3]), model.predict(paths[:3]))
+
+
+@pytest.mark.parametrize(
+    ("make", "message"),
+    [
+        (lambda: Fade(0), "half_life must be above 0"),
+        (lambda: Fade([1, np.nan]), "half_life must be a finite number"),
+        (lambda: Fade([1, 2])(PATH), "2 half-lives, but the paths have 1 channels"),
+        (lambda: Fade(1, time_channel=1)(PATH), "needs time in channel 1"),
+    ],
+)
+def test_fades_refusals(make, message):
+    with pytest.raises(ValueError, match=message):
+        make()

@@ -56,7 +56,7 @@ class PathKernel(Kernel):
         transform: Callable[[Tensor], Tensor] | None,
         active_dims: Sequence[int] | Tensor | None,
         batch_shape: Sequence[int] | None,
-        backend: str | None,
+        backend: str | None = None,
     ) -> None:
         super().__init__(active_dims=active_dims, batch_shape=None if batch_shape is None else torch.Size(batch_shape))
         self.channels = check_integer("channels", channels, least=1)
@@ -270,8 +270,9 @@ def rows_held_fixed(kernel: Kernel, rows: Tensor) -> Iterator[None]:
 
 
 def _is_repeatable(kernel: PathKernel, rows: Tensor) -> bool:
-    """Whether these rows always give the same paths. A user's own transform may learn, or draw random numbers."""
-    return is_gpsigs_own(kernel.transform) and kernel.active_dims is None and not rows.requires_grad
+    """Whether these rows always give the same paths. A transform may learn, and a user's may draw random numbers."""
+    learns = isinstance(kernel.transform, nn.Module) and bool([*kernel.transform.parameters()])
+    return is_gpsigs_own(kernel.transform) and not learns and kernel.active_dims is None and not rows.requires_grad
 
 
 def is_gpsigs_own(transform: object) -> bool:

@@ -55,7 +55,9 @@ def check_lengths(reading: Reading, *modules: object) -> None:
 
 def check_own_kernel(covar_module: Kernel, options: ModelOptions, *, has_covariates: bool) -> None:
     """Refuse a `covar_module` that a model cannot use, or that would silently override other options."""
-    ignored = [name for name in ("static_kernel", "transform", "add_time") if getattr(options, name) is not None]
+    ignored = [
+        name for name in ("static_kernel", "transform", "add_time", "depth") if getattr(options, name) is not None
+    ]
     if ignored:
         raise ValueError(f"covar_module is the whole kernel, so {', '.join(ignored)} would be ignored. Pass only one.")
     if len(covar_module.batch_shape):

@@ -8,10 +8,9 @@ from torch import Tensor, nn
 
 from gpsig.data.covariates import CovariateSchema
 from gpsig.data.scaling import moments_without_wild_values
-from gpsig.kernels.base import is_gpsigs_own
+from gpsig.kernels.base import PathKernel, is_gpsigs_own
 from gpsig.kernels.covariates import Covariates, PathAndCovariateKernel, RunningTotals
 from gpsig.kernels.parameters import AMPLITUDE_SAMPLE
-from gpsig.kernels.signature import SignatureKernel
 from gpsig.models.checks import holds_time_grid
 from gpsig.models.defaults import LIFT_PRIOR_STD, SCALING_SAMPLE, DefaultParts, evenly_spaced, scaler_of, started_kernel
 from gpsig.models.options import ModelOptions
@@ -35,7 +34,7 @@ def kernel_on_rows(
     on_totals = None
     if time_channel is not None:
         totals = RunningTotals(time_channel).to(training.paths.points)
-        on_totals = _start_totals(totals, parts.features, covariates, training, options.order)
+        on_totals = _start_totals(totals, parts.features, covariates, training, options)
     kernel = PathAndCovariateKernel(
         parts.features if applies_features else nn.Identity(),
         parts.given_channels if applies_features else parts.signature.channels,
@@ -67,8 +66,8 @@ def _time_channel(parts: DefaultParts, row_format: RowFormat, options: ModelOpti
 
 
 def _start_totals(
-    totals: RunningTotals, features: nn.Module, covariates: Covariates, training: Inputs, order: int
-) -> SignatureKernel:
+    totals: RunningTotals, features: nn.Module, covariates: Covariates, training: Inputs, options: ModelOptions
+) -> PathKernel:
     """Set the totals' scale, and make the kernel on them."""
 
     def totals_of(inputs: Inputs, *, unit_constants: bool = False) -> Tensor:
@@ -84,4 +83,4 @@ def _start_totals(
     totals.scale = scaler.scale.clone()
     totals.scale[first_ramp:] = torch.hypot(scaler.scale, scaler.centre)[first_ramp:]
     few = totals_of(sample[evenly_spaced(len(sample), AMPLITUDE_SAMPLE)])
-    return started_kernel(few, static_kernel=None, clock_added=False, order=order)
+    return started_kernel(few, static_kernel=None, clock_added=False, order=options.order, depth=options.depth)

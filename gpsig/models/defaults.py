@@ -12,10 +12,12 @@ from gpsig.data.padded import PaddedPaths
 from gpsig.data.ragged import RaggedPaths
 from gpsig.data.scaling import moments_without_wild_values
 from gpsig.data.typing import PathsLike, TimesLike
+from gpsig.kernels.base import PathKernel
 from gpsig.kernels.function_kernel import FunctionKernel
 from gpsig.kernels.lifts import StaticKernel, check_static_kernel
 from gpsig.kernels.parameters import AMPLITUDE_SAMPLE, starting_amplitude
 from gpsig.kernels.signature import SignatureKernel
+from gpsig.kernels.truncated import TruncatedSignatureKernel
 from gpsig.models.options import ModelOptions
 from gpsig.models.priors import log_normal, register_prior
 from gpsig.models.rows import RowFormat
@@ -28,6 +30,7 @@ CLOCK_VARIANCE = 0.1  # where the linear lift of an added clock starts, beside a
 # The standard deviations of the logarithms of parameters, under their priors.
 LIFT_PRIOR_STD = 1.0
 OUTPUTSCALE_PRIOR_STD = 1.5
+LEVEL_PRIOR_STD = 1.5
 
 
 def default_kernel(
@@ -39,6 +42,7 @@ def default_kernel(
     transform: nn.Module | None = None,
     add_time: bool | None = None,
     order: int = 2,
+    depth: int | None = None,
 ) -> ScaleKernel:
     """The kernel that `ExactPathGP` would make for these paths, for a stock GPyTorch, BoTorch or Ax model.
 
@@ -57,6 +61,7 @@ def default_kernel(
         add_time: Whether to add the step number as a channel. By default it is added unless there are `times`, or
             `transform` holds a `TimeGrid`.
         order: The signature kernel's order.
+        depth: Use `TruncatedSignatureKernel` with so many levels, in place of the whole signature.
 
     Returns:
         A float64 kernel on `(..., n, width)` rows, as `pack` makes them. It scales the channels itself, so the model
@@ -77,7 +82,9 @@ def default_kernel(
     row_format, _, training = RowFormat.learn(
         paths, times, None, channels=channels, transform=transform, add_time=add_time
     )
-    options = ModelOptions(static_kernel=static_kernel, transform=transform, add_time=add_time, order=order)
+    options = ModelOptions(
+        static_kernel=static_kernel, transform=transform, add_time=add_time, order=order, depth=depth
+    )
     parts = default_parts(training.paths, row_format, options)
     return with_outputscale(parts.on_given_paths()).to(training.paths.points)
 
@@ -95,12 +102,12 @@ class DefaultParts:
     """
 
     features: Features
-    signature: SignatureKernel
+    signature: PathKernel
     given_channels: int
     static_kernel: StaticKernel | None
     add_time: bool | None
 
-    def on_given_paths(self) -> SignatureKernel:
+    def on_given_paths(self) -> PathKernel:
         """Make `features` the kernel's own transform, so that it takes the user's rows."""
         self.signature.transform = self.features
         self.signature.channels = self.given_channels
@@ -152,16 +159,21 @@ def default_parts(paths: RaggedPaths, row_format: RowFormat, options: ModelOptio
     features.append(scaler_of(chunks))
 
     few = features(sample[evenly_spaced(len(sample), AMPLITUDE_SAMPLE)].padded().points)
-    signature = started_kernel(few, static_kernel=static_kernel, clock_added=adds_clock, order=options.order)
+    signature = started_kernel(
+        few, static_kernel=static_kernel, clock_added=adds_clock, order=options.order, depth=options.depth
+    )
     return DefaultParts(features, signature, paths.channels, static_kernel, options.add_time)
 
 
 def started_kernel(
-    few: Tensor, *, static_kernel: StaticKernel | None, clock_added: bool, order: int
-) -> SignatureKernel:
+    few: Tensor, *, static_kernel: StaticKernel | None, clock_added: bool, order: int, depth: int | None
+) -> PathKernel:
     """A signature kernel for standardised paths like these `(n, length, channels)`, whose lift will train."""
     channels = few.shape[-1]
     lift = _unscaled_lift(static_kernel, channels, clock_added).to(few)
+    if depth is not None:  # normalised levels cancel any amplitude
+        weights = log_normal("weights", mode=1.0, std=LEVEL_PRIOR_STD)
+        return TruncatedSignatureKernel(lift, channels=channels, depth=depth, order=order, **weights).to(few)
     amplitude = starting_amplitude(few, lift, order=order, log_norm=START_LOG_NORM)
     return SignatureKernel(_with_amplitude(lift, amplitude).to(few), channels=channels, order=order)
 

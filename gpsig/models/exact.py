@@ -95,6 +95,7 @@ class ExactPathGP(ConditionablePathGP, StorablePathGP, ExactGP):  # type: ignore
         add_time: Whether to add the step number as a channel. By default it is added unless there are `times`, or
             `transform` holds a `TimeGrid`.
         order: The signature kernel's order.
+        depth: Use `TruncatedSignatureKernel` with so many levels, in place of the whole signature.
         covar_module: Replaces the whole kernel, and gets the rows untouched.
         mean_module: Replaces the constant mean.
         likelihood: Replaces the default one. Its noise is in the targets' units, and any outputs share it.
@@ -140,6 +141,7 @@ class ExactPathGP(ConditionablePathGP, StorablePathGP, ExactGP):  # type: ignore
         transform: nn.Module | None = None,
         add_time: bool | None = None,
         order: int = 2,
+        depth: int | None = None,
         covar_module: Kernel | None = None,
         mean_module: Mean | None = None,
         likelihood: GaussianLikelihood | FixedNoiseGaussianLikelihood | None = None,
@@ -161,7 +163,7 @@ class ExactPathGP(ConditionablePathGP, StorablePathGP, ExactGP):  # type: ignore
         if isinstance(likelihood, FixedNoiseGaussianLikelihood) and likelihood.noise.shape != (count,):
             raise ValueError(f"Expected {count} fixed noise variances, got shape {tuple(likelihood.noise.shape)}.")
         options = ModelOptions(
-            static_kernel, transform, add_time, order, covar_module, mean_module, likelihood, standardize
+            static_kernel, transform, add_time, order, covar_module, mean_module, likelihood, standardize, depth
         )
         self._build(row_format, training, Targets(values, target_names), options)
         self.groups = groups

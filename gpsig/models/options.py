@@ -22,3 +22,4 @@ class ModelOptions:
     mean_module: Mean | None = None
     likelihood: Likelihood | str | None = None
     standardize: bool = True
+    depth: int | None = None

@@ -13,7 +13,13 @@ from gpytorch import constraints, kernels, likelihoods, means, priors
 from torch import Tensor, nn
 
 from gpsig import transforms
-from gpsig.kernels import FractionalBrownianKernel, FractionalNoiseKernel, MaternKernel, SignatureKernel
+from gpsig.kernels import (
+    FractionalBrownianKernel,
+    FractionalNoiseKernel,
+    MaternKernel,
+    SignatureKernel,
+    TruncatedSignatureKernel,
+)
 from gpsig.kernels.constraints import LogInterval
 from gpsig.kernels.function_kernel import FunctionKernel
 from gpsig.models.likelihoods import MulticlassLikelihood, ScaledGaussianLikelihood
@@ -61,11 +67,13 @@ KINDS = {
     "fractional noise": Kind(FractionalNoiseKernel, "step active_dims batch_shape"),
     "function": Kind(FunctionKernel, "function"),
     "signature": Kind(SignatureKernel, f"normalize {PATH_KERNEL}"),
+    "truncated signature": Kind(TruncatedSignatureKernel, f"depth normalize {PATH_KERNEL}"),
     "sequence": Kind(nn.Sequential, members="self"),
     "features": Kind(transforms.Features, members="self", attributes="removes_marks clock_stops_early"),
     "basepoint": Kind(transforms.Basepoint),
     "channel scaler": Kind(transforms.ChannelScaler, "centre scale"),
     "cumulative": Kind(transforms.Cumulative, "time_channel", attributes="grid"),
+    "fade": Kind(transforms.Fade, "half_life time_channel"),
     "lags": Kind(transforms.Lags, "lags"),
     "lead-lag": Kind(transforms.LeadLag),
     "step clock": Kind(transforms.StepClock),

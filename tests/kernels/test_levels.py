@@ -152,12 +152,31 @@ def test_the_kernel_is_the_weighted_mean_of_its_levels():
         kernel.weights = [1, 2]
 
 
-@pytest.mark.parametrize("model_class", [ExactPathGP, VariationalPathGP])
-def test_a_model_learns_which_level_matters(model_class):
-    paths = [walks(length, 2) for length in torch.randint(5, 10, (80,)).tolist()]
-    turns = torch.stack([oracles.signature_levels(path, 1, 2)[4:6].diff()[0] for path in paths]).sign()
-    kernel = TruncatedSignatureKernel(None, channels=2)
-    model = model_class(paths[:60], turns[:60], covar_module=ScaleKernel(kernel)).fit(verbose=False)
-    longer = [torch.cat([path, path[-1:].expand(9, -1)]) for path in paths[60:]]
-    assert (model.predict(longer)[0].sign() == turns[60:]).double().mean() >= 0.9
-    assert kernel.weights.argmax() == 2
+@pytest.mark.parametrize("own_kernel", [False, True], ids=["depth", "covar_module"])
+@pytest.mark.parametrize(("model_class", "effort"), [(ExactPathGP, {"steps": 30}), (VariationalPathGP, {"epochs": 40})])
+def test_a_model_learns_which_level_matters_and_is_stored(model_class, effort, own_kernel, tmp_path):
+    paths = [walks(length, 2) for length in torch.randint(5, 10, (100,)).tolist()]
+    second = torch.stack([oracles.signature_levels(path, 1, 2)[3:] for path in paths])
+    turns = (second[:, 1] - second[:, 2]) / second.norm(dim=1)
+    options = {"static_kernel": LinearKernel(), "add_time": False, **FAST}
+    if own_kernel:
+        options = {"covar_module": ScaleKernel(TruncatedSignatureKernel(None, channels=2))}
+    if model_class is VariationalPathGP:
+        options["inducing"] = 30
+    model = model_class(paths[:80], turns[:80], **options).fit(verbose=False, **effort)
+    mean, _ = model.predict(paths[80:])
+    assert (mean - turns[80:]).std() < 0.1 * turns.std()
+    assert model.covar_module.base_kernel.weights[1:].argmax() == 1  # level 0 does what the mean does
+
+    model.save(tmp_path / "model.pt")
+    longer = [torch.cat([path, path[-1:].expand(9, -1)]) for path in paths[80:]]
+    assert_all_close([model_class.load(tmp_path / "model.pt").predict(longer)[0]], [mean], 1e-8)
+
+
+def test_the_default_kernel_takes_a_depth():
+    kernel = gpsig.default_kernel(walks(5, 4, 2), depth=3).base_kernel
+    assert kernel.weights.tolist() == pytest.approx([1] * 4) and type(kernel.static_kernel) is RBFKernel
+    model = ExactPathGP(walks(5, 4, 2), torch.rand(5), covariates=torch.rand(5, 1), **FAST).fit(steps=1, verbose=False)
+    assert not any(isinstance(part, gpsig.SignatureKernel) for part in model.modules())
+    with pytest.raises(ValueError, match="depth would be ignored"):
+        ExactPathGP(walks(5, 4, 2), torch.rand(5), covar_module=kernel, depth=3)

@@ -65,6 +65,7 @@ class VariationalPathGP(SparseGP):
         transform: A module applied to the paths first.
         add_time: Whether to add the step number as a channel, as for `ExactPathGP`.
         order: The signature kernel's order.
+        depth: Use `TruncatedSignatureKernel` with so many levels, in place of the whole signature.
         covar_module: Replaces the whole kernel, and gets the rows untouched.
         mean_module: Replaces the constant mean.
         standardize: Whether the mean and the kernel describe standardised targets, where the noise is additive.
@@ -108,6 +109,7 @@ class VariationalPathGP(SparseGP):
         transform: nn.Module | None = None,
         add_time: bool | None = None,
         order: int = 2,
+        depth: int | None = None,
         covar_module: Kernel | None = None,
         mean_module: Mean | None = None,
         standardize: bool = True,
@@ -133,7 +135,7 @@ class VariationalPathGP(SparseGP):
             start = start.map(lambda values: values.detach().to(training.paths.points))
             checksums = path_checksums(start.paths)
         options = ModelOptions(
-            static_kernel, transform, add_time, order, covar_module, mean_module, likelihood, standardize
+            static_kernel, transform, add_time, order, covar_module, mean_module, likelihood, standardize, depth
         )
         self._build(
             row_format, training, encoded, options, start, InducingOptions(checksums, inducing_length), learn_inducing

@@ -175,7 +175,7 @@ def _height(tile: Tile, *, edged: bool = False) -> int:
 
     The counts of numbers are set by what compiles without spills.
     """
-    for_edges = max(tile.side_size, tile.order * tile.top_size // 4) + edged
+    for_edges = max(tile.side_size, tile.order * tile.top_size // 4) + (edged or tile.gridded)
     for_lift = 0
     if tile.lift.fusable:
         for_lift = sum(4 if leaf.profile == Profile.TABLE else 2 for leaf in tile.lift.leaves)
