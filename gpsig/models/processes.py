@@ -1,6 +1,8 @@
 """What several processes that train one model must do together. With only one, nothing here communicates."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
 from typing import Any, TypeVar
 
 import torch.distributed as dist
@@ -8,18 +10,39 @@ from torch import Tensor, nn
 
 Result = TypeVar("Result")
 
+_IS_ALONE = ContextVar("is_alone", default=False)
+
+
+@contextmanager
+def alone() -> Iterator[None]:
+    """Work as the only process, even if there is a process group."""
+    token = _IS_ALONE.set(True)
+    try:
+        yield
+    finally:
+        _IS_ALONE.reset(token)
+
+
+def require_group() -> None:
+    """Refuse `distributed=True` where there are no processes to join."""
+    if not dist.is_initialized():
+        raise ValueError(
+            "distributed=True needs a process group. Start the script with torchrun, and call "
+            "torch.distributed.init_process_group first."
+        )
+
 
 def own_rank() -> int:
-    return dist.get_rank() if dist.is_initialized() else 0
+    return dist.get_rank() if _is_in_group() else 0
 
 
 def count_processes() -> int:
-    return dist.get_world_size() if dist.is_initialized() else 1
+    return dist.get_world_size() if _is_in_group() else 1
 
 
 def summed(tensor: Tensor) -> Tensor:
     """`tensor`, summed in place over all processes."""
-    if dist.is_initialized():
+    if _is_in_group():
         dist.all_reduce(tensor)
     return tensor
 
@@ -60,3 +83,7 @@ def take_first_state(model: nn.Module) -> None:
     """Give the model, on every process, the values that it has on the first."""
     state = on_first_process(lambda: {name: value.cpu() for name, value in model.state_dict().items()})
     model.load_state_dict(state)
+
+
+def _is_in_group() -> bool:
+    return dist.is_initialized() and not _IS_ALONE.get()

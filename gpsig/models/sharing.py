@@ -3,23 +3,18 @@
 from collections.abc import Callable
 from itertools import combinations, pairwise
 
-import torch.distributed as dist
 from linear_operator.utils.errors import NanError
 from torch import Tensor, nn
 
 from gpsig.errors import NumericalError
 from gpsig.models.fingerprints import checksum
-from gpsig.models.processes import all_agree, count_processes, own_rank, summed, take_first_state
+from gpsig.models.processes import all_agree, count_processes, own_rank, require_group, summed, take_first_state
 from gpsig.models.records import LAYOUT
 
 
 def join_processes(model: nn.Module, *training_data: Tensor) -> None:
     """Check that every process has the same job, and give them all the first one's values."""
-    if not dist.is_initialized():
-        raise ValueError(
-            "distributed=True needs a process group. Start the script with torchrun, and call "
-            "torch.distributed.init_process_group before fit."
-        )
+    require_group()
     shapes = {name: tuple(value.shape) for name, value in model.state_dict().items()}
     layout = model.state_dict()[LAYOUT].tolist()
     learned = [name for name, parameter in model.named_parameters() if parameter.requires_grad]

@@ -1,6 +1,7 @@
 """Sparse variational GPs on paths, for any likelihood and any number of paths."""
 
 from collections.abc import Iterable
+from contextlib import nullcontext
 from dataclasses import asdict
 from numbers import Real
 from typing import Any, Self
@@ -21,6 +22,7 @@ from gpsig.models.defaults import default_parts, with_outputscale
 from gpsig.models.fingerprints import path_checksums
 from gpsig.models.options import ModelOptions
 from gpsig.models.outputs import GAUSSIAN_LIKELIHOODS, without_lone_output_axis
+from gpsig.models.processes import alone, require_group
 from gpsig.models.rows import Inputs, RowFormat, joined
 from gpsig.models.saving import ROWS_TRIED
 from gpsig.models.variational.batches import BatchLike, make_batches
@@ -270,13 +272,19 @@ class VariationalPathGP(SparseGP):
         return self
 
     def fit_posterior(
-        self, batches: Iterable[BatchLike] | None = None, *, batch_size: int = 1024, verbose: bool = True
+        self,
+        batches: Iterable[BatchLike] | None = None,
+        *,
+        batch_size: int = 1024,
+        distributed: bool = False,
+        verbose: bool = True,
     ) -> Self:
         """With Gaussian noise, find the best posterior for the present hyperparameters exactly, in one pass.
 
         Args:
             batches: As in `fit`. They need not be countable.
             batch_size: Paths solved at once, when `batches` is not given. It does not change the result.
+            distributed: Whether the processes of `torch.distributed` make the pass together, as they do in `fit`.
             verbose: Whether to show a progress bar.
 
         Returns:
@@ -294,7 +302,10 @@ class VariationalPathGP(SparseGP):
         """
         if not isinstance(self.likelihood, GAUSSIAN_LIKELIHOODS):
             raise ValueError(f"A {type(self.likelihood).__name__} has no closed-form posterior. Use fit.")
-        solve_posterior(self, make_batches(self, batches, batch_size, seed=0), verbose)
+        if distributed:
+            require_group()
+        with nullcontext() if distributed else alone():
+            solve_posterior(self, make_batches(self, batches, batch_size, seed=0), verbose)
         return self
 
     @torch.no_grad()

@@ -62,5 +62,6 @@ def test_two_processes_give_the_parameters_of_one(tmp_path, uninterrupted):
         "streamed": regressor().fit(batches((0, 20), (20, 30), (30, 41)), **SETTINGS).state_dict(),
         "closed form": regressor().fit_posterior(verbose=False).state_dict(),
     }
+    expected["on its own"] = expected["closed form"]
     for rank in range(2):
         assert_close(torch.load(tmp_path / f"{rank}.pt"), expected)

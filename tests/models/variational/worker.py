@@ -54,7 +54,10 @@ def train_together(folder, rank):
         "own paths": classifier().fit(checkpoint=folder / "run.pt", **SETTINGS),
         "resumed": classifier().fit(checkpoint=folder / "half.pt", **SETTINGS),
         "streamed": regressor(slice(rank, None)).fit(share, **SETTINGS),
-        "closed form": regressor().fit_posterior(share, verbose=False),
+        "closed form": regressor().fit_posterior(share, distributed=True, verbose=False),
+        "on its own": regressor().fit_posterior(verbose=False)
+        if rank == 0
+        else regressor().fit_posterior(batch_size=7),
     }
     # The number of groups in a batch then differs between steps, and between the processes.
     with mock.patch.multiple("gpsig.data.ragged", FREE_PADDING=0, MOST_PADDING=1.1):
