@@ -2,17 +2,16 @@
 
 import numpy as np
 import torch
-from botorch.acquisition import LogExpectedImprovement
 from botorch.acquisition.analytic import LogProbabilityOfFeasibility
 from botorch.exceptions import ModelFittingError
 from botorch.fit import fit_gpytorch_mll
-from botorch.models import SingleTaskGP
+from botorch.models import ModelList, SingleTaskGP
 from gpytorch.mlls import ExactMarginalLogLikelihood
 from scipy.linalg import cholesky, lapack
 from scipy.spatial.distance import cdist
 
 from gpsig.bo import PathSpace, problems
-from gpsig.bo.acquisition import log_hypervolume_improvement
+from gpsig.bo.acquisition import log_improvement
 from gpsig.bo.domain import Domain
 from gpsig.bo.goals import Goals
 from gpsig.bo.plans import as_plans
@@ -93,10 +92,7 @@ def default_gp_ask(trials, seed, *, stock_fit=False):
         objectives = [models[name] for name in goals.objectives]
         means = torch.cat([model.posterior(inputs[trials.feasible]).mean for model in objectives], 1)
         floors = [limits.pop(name, (None, None))[0] for name in goals.objectives]
-        if len(objectives) == 1:
-            factors.append(LogExpectedImprovement(objectives[0], best_f=means.max()))
-        else:
-            factors.append(log_hypervolume_improvement(objectives, means, floors))
+        factors.append(log_improvement(ModelList(*objectives), means, floors))
     factors += [LogProbabilityOfFeasibility(models[name], {0: limit}) for name, limit in limits.items()]
 
     def acquisition(candidates):

@@ -1,6 +1,7 @@
 """The optimiser's fitted model, as a BoTorch model in the user's own units."""
 
 from functools import partial
+from typing import Any
 
 import numpy as np
 import torch
@@ -11,10 +12,10 @@ from numpy.typing import NDArray
 from scipy.stats import norm
 from torch import Tensor, nn
 
+from gpsig.bo.belief import Belief
 from gpsig.bo.grid import Grid
 from gpsig.bo.plans import PlansLike, Prediction, read_plans
 from gpsig.bo.space import PathSpace
-from gpsig.bo.surrogate import Belief
 from gpsig.bo.warp import Warp
 from gpsig.data.path_format import PathFormat
 from gpsig.data.records import RecordsLike
@@ -49,8 +50,8 @@ class OutcomeModel(Model):
     def __init__(self, space: PathSpace, path_format: PathFormat, beliefs: dict[str, Belief]) -> None:
         super().__init__()
         self.names = list(beliefs)
-        self.gps = nn.ModuleList(belief.model for belief in beliefs.values())
-        self._beliefs = list(beliefs.values())
+        self.gps = nn.ModuleList(belief.as_model() for belief in beliefs.values())
+        self._warps = [belief.warp for belief in beliefs.values()]
         self._space = space
         self._path_format = path_format
         self._grid = Grid(space.limits)
@@ -109,7 +110,8 @@ class OutcomeModel(Model):
         rows = self._unit_rows(X)
         posteriors: list[Posterior] = []
         for position in output_indices or range(self.num_outputs):
-            model, warp = self._beliefs[position]
+            model: Any = self.gps[position]
+            warp = self._warps[position]
             posteriors.append(
                 TransformedPosterior(
                     model.posterior(rows.to(model.target_scale), observation_noise=observation_noise),
@@ -136,7 +138,7 @@ class OutcomeModel(Model):
 
 def predict(belief: Belief, rows: Tensor, level: float, observation_noise: bool) -> Prediction:
     """The median and the central interval at unit rows. A rising map takes quantiles to quantiles."""
-    mean, variance = belief.model.predict(rows.to(belief.model.target_scale), observation_noise=observation_noise)
+    mean, variance = belief.as_model().predict(rows, observation_noise=observation_noise)
     reach = norm.ppf((1 + level) / 2) * variance.sqrt()
     quantiles: list[NDArray] = [belief.warp.undo(scores).cpu().numpy() for scores in (mean, mean - reach, mean + reach)]
     return Prediction(*quantiles)

@@ -1,7 +1,6 @@
 """Ask for paths, run them, tell the results."""
 
 import warnings
-from copy import deepcopy
 from types import EllipsisType
 from typing import Any, Self
 
@@ -12,16 +11,16 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from gpsig.bo import tables
-from gpsig.bo.beliefs import can_be_modelled
+from gpsig.bo.belief import Belief
 from gpsig.bo.domain import Domain
 from gpsig.bo.goals import Constraints, Goals, Objectives
+from gpsig.bo.learning import can_be_modelled
 from gpsig.bo.limits import TOLERANCE
 from gpsig.bo.model import OutcomeModel, predict
 from gpsig.bo.plans import Plan, PlansLike, Prediction, Trial, as_plans, read_plans
 from gpsig.bo.saving import Files, Run
 from gpsig.bo.space import PathSpace
 from gpsig.bo.strategy import FIT_ERRORS, Strategy
-from gpsig.bo.surrogate import Belief
 from gpsig.bo.trials import Trials
 from gpsig.data.records import RecordsLike
 from gpsig.data.typing import Numbers
@@ -163,7 +162,7 @@ class Optimizer:
         Raises:
             ValueError: If an outcome has not yet had two different values.
         """
-        return OutcomeModel(self.space, self._trials.path_format, deepcopy(self._beliefs()))
+        return OutcomeModel(self.space, self._trials.path_format, self._beliefs())
 
     @cpu_by_default
     def recommend(self) -> NDArray | Plan:

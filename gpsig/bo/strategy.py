@@ -8,17 +8,19 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from gpsig.bo import acquisition
-from gpsig.bo.beliefs import Beliefs
+from gpsig.bo.belief import AnalyticModel, Belief
 from gpsig.bo.domain import Domain
 from gpsig.bo.goals import Goals
+from gpsig.bo.learning import Beliefs
 from gpsig.bo.search import RESTARTS, Acquisition, are_repeats, best_candidates, best_row, restart_candidates
-from gpsig.bo.surrogate import Belief
 from gpsig.bo.trials import Trials
 
 FIT_ERRORS = (NanError, NotPSDError, OptimizationGradientError, torch.linalg.LinAlgError)
 
 CARD_CANDIDATES = 16  # times as many as the CPU scores; they are one large job, which a card is always given
-DOUBT = 1.0  # the part of the objective's standard deviation that the expected improvement counts
+# The part of an objective's standard deviation that the expected improvement counts. Among so many dimensions, the
+# whole of it would spend most trials on exploring.
+DOUBT = 0.5
 DOUBT_IN_MID_RUN = 0.1  # a batch that is running should above all end well
 SPARE_DRAWS = 16  # random rows among which a new one is looked for, since a small space repeats itself
 
@@ -39,7 +41,7 @@ class Strategy:
 
     def propose(self, trials: Trials, domain: Domain, seed: int) -> Tensor | None:
         """The row of `domain` that adds most to the finished and the pending trials, if the models can tell."""
-        function = self._acquisition(trials, domain, seed, self.beliefs.working_device(trials))
+        function = self._acquisition(trials, domain, self.beliefs.working_device(trials))
         if function is None:
             return None
         tried = self._tried(trials)
@@ -47,7 +49,7 @@ class Strategy:
         centres = domain.read(trials.paths[leaders], trials.codes[leaders])
         candidates = restart_candidates(domain, centres, seed=seed, multiple=self._candidate_multiple)
         if self._candidate_multiple > 1:
-            on_card = self._acquisition(trials, domain, seed, self._device) or function
+            on_card = self._acquisition(trials, domain, self._device) or function
             candidates = best_candidates(on_card, domain, candidates, tried, RESTARTS)
         return best_row(function, domain, candidates, tried, seed=seed)
 
@@ -65,14 +67,14 @@ class Strategy:
         device = self.beliefs.working_device(trials)
         beliefs = self._beliefs(trials, device)
         rows = self._whole.read(trials.paths, trials.codes).to(device)
-        mean, _ = beliefs[0].model.predict(rows)
+        mean = beliefs[0].moments(rows).mean
         return (mean.argsort().argsort() + len(rows) * self._seem_feasible(beliefs, rows)).cpu().numpy()
 
     def _tried(self, trials: Trials) -> Tensor:
         finished = self._whole.read(trials.paths, trials.codes)
         return torch.cat([finished, self._whole.read(trials.pending, trials.pending_codes)])
 
-    def _acquisition(self, trials: Trials, domain: Domain, seed: int, device: torch.device) -> Acquisition | None:
+    def _acquisition(self, trials: Trials, domain: Domain, device: torch.device) -> Acquisition | None:
         """The log of the acquisition function, with its models on `device`, or None if no model can steer."""
         goals = self._goals
         beliefs = self._beliefs(trials, device)
@@ -86,32 +88,30 @@ class Strategy:
             beliefs[outcome] = acquisition.with_failures(beliefs[outcome], rows[is_failure])
         baseline = self._baseline(trials, domain, beliefs, device)
         pending = self._whole.read(trials.pending, trials.pending_codes).to(device)
-        if len(pending) and (len(beliefs) > 1 or goals.is_limited.any() or domain.has_prefix):
+        if len(pending):
             beliefs = {outcome: acquisition.with_pending(belief, pending) for outcome, belief in beliefs.items()}
             baseline = torch.cat([baseline, pending[self._seem_feasible(beliefs, pending)]])
-            pending = pending[:0]
 
         # With nothing feasible to improve on, the search is for a plan that keeps the limits.
         objectives = [outcome for outcome in beliefs if goals.is_objective[outcome]] if len(baseline) else []
         factors = []
-        if len(objectives) == 1:
-            doubt = DOUBT_IN_MID_RUN if domain.has_prefix else DOUBT
-            factors.append(acquisition.log_improvement(beliefs[objectives[0]].model, baseline, pending, seed, doubt))
-        elif objectives:
-            models = [beliefs[outcome].model for outcome in objectives]
-            means = torch.stack([model.predict(baseline)[0] for model in models], 1)
-            floors = [self._score_limits(outcome, beliefs[outcome])[0] for outcome in objectives]
-            factors.append(acquisition.log_hypervolume_improvement(models, means, floors))
+        if objectives:
+            model = AnalyticModel(
+                [beliefs[own] for own in objectives], DOUBT_IN_MID_RUN if domain.has_prefix else DOUBT
+            )
+            means = torch.stack([beliefs[own].moments(baseline).mean for own in objectives], 1)
+            floors = [self._score_limits(own, beliefs[own])[0] for own in objectives]
+            factors.append(acquisition.log_improvement(model, means, floors))
         for outcome, belief in beliefs.items():
             low, high = self._score_limits(outcome, belief)
             low = None if outcome in objectives else low  # an improvement is above it already
             if low is not None or high is not None:
-                factors.append(acquisition.log_chance_within(belief.model, low, high))
+                factors.append(acquisition.log_chance_within(belief, low, high))
         if not factors:
             return None
         success = self.beliefs.of_success(trials, device)
         if success is not None:
-            factors.append(acquisition.log_chance_of_success(success.model))
+            factors.append(acquisition.log_chance_of_success(success))
         return lambda rows: torch.stack([factor(rows.to(device)) for factor in factors]).sum(0).to(rows.device)
 
     def _beliefs(self, trials: Trials, device: torch.device) -> dict[int, Belief]:
@@ -137,7 +137,7 @@ class Strategy:
         keeps_limits = torch.ones(len(rows), dtype=torch.bool, device=rows.device)
         for outcome, belief in beliefs.items():
             if self._goals.is_limited[outcome]:
-                values = belief.warp.undo(belief.model.predict(rows)[0])
+                values = belief.warp.undo(belief.moments(rows).mean)
                 keeps_limits &= (values >= self._goals.low[outcome]) & (values <= self._goals.high[outcome])
         return keeps_limits
 

@@ -1,22 +1,21 @@
 """The model behind the optimiser: a signature GP on warped results."""
 
+import math
 from dataclasses import replace
 from typing import Any, NamedTuple
 
 import torch
 from botorch.optim.closures import ForwardBackwardClosure
 from botorch.optim.core import scipy_minimize
-from gpytorch.kernels import ScaleKernel
 from gpytorch.likelihoods import GaussianLikelihood
-from gpytorch.means import ZeroMean
 from numpy.typing import NDArray
 from torch import Tensor, nn
 
+from gpsig.bo.belief import Belief
 from gpsig.bo.features import typical_lengthscales
 from gpsig.bo.kernel import PlanKernel
 from gpsig.bo.warp import Warp, knots, shortfalls
-from gpsig.kernels.dense import dense_gram
-from gpsig.models import ExactPathGP, gaussian
+from gpsig.models import gaussian
 from gpsig.models.priors import on_log_scale, penalty
 
 LEAST_NOISE = 1e-8
@@ -43,13 +42,6 @@ class Prior(NamedTuple):
         return self.logarithm.new_tensor(self.median).log()
 
 
-class Belief(NamedTuple):
-    """What is known of one outcome: a GP of its scores on a domain's rows, and the map between the two."""
-
-    model: ExactPathGP
-    warp: Warp
-
-
 class Surrogate(nn.Module):
     """The hyperparameters. Its methods take rows `(n, width)` and values that are not all equal.
 
@@ -57,26 +49,26 @@ class Surrogate(nn.Module):
     with its logarithm beyond. With a `sign` of -1, the best value is the lowest.
     """
 
-    def __init__(self, channels: int, is_category: NDArray, sign: int = 1) -> None:
+    def __init__(self, points: int, channels: int, is_category: NDArray, sign: int = 1) -> None:
         super().__init__()
         self._sign = sign
-        plans = PlanKernel(channels, is_category)
-        self.kernel = ScaleKernel(plans, outputscale_constraint=on_log_scale())
+        self.kernel = PlanKernel(points, channels, is_category)
         self.likelihood = GaussianLikelihood(noise_constraint=on_log_scale(LEAST_NOISE))
         self.log_knee = nn.Parameter(torch.zeros(()))
         self.double()
         self.requires_grad_(False)
 
-        scaled_lift: Any = plans.signature.static_kernel
+        scaled_lift: Any = self.kernel.signature.static_kernel
         self._priors = {
             "lengthscales": Prior(scaled_lift.base_kernel.raw_lengthscale, typical_lengthscales(channels), std=1.0),
             "amplitude": Prior(scaled_lift.raw_outputscale, median=1.0, std=1.0),
-            "variance": Prior(self.kernel.raw_outputscale, median=1.0, std=2.0),
+            "variances": Prior(self.kernel.log_variances, median=1.0, std=2.0),
+            "knots": Prior(self.kernel.log_knot_lengthscales, median=2 * math.sqrt(channels), std=1.0),
             "noise": Prior(self.likelihood.raw_noise, median=1e-4, std=3.0),
             "knee": Prior(self.log_knee, median=1.0, std=1.0),
         }
         if len(is_category):
-            self._priors["settings"] = Prior(plans.log_setting_lengthscales, median=2.0, std=1.0)
+            self._priors["settings"] = Prior(self.kernel.log_setting_lengthscales, median=2.0, std=1.0)
         for prior in self._priors.values():
             prior.logarithm.copy_(prior.mean())
 
@@ -117,17 +109,9 @@ class Surrogate(nn.Module):
         spread = torch.log1p(shortfalls(good_values) / knee).std().item()
         warp = Warp(self._sign, *knots(good_values), knee=knee, spread=spread, offset=0)
         scores = warp.scores(values)
-        offset = gaussian.likeliest_constant_mean(gaussian.cholesky(self._covariance(rows)), scores).item()
-        model = ExactPathGP(
-            rows,
-            scores - offset,
-            channels=1,
-            standardize=False,
-            covar_module=self.kernel,
-            mean_module=ZeroMean(),
-            likelihood=self.likelihood,
-        )
-        return Belief(model.eval(), replace(warp, offset=offset))
+        root = gaussian.cholesky(self._covariance(rows))
+        offset = gaussian.likeliest_constant_mean(root, scores).item()
+        return Belief(replace(warp, offset=offset), self.kernel, self.likelihood, rows, scores - offset, root)
 
     def log_likelihood(self, rows: Tensor, shortfalls: Tensor) -> Tensor:
         """The log density of `(n,)` shortfalls at flat rows, less its constant, under the most likely mean."""
@@ -150,7 +134,7 @@ class Surrogate(nn.Module):
 
     def _covariance(self, rows: Tensor) -> Tensor:
         noise = self.likelihood.noise.expand(len(rows))
-        return dense_gram(self.kernel, rows) + noise.diag()
+        return self.kernel.forward(rows, rows) + noise.diag()
 
 
 def _spread_by_rank(values: Tensor) -> Tensor:

@@ -13,6 +13,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 from scipy.stats import norm
 
 from gpsig.bo import Optimizer, PathSpace, Plan, acquisition, maximize, problems
+from gpsig.bo.belief import AnalyticModel
 from gpsig.bo.warp import Warp, knots
 
 SPACE = PathSpace([(0, 1)], 4, settings={"strain": ["A", "B", "C"], "dose": (0, 2)})
@@ -109,14 +110,22 @@ def test_two_objectives_spread_along_their_front():
 
 
 def test_the_hypervolume_factor_is_the_mean_gain_in_area(learned):
-    model = learned.model
-    row = model.gps[0].train_inputs[0][:2].mean(0).round(decimals=0)[None]
-    mean, variance = np.array([[part.item() for part in gp.predict(row)] for gp in model.gps]).T
+    beliefs = list(learned._beliefs().values())
+    row = beliefs[0].rows[:2].mean(0).round()[None]
+    mean, variance = torch.tensor([belief.moments(row) for belief in beliefs], dtype=torch.float64).numpy().T
     corner, floor = mean - 0.3 * np.sqrt(variance), mean - 2 * np.sqrt(variance)
-    factor = acquisition.log_hypervolume_improvement(list(model.gps), torch.tensor(corner)[None], floor.tolist())
+    factor = acquisition.log_improvement(AnalyticModel(beliefs), torch.tensor(corner)[None], floor.tolist())
     sides = (np.random.default_rng(0).normal(mean, np.sqrt(variance), (400_000, 2)) - floor).clip(0)
     gains = sides.prod(1) - np.minimum(sides, corner - floor).prod(1)
     assert factor(row[None]).exp().item() == pytest.approx(gains.mean(), rel=0.01)
+
+
+def test_a_belief_is_the_exact_gps_posterior(learned):
+    belief = learned._beliefs()["titre"]
+    rows = torch.rand(6, 6, generator=torch.Generator().manual_seed(0), dtype=torch.float64).round(decimals=1)
+    scores = torch.tensor([0.3, -1.0], dtype=torch.float64)
+    expected = belief.as_model().condition_on_observations(rows[:2], scores, 0.01).predict(rows)
+    torch.testing.assert_close(tuple(belief.told(rows[:2], scores, 0.01).moments(rows)), expected)
 
 
 def test_a_missing_outcome_leaves_the_others_in_the_model():

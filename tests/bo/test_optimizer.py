@@ -95,7 +95,7 @@ def test_the_size_of_a_penalty_does_not_matter():
 
 
 def test_the_surrogates_likelihood_is_the_density_of_the_shortfalls():
-    surrogate = Surrogate(1, is_category=np.array([], dtype=bool))
+    surrogate = Surrogate(8, 1, is_category=np.array([], dtype=bool))
     rows = torch.rand(6, 8, dtype=torch.float64)
     given = torch.tensor([0, 0.1, 0.4, 0.5, 1.2, 3], dtype=torch.float64)
     covariance = (surrogate.kernel(rows).to_dense() + surrogate.likelihood.noise * torch.eye(6)).numpy()

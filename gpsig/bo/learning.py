@@ -1,16 +1,16 @@
 """The models of a campaign's outcomes, kept up to date as its trials come in."""
 
 import math
-from copy import deepcopy
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from gpsig.bo.belief import Belief
 from gpsig.bo.domain import Domain
 from gpsig.bo.goals import Goals
-from gpsig.bo.surrogate import Belief, Surrogate
+from gpsig.bo.surrogate import Surrogate
 from gpsig.bo.trials import Trials
 
 REFIT_GROWTH = 1.1  # hyperparameters are learned anew each time the trials have grown by this factor
@@ -50,7 +50,8 @@ class GrowingModel:
         known = rows.new_tensor(values[is_known])
         count = _count_to_fit(known)
         if count != self._fitted_count:
-            surrogate = Surrogate(self._domain.region.channels, self._domain.settings.is_category, self._sign)
+            region = self._domain.region
+            surrogate = Surrogate(region.steps, region.channels, self._domain.settings.is_category, self._sign)
             surrogate.to(rows.device).fit(rows[:count], known[:count])
             self._surrogate = surrogate
             self._fitted_count = count
@@ -89,9 +90,7 @@ class Beliefs:
 
 
 def _on(device: torch.device, belief: Belief | None) -> Belief | None:
-    if belief is None or belief.model.target_scale.device == device:
-        return belief
-    return belief._replace(model=deepcopy(belief.model).to(device))
+    return None if belief is None else belief.to(device)
 
 
 def _count_to_fit(values: Tensor) -> int:
