@@ -93,15 +93,11 @@ class Strategy:
             baseline = torch.cat([baseline, pending[self._seem_feasible(beliefs, pending)]])
 
         # With nothing feasible to improve on, the search is for a plan that keeps the limits.
-        objectives = [outcome for outcome in beliefs if goals.is_objective[outcome]] if len(baseline) else []
-        factors = []
-        if objectives:
-            model = AnalyticModel(
-                [beliefs[own] for own in objectives], DOUBT_IN_MID_RUN if domain.has_prefix else DOUBT
-            )
-            means = torch.stack([beliefs[own].moments(baseline).mean for own in objectives], 1)
-            floors = [self._score_limits(own, beliefs[own])[0] for own in objectives]
-            factors.append(acquisition.log_improvement(model, means, floors))
+        objectives = {own: belief for own, belief in beliefs.items() if goals.is_objective[own] and len(baseline)}
+        if len(baseline) and not objectives:
+            return None
+        doubt = DOUBT_IN_MID_RUN if domain.has_prefix else DOUBT
+        factors = [self._log_improvement(objectives, baseline, doubt)] if objectives else []
         for outcome, belief in beliefs.items():
             low, high = self._score_limits(outcome, belief)
             low = None if outcome in objectives else low  # an improvement is above it already
@@ -140,6 +136,11 @@ class Strategy:
                 values = belief.warp.undo(belief.moments(rows).mean)
                 keeps_limits &= (values >= self._goals.low[outcome]) & (values <= self._goals.high[outcome])
         return keeps_limits
+
+    def _log_improvement(self, objectives: dict[int, Belief], baseline: Tensor, doubt: float) -> Acquisition:
+        means = torch.stack([belief.moments(baseline).mean for belief in objectives.values()], 1)
+        floors = [self._score_limits(outcome, belief)[0] for outcome, belief in objectives.items()]
+        return acquisition.log_improvement(AnalyticModel(list(objectives.values()), doubt), means, floors)
 
     def _score_limits(self, outcome: int, belief: Belief) -> tuple[float | None, float | None]:
         limits = torch.tensor([self._goals.low[outcome], self._goals.high[outcome]])
