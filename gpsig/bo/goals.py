@@ -5,6 +5,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any, TypeAlias
 
 import numpy as np
+import pandas as pd
 from numpy.typing import NDArray
 
 from gpsig.data.arrays import as_array
@@ -101,7 +102,9 @@ class Goals:
 
 
 def _is_failure(value: object) -> bool:
-    """A bare NaN or minus infinity marks a failure, as None does."""
+    """A bare NaN, NA, masked value or minus infinity marks a failure, as None does."""
+    if value is pd.NA or value is np.ma.masked:
+        return True
     return isinstance(value, float | np.floating) and (math.isnan(value) or value == -math.inf)
 
 

@@ -118,7 +118,12 @@ def _run_trials(f: Experiment, optimizer: Optimizer, evaluations: int, file: Pat
             pending = optimizer.pending
             plan: Any = pending[0] if len(pending) else optimizer.ask()
             path, settings = plan if isinstance(plan, Plan) else (plan, {})
-            optimizer.tell(plan, f(path.copy(), **settings))
+            result = f(path.copy(), **settings)
+            try:
+                optimizer.tell(plan, result)
+            except ValueError as error:
+                error.add_note(f"f returned {result!r}. That trial is still pending.")
+                raise
             if file is not None:
                 optimizer.save(file)
             bar.set_postfix(_progress(optimizer), refresh=False)

@@ -438,7 +438,10 @@ class Optimizer:
             )
         conflict = self.space.limits.after(start).conflict(tolerance=TOLERANCE)
         if conflict is not None:
-            raise ValueError(f"No path can go on from this prefix. In what is left of the limits: {conflict}.")
+            raise ValueError(
+                "No path can go on from this prefix. With what is left of the budgets, and with the next step's bounds "
+                f"narrowed by any rate or direction: {conflict}."
+            )
         (fixed,) = self.space.setting_codes.read(settings, 1, allow_missing=True)
         self.space.setting_codes.refuse_outside(fixed)
         return start, fixed

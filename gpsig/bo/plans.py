@@ -85,12 +85,18 @@ def read_plans(
     plans: Any, given_settings: RecordsLike | None, path_format: PathFormat, settings: Settings
 ) -> tuple[Batch, NDArray]:
     """The paths and the `(n, settings)` codes of one plan or several, or of paths with their settings beside them."""
-    if isinstance(plans, Plan | Trial):
+    if _is_plan(plans):
         plans = [plans]
-    if isinstance(plans, list | tuple) and plans and all(isinstance(plan, Plan | Trial) for plan in plans):
+    if isinstance(plans, list | tuple) and plans and all(map(_is_plan, plans)):
         if given_settings is not None:
             raise ValueError("These plans have their own settings. To give others, pass the plans' paths.")
-        given_settings = [plan.settings for plan in plans]
-        plans = [plan.path for plan in plans]
+        given_settings = [own_settings for _, own_settings, *_ in plans]
+        plans = [path for path, *_ in plans]
     batch = path_format.read(plans)
     return batch, settings.read(given_settings, len(batch.paths), batch.ids)
+
+
+def _is_plan(entry: object) -> bool:
+    """A plain `(path, settings)` will do."""
+    is_pair = isinstance(entry, tuple) and len(entry) == 2 and isinstance(entry[1], dict)
+    return is_pair or isinstance(entry, Trial)

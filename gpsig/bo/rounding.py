@@ -27,7 +27,7 @@ def rounded_down(amount: NDArray, unit: NDArray) -> NDArray:
 
 def rounded_up(amount: NDArray, unit: NDArray) -> NDArray:
     """The lowest multiple of `unit` from `amount` on."""
-    return -rounded_down(-amount, unit)
+    return 0 - rounded_down(-amount, unit)  # a bare minus would turn 0 into -0
 
 
 def round_to_sums(values: NDArray, sums: NDArray, *, rise: float, fall: float) -> NDArray:

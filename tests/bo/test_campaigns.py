@@ -135,7 +135,7 @@ def test_a_missing_outcome_leaves_the_others_in_the_model():
     assert optimizer.predict(plan)["titre"].median == pytest.approx(12, abs=0.1)
     assert optimizer.best_value < 12 and not optimizer.feasible[-1] and "0 failed" in repr(optimizer)
     optimizer.tell(optimizer.ask(), {"titre": None, "impurity": 0.5})
-    optimizer.tell(optimizer.ask(), None)
+    optimizer.tell(tuple(optimizer.ask()), pd.NA)
     assert SPACE.contains(optimizer.ask()) and "1 failed" in repr(optimizer)
 
 
@@ -214,8 +214,9 @@ def test_a_problem_brings_its_own_goals():
     assert maximize(problem, SPACE, 4, constraints={}, verbose=False).feasible.all()
     with pytest.raises(ValueError, match="Did you mean 'titre'"):
         maximize(problem, SPACE, objectives="titer")
-    with pytest.raises(ValueError, match="Say which to maximise"):
+    with pytest.raises(ValueError, match="Say which to maximise") as caught:
         maximize(culture, SPACE, verbose=False)
+    assert "f returned {'titre'" in caught.value.__notes__[0]
 
 
 def test_a_proposal_is_closed_only_by_its_own_category():
@@ -337,3 +338,9 @@ def test_a_warp_rises_and_is_undone_everywhere(sign):
     values = torch.tensor([-1e7, -1e6, -5, 0.5, 1, 3.9, 4, 50], dtype=torch.float64)
     assert (warp.scores(values).diff() > 0).all()
     assert_allclose(warp.undo(warp.scores(values)), values, rtol=1e-6)
+
+
+def test_an_objective_that_has_never_varied_leaves_the_search_to_chance():
+    optimizer, paths = Optimizer(PLAIN, **GOALS), PLAIN.sample(11)
+    optimizer.tell(paths[:10], {"titre": 0, "impurity": paths[:10].mean((1, 2))})
+    assert_array_equal(optimizer.ask(), paths[10])

@@ -242,6 +242,7 @@ def test_with_no_budget_each_value_goes_to_the_nearest_whole_unit():
     wanted = np.random.default_rng(0).uniform(0, 5, (4, 9, 1))
     space = PathSpace([(0, 5)], 9, resolution=1)
     np.testing.assert_array_equal(space.from_unit(space.to_unit(wanted)), wanted.round())
+    assert not np.signbit(space.from_unit(torch.zeros(9, 1))).any()
 
 
 @pytest.mark.parametrize("resolution", [None, 1])
