@@ -22,7 +22,7 @@ from gpsig.kernels import (
 
 if TYPE_CHECKING:
     from gpsig import bo, datasets, estimators, mmd, models, plots, processes
-    from gpsig.estimators import SignatureGPClassifier, SignatureGPRegressor
+    from gpsig.estimators import SignatureFeatures, SignatureGPClassifier, SignatureGPRegressor
     from gpsig.mmd import mmd_test
     from gpsig.models.defaults import default_kernel
 
@@ -31,6 +31,7 @@ __all__ = [
     "FractionalNoiseKernel",
     "MaternKernel",
     "NumericalError",
+    "SignatureFeatures",
     "SignatureGPClassifier",
     "SignatureGPRegressor",
     "SignatureKernel",
@@ -57,6 +58,7 @@ __all__ = [
 
 # The classes and functions that are loaded on first use, with their modules. The other late names are modules.
 _MODULE_OF = {
+    "SignatureFeatures": "estimators",
     "SignatureGPClassifier": "estimators",
     "SignatureGPRegressor": "estimators",
     "mmd_test": "mmd",

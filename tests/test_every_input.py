@@ -68,6 +68,10 @@ def by_regressor(paths, targets, later, **times):
     return np.append(model.predict(later, return_std=True, **times), model.score(later, targets, **times))
 
 
+def by_features(paths, targets, later, **times):
+    return gpsig.SignatureFeatures(4, random_state=0).fit(paths, **times).transform(later, **times)
+
+
 def by_mmd(paths, targets, later, **times):
     return gpsig.mmd_test(paths, later, permutations=19, **times)
 
@@ -92,6 +96,7 @@ TAKE_TIMES = [
     by_variational_classes,
     by_classifier,
     by_regressor,
+    by_features,
     by_mmd,
 ]
 FILL_GAPS = [*TAKE_TIMES, by_conditioning]
@@ -266,7 +271,7 @@ VECTOR_FORMS = {
     "arrow": pa.array,
     "xarray": xr.DataArray,
 }
-TAKE_TARGETS = [entry for entry in TAKE_TABLES if entry not in (by_pack, by_mmd)]
+TAKE_TARGETS = [entry for entry in TAKE_TABLES if entry not in (by_pack, by_features, by_mmd)]
 
 
 @pytest.mark.parametrize(("form", "entry_point"), each(VECTOR_FORMS, TAKE_TARGETS))
