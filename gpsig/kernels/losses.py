@@ -67,8 +67,8 @@ def signature_mmd(
 
         MMD² = (mean of k(xᵢ, xⱼ) over i ≠ j) − 2 (mean of k(xᵢ, yⱼ)) + (mean of k(yᵢ, yⱼ) over i ≠ j).
 
-    The estimate is unbiased, so it can be negative. The paths are taken as they are. A signature is blind to speed, so
-    give them a channel of time, and for roughness apply `gpsig.transforms.LeadLag`. For a p-value, call `mmd_test`.
+    The estimate is unbiased, so it can be negative. The paths are taken as they are. A signature is blind to speed and
+    nearly so to roughness, so give them channels of time and of running variation. For a p-value, call `mmd_test`.
 
     Args:
         x: At least two paths `(..., n, length, channels)`, or a list of paths of unequal length.

@@ -1,6 +1,8 @@
 """The MMD and the score, against their definitions and pySigLib."""
 
 import itertools
+import re
+import runpy
 
 import numpy as np
 import pytest
@@ -8,6 +10,7 @@ import torch
 from gpytorch.kernels import RBFKernel
 
 from gpsig import mmd_test, signature_kernel, signature_mmd, signature_score
+from tests.support.folders import ROOT
 from tests.support.oracles import assert_all_close, polyline, walks, with_gradients
 
 CONVERGED = {"method": "polynomial", "order": 16}
@@ -63,3 +66,11 @@ def test_refusals():
         signature_score(x[:1], x)
     with pytest.raises(ValueError, match="repulsion must be at least 0"):
         signature_score(x, x, repulsion=-1)
+
+
+def test_the_example_learns_to_draw_rough_paths(tmp_path, capsys):
+    runpy.run_path(str(ROOT / "examples/generator.py"))["main"](tmp_path, steps=200, seed=0)
+    before, after = np.array(re.findall(r"p = (\S+), H = (\S+)", capsys.readouterr().out), float)
+    assert before[0] < 0.01 < after[0]
+    assert before[1] == pytest.approx(0.5, abs=0.05) and after[1] == pytest.approx(0.25, abs=0.05)
+    assert (tmp_path / "generator.png").exists()
