@@ -1,12 +1,13 @@
 """`signature_levels` beside the cumulative-sum recurrence and the full kernel: python benchmarks/levels.py
 
-All use an RBF lift in float64. The levels have depth 4 and order 1, and the full kernel has order 4.
+Times are CPU times on one thread, under an RBF lift in float64.
+The levels have depth 4 and order 1, and the full kernel has order 4.
 """
 
 from functools import partial
 
 import torch
-from measuring import SHAPES, brownian, job, machine, rbf, seconds
+from measuring import SHAPES, brownian, cpu_seconds, job, machine, rbf
 from recording import record
 from torch.nn.functional import pad
 
@@ -36,6 +37,7 @@ def in_blocks(cells, x, y):
 
 
 def main():
+    torch.set_num_threads(1)
     print(machine())
     levels = partial(gpsig.signature_levels, static_kernel=rbf(), depth=DEPTH, order=1)
     exact = partial(gpsig.signature_levels, static_kernel=rbf(), depth=DEPTH)
@@ -46,11 +48,9 @@ def main():
         torch.testing.assert_close(levels(x, y), in_blocks(CELLS_AT_ONCE[1], x, y))
         for gradients in (False, True):
             ours = [job(function, x, y, gradients) for function in (levels, exact, gram)]
-            for call in ours:  # compilation is not timed
-                call()
             rivals = [recurrence, *(partial(in_blocks, cells) for cells in CELLS_AT_ONCE)]
             theirs = [job(rival, x, y, gradients) for rival in rivals]
-            levels_time, exact_time, gram_time, plain_time, *blocked_times = seconds(*ours, *theirs)
+            levels_time, exact_time, gram_time, plain_time, *blocked_times = cpu_seconds(*ours, *theirs)
             row = {
                 "job": f"{n} x {n} paths of {length} x {channels}",
                 "gradients": gradients,

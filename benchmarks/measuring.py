@@ -37,16 +37,23 @@ def job(function, x, y, gradients):
     return lambda: torch.autograd.grad(function(x, y).sum(), [x] if y is None else [x, y])
 
 
-def seconds(*calls, budget=0.3, rounds=3):
+def seconds(*calls, budget=0.3, rounds=3, clock=time.perf_counter):
     """Each call's best time. They take turns, so that a noisy machine treats them alike."""
     best = [float("inf")] * len(calls)
     for _ in range(rounds):
         for index, call in enumerate(calls):
-            stop = time.perf_counter() + budget / rounds
-            while (start := time.perf_counter()) < stop:
+            stop = clock() + budget / rounds
+            while (start := clock()) < stop:
                 call()
-                best[index] = min(best[index], time.perf_counter() - start)
+                best[index] = min(best[index], clock() - start)
     return best
+
+
+def cpu_seconds(*calls):
+    """As `seconds`, in CPU time, which other work on the machine disturbs less. Compilation is not timed."""
+    for call in calls:
+        call()
+    return seconds(*calls, clock=time.process_time)
 
 
 def pysiglib_gram(setting, lift, x, y, gradients):

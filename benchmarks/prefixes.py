@@ -1,12 +1,13 @@
 """`signature_grid` beside the last corner alone, and beside pySigLib's grid: python benchmarks/prefixes.py
 
-All use an RBF lift in float64. pySigLib's finite differences at dyadic order 0 are its cheapest, and far less accurate.
+Times are CPU times on one thread, under an RBF lift in float64.
+pySigLib's finite differences at dyadic order 0 are its cheapest, and far less accurate.
 """
 
 from functools import partial
 
 import torch
-from measuring import CHEAPEST, brownian, job, machine, rbf, seconds
+from measuring import CHEAPEST, brownian, cpu_seconds, job, machine, rbf
 from pysiglib import RBFKernel, torch_api
 from recording import record
 
@@ -16,6 +17,7 @@ SHAPES = [(1024, 16, 3), (256, 64, 4), (32, 256, 4), (1, 2000, 4)]  # pairs of p
 
 
 def main():
+    torch.set_num_threads(1)
     print(machine())
     options = {"static_kernel": RBFKernel(2), "return_grid": True, "n_jobs": torch.get_num_threads(), **CHEAPEST}
     theirs = partial(torch_api.sig_kernel, **options)
@@ -27,9 +29,7 @@ def main():
                 partial(f, static_kernel=rbf(), order=order) for f in (gpsig.signature_grid, gpsig.signature_kernel)
             ]
             calls = [job(function, x, y, gradients) for function in (*ours, theirs)]
-            for call in calls:  # compilation is not timed
-                call()
-            grid_time, corner_time, their_time = seconds(*calls)
+            grid_time, corner_time, their_time = cpu_seconds(*calls)
             row = {
                 "job": f"{n} pairs of {length} x {channels}",
                 "order": order,

@@ -5,6 +5,7 @@ from scipy.integrate import cumulative_trapezoid
 from torch.nn import Sequential
 
 from gpsig.data.padded import pad_paths
+from gpsig.kernels.last_point import LastPointKernel
 from gpsig.models import ExactPathGP, VariationalPathGP
 from gpsig.transforms import Basepoint, ChannelScaler, Cumulative, Fade, Lags, LeadLag, StepClock, TimeGrid
 
@@ -122,3 +123,9 @@ def test_a_model_learns_to_forget_and_is_stored(model_class, effort, tmp_path):
 def test_fades_refusals(make, message):
     with pytest.raises(ValueError, match=message):
         make()
+
+
+def test_windows_keep_their_term_in_the_last_point_under_fade():
+    series = torch.randn(40, dtype=torch.float64).cumsum(0)
+    model = ExactPathGP(series[:-1].unfold(0, 8, 1)[..., None], series[8:], transform=Fade(3))
+    assert any(isinstance(part, LastPointKernel) for part in model.modules())

@@ -17,12 +17,13 @@ from gpsig.models.base import PathGP
 from gpsig.models.defaults import with_outputscale
 from gpsig.models.options import ModelOptions
 from gpsig.models.rows import RowFormat
+from gpsig.transforms import Fade
 
 
 def for_any_windows(kernel: Kernel, paths: RaggedPaths, row_format: RowFormat, options: ModelOptions) -> Kernel:
     """The default kernel, with the term if these training paths are windows."""
-    # The user's own lift or transform may be meant to hide a path's level.
-    if options.static_kernel is not None or options.transform is not None or not are_windows(paths):
+    # The user's own lift or transform may be meant to hide a path's level. Fade keeps it.
+    if options.static_kernel is not None or not isinstance(options.transform, Fade | None) or not are_windows(paths):
         return kernel
     ends = paths.points[paths.ends].detach()
     found = moments_without_wild_values(ends, torch.arange(len(ends), device=ends.device))
