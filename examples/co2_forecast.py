@@ -5,9 +5,13 @@ process, whose ν says how rough the months are. The trend is Matérn 5/2: an RB
 to fix the growth rate of years to come. Both libraries start from the same values and maximise the same marginal
 likelihood by L-BFGS-B. scikit-learn cannot learn ν, so it is fitted at 1/2 and at its default of 3/2, and the
 picture shows the likelier of the two.
+
+A GP's band takes its hyperparameters as known, and is too narrow for a forecast years ahead. So gpsig's is widened by
+the factor at which it would have held 95 % of the months in trial forecasts within the training years.
 """
 
 import argparse
+from collections.abc import Iterable
 from pathlib import Path
 from typing import NamedTuple
 
@@ -29,7 +33,10 @@ from gpsig import MaternKernel
 from gpsig.datasets import load_mauna_loa
 
 FIRST_HELD_OUT_YEAR = 1992
-BAND_DEVIATIONS = 1.96  # on each side of a 95 % band
+ORIGINS = range(1970, FIRST_HELD_OUT_YEAR - 1)  # of the trial forecasts
+HORIZON = 10  # years
+COVERAGE = 0.95
+BAND_DEVIATIONS = norm.ppf((1 + COVERAGE) / 2)  # on each side
 
 
 class Forecast(NamedTuple):
@@ -80,7 +87,19 @@ def forecast_with_scikit_learn(years: np.ndarray, co2: np.ndarray, future: np.nd
     return Forecast(*model.predict(future[:, None], return_std=True), nu, model.log_marginal_likelihood_value_)
 
 
-def main(output: Path) -> None:
+def trial_errors(years: np.ndarray, co2: np.ndarray, origins: Iterable[int]) -> np.ndarray:
+    """The sizes of the errors, in deviations, of models that are fitted up to each origin and forecast from there."""
+    errors = []
+    for origin in origins:
+        seen = years < origin
+        ahead = ~seen & (years < origin + HORIZON)
+        level = co2[seen].mean()
+        forecast = forecast_with_gpsig(years[seen], co2[seen] - level, years[ahead])
+        errors.append(np.abs(forecast.mean + level - co2[ahead]) / forecast.deviation)
+    return np.concatenate(errors)
+
+
+def main(output: Path, origins: Iterable[int] = ORIGINS) -> None:
     years, co2 = monthly_means()
     seen = years < FIRST_HELD_OUT_YEAR
     level = co2[seen].mean()
@@ -88,20 +107,26 @@ def main(output: Path) -> None:
     truth = co2[~seen]
     ours = forecast_with_gpsig(years[seen], co2[seen] - level, future)
     theirs = [forecast_with_scikit_learn(years[seen], co2[seen] - level, future, nu) for nu in (0.5, 1.5)]
+    trials = trial_errors(years[seen], co2[seen], origins)
+    widening = np.quantile(trials, COVERAGE) / BAND_DEVIATIONS
+    widened = ours._replace(deviation=widening * ours.deviation)
 
     print(f"{'':14}{'nu':>6}{'log likelihood':>16}{'RMSE (ppm)':>12}{'log loss':>10}{'in 95 % band':>14}")
-    for name, forecast in [("gpsig", ours), *(("scikit-learn", forecast) for forecast in theirs)]:
+    for name, forecast in [
+        ("gpsig", ours),
+        *(("scikit-learn", forecast) for forecast in theirs),
+        ("gpsig, widened", widened),
+    ]:
         errors = forecast.mean + level - truth
         rmse = np.sqrt(np.mean(errors**2))
         log_loss = -norm.logpdf(errors, scale=forecast.deviation).mean()
         covered = np.mean(np.abs(errors) < BAND_DEVIATIONS * forecast.deviation)
         print(f"{name:14}{forecast.nu:6.2f}{forecast.log_likelihood:16.1f}{rmse:12.2f}{log_loss:10.2f}{covered:14.0%}")
 
-    missed = future[np.abs(ours.mean + level - truth) >= BAND_DEVIATIONS * ours.deviation]
-    print("Years with a month outside gpsig's band:", *np.unique(missed.astype(int)))
+    print(f"Trial forecasts held {np.mean(trials < BAND_DEVIATIONS):.1%}, so the band is widened {widening:.2f} times.")
 
     figure, axes = plt.subplots(1, 2, figsize=(12, 4), sharey=True, layout="constrained")
-    shown = {"gpsig": ours, "scikit-learn": max(theirs, key=lambda forecast: forecast.log_likelihood)}
+    shown = {"gpsig, band widened": widened, "scikit-learn": max(theirs, key=lambda forecast: forecast.log_likelihood)}
     for ax, (name, forecast) in zip(axes, shown.items(), strict=True):
         mean = forecast.mean + level
         margin = BAND_DEVIATIONS * forecast.deviation

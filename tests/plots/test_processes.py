@@ -93,8 +93,11 @@ def test_examples_write_their_pictures(example, pictures, tmp_path):
 
 def test_co2_forecast_beats_repeating_the_last_year_on_its_trend(tmp_path, capsys):
     example = runpy.run_path(EXAMPLES / "co2_forecast.py")
-    example["main"](tmp_path)
-    ours, *theirs = (list(map(float, line.split()[1:4])) for line in capsys.readouterr().out.splitlines()[1:4])
+    example["main"](tmp_path, origins=[1972, 1976])  # two from which the plain band misses
+    lines = capsys.readouterr().out.splitlines()
+    ours, *theirs = (list(map(float, line.split()[1:4])) for line in lines[1:4])
+    plain_coverage, widened_coverage = (int(lines[row].split()[-1].rstrip("%")) for row in (1, 4))
+    assert widened_coverage > plain_coverage
     years, co2 = example["monthly_means"]()
     seen = co2[years < example["FIRST_HELD_OUT_YEAR"]]
     naive = np.tile(seen[-12:], 10) + np.repeat(np.arange(1, 11), 12) * (seen[-12:] - seen[-24:-12]).mean()
