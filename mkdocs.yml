@@ -33,6 +33,7 @@ nav:
       - Classifier and regressor: estimators.md
       - Exact and variational models: models.md
       - Covariates and running paths: covariates.md
+      - Groups, windows and calibration: related-paths.md
       - GPUs: gpu.md
       - Several machines: distributed.md
       - Optimisation: optimisation.md

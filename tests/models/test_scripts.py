@@ -23,3 +23,17 @@ def test_a_running_batch_is_predicted_better_as_it_goes(tmp_path, monkeypatch, c
     halfway, whole = map(float, re.findall(r"RMSE (\S+)", capsys.readouterr().out))
     assert whole < halfway < 0.5  # the titres' spread is 0.6
     assert (tmp_path / "running_batch.png").exists()
+
+
+def test_co2_from_windows_beats_the_seasonal_naive_forecast(tmp_path, capsys):
+    runpy.run_path(str(EXAMPLES / "co2_windows.py"))["main"](tmp_path, steps=4)
+    ours, _, with_drift, _ = (float(line.split()[-1]) for line in capsys.readouterr().out.splitlines()[1:5])
+    assert ours < with_drift
+    assert (tmp_path / "co2_windows.png").exists()
+
+
+def test_the_calibration_benchmark_measures_a_case(monkeypatch):
+    monkeypatch.syspath_prepend(ROOT / "benchmarks")
+    benchmark = runpy.run_path(str(ROOT / "benchmarks/calibration.py"))
+    row = benchmark["measure"](benchmark["ExactPathGP"], "40 horizons, from 14 paths", seeds=4)
+    assert row["coverage"] > 0.85
