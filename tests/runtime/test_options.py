@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 import torch
 
-from gpsig.runtime.options import check_integer, check_number
+from gpsig.runtime.options import check_integer, check_number, on_cpu_by_default
 
 
 @pytest.mark.parametrize("three", [3, np.uint8(3), torch.tensor(3)])
@@ -27,3 +27,9 @@ def test_a_number_is_held_to_its_bounds():
     for value in (np.nan, np.inf, "1", None, np.timedelta64(3, "ns"), np.timedelta64(3, "D")):
         with pytest.raises(ValueError, match="rate must be a finite number"):
             check_number("rate", value)
+
+
+def test_a_decorated_function_makes_its_tensors_on_the_cpu_under_any_default():
+    with torch.device("meta"):
+        assert on_cpu_by_default(torch.zeros)(1).is_cpu
+        assert torch.zeros(1).is_meta
