@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Hashable, Sequence
+from enum import Enum
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -172,6 +173,17 @@ def class_positions(labels: np.ndarray, classes: Sequence[Hashable]) -> np.ndarr
         ) from None
 
 
+def are_correct(predicted: np.ndarray, labels: np.ndarray, classes: np.ndarray) -> np.ndarray:
+    """Whether each predicted class is the true label. That may be a new one, but not of another kind than them all."""
+    true, known = as_values(labels), as_values(classes)
+    if {isinstance(label, str) for label in true}.isdisjoint(isinstance(label, str) for label in known):
+        raise ValueError(
+            f"The labels, such as {true[0]!r}, can never equal the classes, such as {known[0]!r}. "
+            "Give them in the type that the classifier was fitted to."
+        )
+    return predicted == labels
+
+
 def as_values(labels: np.ndarray) -> list[Hashable]:
     """Labels as Python's own values. NumPy would make integers of fine dates and durations, so those are pandas'."""
     if labels.dtype.kind in "mM" and np.datetime_data(labels.dtype)[0] == "ns":
@@ -188,10 +200,11 @@ def _as_label_array(labels: Any) -> np.ndarray:
         return np.asarray(labels)
     labels = [label.item() if isinstance(label, Tensor) and label.ndim == 0 else label for label in labels]
     kinds = set(map(type, labels))
+    has_enums = any(issubclass(kind, Enum) for kind in kinds)  # which may be numbers or text too
     all_numbers = all(issubclass(kind, int | float | np.number) for kind in kinds)
     one_array_type = len(kinds) == 1 and issubclass(kinds.pop(), str | bytes | list | np.generic | np.ndarray)
     # NumPy would turn mixed labels into text, and tuples into the rows of a table.
-    if all_numbers or one_array_type:
+    if (all_numbers or one_array_type) and not has_enums:
         array = np.asarray(labels)
         # It would also round huge integers of both signs, and drop zero bytes from the end of a text.
         if array.ndim > 1 or array.dtype.kind not in "fSU" or array.tolist() == labels:

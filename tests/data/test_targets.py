@@ -1,6 +1,7 @@
 """Which target belongs to which path."""
 
 import datetime as dt
+import enum
 
 import numpy as np
 import pandas as pd
@@ -10,7 +11,15 @@ import torch
 import xarray as xr
 
 from gpsig.data.reading import read_paths
-from gpsig.data.targets import as_values, class_positions, find_classes, read_labels, read_targets, read_weights
+from gpsig.data.targets import (
+    are_correct,
+    as_values,
+    class_positions,
+    find_classes,
+    read_labels,
+    read_targets,
+    read_weights,
+)
 
 POSITION, ID, ASK = [10, 20, 30], [20, 30, 10], "To match by id.*To match by position"
 
@@ -118,3 +127,16 @@ def test_labels_that_cannot_be_sorted_keep_their_first_order():
 @pytest.mark.parametrize("labels", [[2**63 + 1, 2**63 + 2, -1], [b"a\0", b"a", b"b"], ["a\0", "a", "b"]], ids=repr)
 def test_labels_that_numpy_would_merge_stay_apart(labels):
     assert find_classes(read_labels(labels, 3)).tolist() == sorted(labels)
+
+
+@pytest.mark.parametrize("kind", [enum.IntEnum, enum.StrEnum])
+def test_members_of_an_enum_stay_members(kind):
+    members = list(kind("Level", "LOW HIGH"))
+    assert all(found is member for found, member in zip(read_labels(members, 2), members, strict=True))
+
+
+def test_a_new_label_is_wrong_but_labels_of_another_kind_are_refused():
+    classes = np.array([0, 1])
+    assert are_correct(classes, np.array([0.0, 7.0]), classes).tolist() == [True, False]
+    with pytest.raises(ValueError, match="can never equal"):
+        are_correct(classes, classes.astype(str), classes)
