@@ -2,49 +2,51 @@
 
 from __future__ import annotations
 
+import warnings
 from collections.abc import Hashable, Iterable, Sequence
 from typing import ClassVar, NamedTuple, Self
 
 import numpy as np
 import torch
-from gpytorch.kernels import Kernel
-from scipy.sparse import issparse
 from sklearn.base import BaseEstimator
-from sklearn.utils import Tags, check_array, check_random_state
+from sklearn.utils import Tags, check_random_state
 from sklearn.utils.validation import check_is_fitted
 from torch import Tensor
 
-from gpsig.data.arrays import REAL_KINDS
 from gpsig.data.columns import are_text
-from gpsig.data.plausibility import warn_of_identical_paths, warn_of_swapped_axes
+from gpsig.data.plausibility import warn_of_identical_paths, warn_of_long_waits, warn_of_swapped_axes
+from gpsig.data.ragged import RaggedPaths
 from gpsig.data.reading import Reading
-from gpsig.data.schema import Schema
-from gpsig.data.typing import PathsLike, TimesLike
+from gpsig.data.relatives import read_groups
+from gpsig.data.static_channels import check_static_channels
+from gpsig.data.targets import read_weights
+from gpsig.data.typing import CovariatesLike, LabelsLike, Numbers, PathsLike, TimesLike
 from gpsig.estimators import saving
 from gpsig.estimators.explaining import stretch_effects
-from gpsig.estimators.fitted import Fitted, Prediction
+from gpsig.estimators.familiarity import Familiarity
+from gpsig.estimators.fitted import Fitted
 from gpsig.estimators.kernel import copy_static_kernel
-from gpsig.estimators.outputs import Outputs
+from gpsig.estimators.observations import Observations
+from gpsig.estimators.posterior import Latent
+from gpsig.estimators.reader import Read, Reader
 from gpsig.estimators.relevance import channel_relevance
-from gpsig.estimators.training import Outcome, train
+from gpsig.estimators.training import Outcome, Settings, train
+from gpsig.estimators.training_set import TrainingSet
 from gpsig.kernels.lifts import StaticKernel
-from gpsig.models import ExactPathGP, VariationalPathGP
 from gpsig.runtime import storage
-from gpsig.runtime.options import check_integer, read_device
+from gpsig.runtime.options import check_integer, on_cpu_by_default, read_device
 from gpsig.runtime.storage import FileName
 from gpsig.views.preparation import Preparation
-from gpsig.views.table import VIEWS
+from gpsig.views.table import RECIPE, VIEWS
 
 SEEDS = 2**31 - 1  # Torch's generator is seeded with a number below this
 
 
-class _Settings(NamedTuple):
-    """The options that training uses, checked."""
+class Prediction(NamedTuple):
+    """The GP at some paths, and `(n, outputs)` from `Familiarity.trust`."""
 
-    view_names: list[str]
-    static_kernel: Kernel
-    steps: int
-    device: torch.device
+    latent: Latent
+    trust: Tensor
 
 
 class SignatureGP(BaseEstimator):
@@ -54,15 +56,20 @@ class SignatureGP(BaseEstimator):
 
         k(x, y) = 1 + Σᵥ wᵥ kᵥ(v(x), v(y)).
 
-    Each *view* v makes a short path from a whole one: its outline, its spectrum, or how its local patterns build up.
-    Before that, each channel is standardised, values far from all the others are compressed, and paths with times
-    are interpolated onto an even grid. The GP is exact up to 8,000 paths, and variational beyond.
+    Each *view* v makes a short path from a whole one: its outline, its spectrum, its size, or how its local patterns
+    build up. Some see only its shape, without its own level and spread. Before that, each channel is standardised, and
+    paths with times are brought onto an even grid. The GP is exact up to 8,000 paths, and variational beyond.
+
+    Windows of one series and near-copies are recognised, and held out together while the GP is tuned and calibrated.
 
     Args:
         static_kernel: The lift of every view, in place of RBF: a GPyTorch kernel with no ARD or `active_dims`, or a
-            function. Each view learns its own copy.
-        views: The names of the views to use. By default, all 18. Fewer are faster.
-        steps: Gradient steps on the scales of views and channels. With 0, only the views' weights are learned.
+            function. Each view has its own copy.
+        views: The names of the views to use, in place of the default ones. Fewer are faster.
+        steps: Gradient steps on the scales of views and channels, and on the lifts. With 0, only the views' weights
+            are learned. The default is 12 for the regressor, and 0 for the classifier.
+        static_channels: The names, or the positions, of columns that are covariates: channels that never change along
+            a path, or columns of a wide table. Named ones may hold text.
         channels_first: Whether each path is `(channels, length)`, as in aeon and sktime.
         time_channel: The name of the column, or the position of the channel, that holds each point's time.
         device: Where kernels are solved and the GP is kept. By default the CPU.
@@ -70,8 +77,10 @@ class SignatureGP(BaseEstimator):
         verbose: Whether to show a progress bar.
 
     Attributes:
-        channel_names_: The names of the channels other than time, if the paths were tables, and otherwise None.
-        view_weights_: Each view's share of the prior variance between paths, greatest first. They sum to 1.
+        channel_names_: The names of the channels other than the time and static ones, if the paths were tables, and
+            otherwise None.
+        view_weights_: Each view's share of the prior variance between paths, greatest first, and that of any
+            "covariates". They sum to 1.
         n_features_in_: The number of points in the longest training path, on the even grid if it has times, or else
             the number of `feature_names_in_`. Later paths may have any number.
         feature_names_in_: The columns of a wide table, which has a row for each path, if they are all text. Later
@@ -97,9 +106,13 @@ class SignatureGP(BaseEstimator):
     feature_names_in_: np.ndarray
 
     _format: ClassVar[str]  # the kind of file that `save` writes
-    _schema: Schema
+    _default_views: ClassVar[Sequence[str]]
+    _reader: Reader
+    _data: TrainingSet
+    _seed: int
     _preparation: Preparation
     _fitted: Fitted
+    _familiarity: Familiarity
     _relevance: np.ndarray | None
 
     def __init__(
@@ -108,6 +121,7 @@ class SignatureGP(BaseEstimator):
         static_kernel: StaticKernel | None = None,
         views: Sequence[str] | None = None,
         steps: int = 12,
+        static_channels: Sequence[str] | Sequence[int] | None = None,
         channels_first: bool = False,
         time_channel: str | int | None = None,
         device: str | torch.device | None = None,
@@ -117,6 +131,7 @@ class SignatureGP(BaseEstimator):
         self.static_kernel = static_kernel
         self.views = views
         self.steps = steps
+        self.static_channels = static_channels
         self.channels_first = channels_first
         self.time_channel = time_channel
         self.device = device
@@ -124,26 +139,9 @@ class SignatureGP(BaseEstimator):
         self.verbose = verbose
 
     @property
-    def model_(self) -> ExactPathGP | VariationalPathGP:
-        """The GP underneath. It takes rows of views, not paths, and its outputs are standardised.
-
-        Raises:
-            NotFittedError: Before `fit`.
-
-        Examples:
-            >>> import numpy as np
-            >>> from gpsig import SignatureGPRegressor
-            >>> paths = np.random.default_rng(0).normal(size=(40, 6))
-            >>> regressor = SignatureGPRegressor(views=["profile"], steps=0, random_state=0)
-            >>> type(regressor.fit(paths, paths[:, -1]).model_).__name__
-            'ExactPathGP'
-        """
-        check_is_fitted(self)
-        return self._fitted.model
-
-    @property
+    @on_cpu_by_default
     def channel_relevance_(self) -> np.ndarray:
-        """`(channels,)`, without time: how much the predictions owe to each channel. The values sum to 1.
+        """`(channels,)`, without the time and static ones: how much the predictions owe to each. The values sum to 1.
 
         Each is the channel's share of the squared change in predictions when pairs of training paths swap it. They
         are measured when they are first read. Channels that repeat each other divide the credit, and one that never
@@ -168,7 +166,15 @@ class SignatureGP(BaseEstimator):
             self._relevance = relevance
         return self._relevance
 
-    def explain(self, X: PathsLike, *, stretches: int = 12, times: TimesLike | None = None) -> np.ndarray:
+    @on_cpu_by_default
+    def explain(
+        self,
+        X: PathsLike,
+        *,
+        stretches: int = 12,
+        times: TimesLike | None = None,
+        covariates: CovariatesLike | None = None,
+    ) -> np.ndarray:
         """How much each stretch of each path drove its prediction.
 
         Each stretch in turn is replaced by that of the average training path, tilted to join up at both ends. The
@@ -179,6 +185,7 @@ class SignatureGP(BaseEstimator):
             stretches: The number of equal parts into which each path's duration is cut. Make one about as wide as
                 the event that you look for.
             times: As in `fit`.
+            covariates: As in `fit`.
 
         Returns:
             `(n, stretches)`, with a further axis for several targets: what the prediction loses without that
@@ -197,14 +204,13 @@ class SignatureGP(BaseEstimator):
             array([2, 2, 2])
         """
         stretches = check_integer("stretches", stretches, least=1)
-        reading = self._read(X, times)
-        series = self._preparation.series(reading)
-        return stretch_effects(self._fitted, series, stretches, self._effect).numpy()
+        reading, values = self._read(X, times, covariates)
+        return stretch_effects(self._fitted, self._series(reading), values, stretches, self._effect).numpy()
 
     def save(self, file: FileName) -> None:
         """Write the fitted estimator to a file that holds no code.
 
-        The file holds the training paths, or the inducing ones, so treat it as you treat the data.
+        The file holds the training paths, so treat it as you treat the data.
 
         Args:
             file: Where to write. An earlier file stays whole until the new one is complete.
@@ -226,22 +232,33 @@ class SignatureGP(BaseEstimator):
             True
         """
         check_is_fitted(self)
-        content = {
-            "options": saving.store_options(self.get_params(deep=False)),
-            "schema": self._schema.to_stored(),
+        learned = {
             "preparation": saving.store_preparation(self._preparation),
             "gp": saving.store_fitted(self._fitted),
+            "familiarity": self._familiarity._asdict(),
             "view_weights": self.view_weights_,
-            "n_features_in": self.n_features_in_,
+            "longest": self.n_features_in_,
             "readout": self._store_readout(),
+        }
+        content = {
+            "options": saving.store_options(self.get_params(deep=False)),
+            "reader": self._reader.to_stored(),
+            "labels": self._store_labels(),
+            "data": saving.store_data(self._data),
+            "seed": self._seed,
+            "recipe": RECIPE,
+            "learned": learned,
         }
         storage.save(file, content, kind=self._format)
 
     @classmethod
+    @on_cpu_by_default
     def load(
         cls, file: FileName, *, static_kernel: StaticKernel | None = None, device: str | torch.device | None = None
     ) -> Self:
         """Read what `save` wrote, in this or any earlier release. No code in the file is run.
+
+        A file whose views were computed by another recipe is fitted again to the paths that it holds, with a warning.
 
         Args:
             file: The file.
@@ -267,15 +284,14 @@ class SignatureGP(BaseEstimator):
         """
         content = storage.load(file, kind=cls._format)
         estimator = cls(**saving.restore_options(content["options"], static_kernel), device=device)
-        fitted = saving.restore_fitted(content["gp"], copy_static_kernel(estimator.static_kernel), read_device(device))
-        estimator._remember(
-            Schema.from_stored(content["schema"]),
-            saving.restore_preparation(content["preparation"]),
-            fitted,
-            view_shares=content["view_weights"],
-            longest=content["n_features_in"],
-        )
-        estimator._restore_readout(content["readout"])
+        estimator._restore_labels(content["labels"])
+        reader = Reader.from_stored(content["reader"])
+        data = saving.restore_data(content["data"])
+        if content["recipe"] == RECIPE:
+            estimator._restore(reader, data, content["seed"], content["learned"])
+        else:
+            warnings.warn(saving.refitting_notice(file, content), stacklevel=3)
+            estimator._fit(reader, data, content["seed"])
         return estimator
 
     def __sklearn_tags__(self) -> Tags:
@@ -284,81 +300,121 @@ class SignatureGP(BaseEstimator):
         tags.input_tags.allow_nan = True
         return tags
 
-    # Fitting. A subclass's `fit` calls `_read_training_paths`, reads its own y, and calls `_train`.
+    # Fitting. A subclass's `fit` calls `_read_training_input`, reads its own y, and calls `_gather` and `_fit`.
 
-    def _read_training_paths(self, X: PathsLike, y: object, times: TimesLike | None) -> tuple[Schema, Reading]:
+    def _read_training_input(
+        self, X: PathsLike, y: object, times: TimesLike | None, covariates: CovariatesLike | None
+    ) -> tuple[Reader, Read]:
         if y is None:
             raise ValueError("This estimator requires y to be passed, but the target y is None.")
-        channels_first = bool(self.channels_first)
-        schema, reading = Schema.learn(
-            _checked_by_scikit_learn(X), times, time_channel=self.time_channel, channels_first=channels_first
+        return Reader.learn(
+            X,
+            times,
+            covariates,
+            static=check_static_channels(self.static_channels, self.time_channel),
+            time_channel=self.time_channel,
+            channels_first=bool(self.channels_first),
         )
-        channels = schema.channels - 1 if schema.timed else schema.channels
-        if schema.longest == 1 and channels > 1:
-            raise ValueError(
-                f"Every path has one point and {channels} channels, so the last two axes look swapped. "
-                f"Pass channels_first={not channels_first}."
-            )
-        return schema, reading
 
-    def _train(self, schema: Schema, reading: Reading, outputs: Outputs) -> Outcome:
-        """Fit the GP. Nothing is changed until that has succeeded."""
-        settings = self._check_options()
-        warn_of_swapped_axes(reading, f"If they are, pass channels_first={not schema.channels_first}.")
-        warn_of_identical_paths(reading)
-        preparation = Preparation.learn(reading)
-        series = preparation.series(reading)
-        seed = int(check_random_state(self.random_state).randint(SEEDS))
+    def _gather(self, read: Read, targets: Tensor, weights: np.ndarray, groups: LabelsLike | None) -> TrainingSet:
+        """The paths whose weight is not 0, and all that comes with them."""
+        reading = read.reading
+        numbers = None if groups is None else read_groups(groups, len(reading.paths), reading.ids, scikit_learn=True)
+        relative = torch.from_numpy(weights / weights.max())
+        data = TrainingSet(reading.paths, reading.dated is not None, targets, relative, read.covariates, numbers)
+        return data[relative.nonzero()[:, 0]]
+
+    def _fit(self, reader: Reader, data: TrainingSet, seed: int | None = None, reading: Reading | None = None) -> None:
+        """Nothing is changed until the fit has succeeded. `reading` is the user's own input, for warnings."""
+        settings = self._check_options(reader)
+        seed = int(check_random_state(self.random_state).randint(SEEDS)) if seed is None else seed
+        generator = torch.Generator().manual_seed(seed)
         # Training takes gradients, even if the caller has turned them off.
         with torch.inference_mode(False), torch.enable_grad():
-            outcome = train(
-                series,
-                outputs,
-                view_names=settings.view_names,
-                static_kernel=settings.static_kernel,
-                steps=settings.steps,
-                device=settings.device,
-                generator=torch.Generator().manual_seed(seed),
-                verbose=bool(self.verbose),
-            )
-        self._remember(schema, preparation, outcome.fitted, view_shares=outcome.view_shares, longest=series.longest)
-        return outcome
+            data = data.without_copies().shuffled(generator)
+            preparation = Preparation.learn(data.paths, timed=data.timed)
+            if reading is not None:
+                _warn_of_implausible_paths(reading, reader, preparation)
+            series = preparation.series(data.paths)
+            outputs = self._outputs(data)
+            weights = data.relative_weights()
+            observations = Observations(outputs, weights, data.has_classes, data.covariates, data.relatives())
+            outcome = train(series, observations, settings, generator)
+        familiarity = self._calibrate(data, series, outcome)
+        self._remember(reader, data, seed, preparation, outcome.fitted, familiarity, outcome.shares, series.longest)
 
-    def _check_options(self) -> _Settings:
-        return _Settings(
-            view_names=_check_views(self.views),
+    def _restore(self, reader: Reader, data: TrainingSet, seed: int, learned: saving.Stored) -> None:
+        settings = self._check_options(reader)
+        preparation = saving.restore_preparation(learned["preparation"])
+        fitted = saving.restore_fitted(learned["gp"], data, preparation, settings.static_kernel, settings.device)
+        familiarity = Familiarity(**learned["familiarity"])
+        self._restore_readout(learned["readout"])
+        self._remember(
+            reader, data, seed, preparation, fitted, familiarity, learned["view_weights"], learned["longest"]
+        )
+
+    def _check_options(self, reader: Reader) -> Settings:
+        return Settings(
+            view_names=_check_views(self._default_views if self.views is None else self.views),
             static_kernel=copy_static_kernel(self.static_kernel),
             steps=check_integer("steps", self.steps, least=0),
             device=read_device(self.device),
+            verbose=bool(self.verbose),
+            categorical=[] if reader.covariates is None else reader.covariates.categorical,
         )
 
     def _remember(
-        self, schema: Schema, preparation: Preparation, fitted: Fitted, *, view_shares: dict[str, float], longest: int
+        self,
+        reader: Reader,
+        data: TrainingSet,
+        seed: int,
+        preparation: Preparation,
+        fitted: Fitted,
+        familiarity: Familiarity,
+        shares: dict[str, float],
+        longest: int,
     ) -> None:
         """Replace all that an earlier fit left."""
-        self._schema = schema
+        self._reader = reader
+        self._data = data
+        self._seed = seed
         self._preparation = preparation
         self._fitted = fitted
+        self._familiarity = familiarity
         self._relevance = None
-        self.channel_names_ = schema.channel_names
-        self.view_weights_ = dict(sorted(view_shares.items(), key=lambda item: item[1], reverse=True))
+        self.channel_names_ = reader.channel_names
+        self.view_weights_ = dict(sorted(shares.items(), key=lambda item: item[1], reverse=True))
         self.n_features_in_ = longest
-        if are_text(schema.step_names):
-            self.feature_names_in_ = np.array(schema.step_names, dtype=object)
+        if are_text(reader.schema.step_names):
+            self.feature_names_in_ = np.array(reader.schema.step_names, dtype=object)
             self.n_features_in_ = len(self.feature_names_in_)
         elif hasattr(self, "feature_names_in_"):
             del self.feature_names_in_
 
     # Predicting
 
-    def _read(self, X: PathsLike, times: TimesLike | None) -> Reading:
+    def _read(self, X: PathsLike, times: TimesLike | None, covariates: CovariatesLike | None) -> Read:
         check_is_fitted(self)
-        return self._schema.read(_checked_by_scikit_learn(X), times)
+        return self._reader.read(X, times, covariates)
 
-    def _predict_outputs(self, reading: Reading) -> Prediction:
-        return self._fitted.predict(self._preparation.series(reading))
+    def _series(self, reading: Reading) -> RaggedPaths:
+        _warn_of_long_waits(reading, self._preparation)
+        return self._preparation.series(reading.paths)
+
+    def _predict(self, read: Read) -> Prediction:
+        series = self._series(read.reading)
+        latent = self._fitted.predict(series, read.covariates)
+        return Prediction(latent, self._familiarity.trust(latent.variance, series.lengths))
 
     # The readout, which leads from the GP's outputs to probabilities or to targets, is each subclass's own.
+
+    def _outputs(self, data: TrainingSet) -> Tensor:
+        """The `(n, outputs)` values that the GP is fitted to."""
+        raise NotImplementedError
+
+    def _calibrate(self, data: TrainingSet, series: RaggedPaths, outcome: Outcome) -> Familiarity:
+        """Set the readout, and say for which paths it holds."""
+        raise NotImplementedError
 
     def _effect(self, whole: Tensor, changed: Tensor) -> Tensor:
         """What `explain` reports, from the GP's `(n, outputs)` means for whole paths and for changed ones."""
@@ -370,29 +426,48 @@ class SignatureGP(BaseEstimator):
     def _restore_readout(self, stored: saving.Stored) -> None:
         raise NotImplementedError
 
+    def _store_labels(self) -> saving.Stored:
+        """What the user called the classes or the targets, which holds under any recipe."""
+        raise NotImplementedError
 
-def _check_views(views: Sequence[str] | None) -> list[str]:
+    def _restore_labels(self, stored: saving.Stored) -> None:
+        raise NotImplementedError
+
+
+def read_sample_weight(sample_weight: Numbers | None, reading: Reading) -> np.ndarray:
+    """`(n,)` weights, of which none is negative and some are not 0. By default all are 1."""
+    if sample_weight is None:
+        return np.ones(len(reading.paths))
+    weights = read_weights(sample_weight, len(reading.paths), reading.ids, scikit_learn=True).astype(np.float64)
+    if (weights < 0).any():
+        path = reading.ids.name(int(weights.argmin()))
+        raise ValueError(f"The weight of path {path} is negative. Give it 0 to leave it out.")
+    if not weights.any():
+        raise ValueError("Every path's weight is zero. Give some a weight above zero.")
+    return weights
+
+
+def _warn_of_implausible_paths(reading: Reading, reader: Reader, preparation: Preparation) -> None:
+    warn_of_swapped_axes(reading, f"If they are, pass channels_first={not reader.schema.channels_first}.")
+    warn_of_identical_paths(reading)
+    _warn_of_long_waits(reading, preparation)
+
+
+def _warn_of_long_waits(reading: Reading, preparation: Preparation) -> None:
+    if preparation.grid is not None:
+        warn_of_long_waits(reading, preparation.grid.longest_wait, "Such gaps are shortened.")
+
+
+def _check_views(views: Sequence[str]) -> list[str]:
     """The views' names, once each."""
-    if views is None:
-        return list(VIEWS)
     if isinstance(views, str):
         raise ValueError(f"views must be a list of names, not one text. Pass views=[{views!r}].")
     if not isinstance(views, Iterable):
         raise ValueError(f"views must be a list of names, got {views!r}.")
     names = list(dict.fromkeys(map(str, views)))
     if not names:
-        raise ValueError("views must be a list of at least one name, but it is empty. Pass None for all the views.")
+        raise ValueError("views must be a list of at least one name, but it is empty. Pass None for the defaults.")
     for name in names:
         if name not in VIEWS:
             raise ValueError(f"views must be a list of some of {list(VIEWS)}, but it holds {name!r}.")
     return names
-
-
-def _checked_by_scikit_learn(X: PathsLike) -> PathsLike:
-    """`X` as it is, unless it is sparse, or a plain array of a shape for which scikit-learn has a standard error.
-
-    Nothing else is shown to scikit-learn, which would parse text and drop a mask.
-    """
-    if issparse(X) or (type(X) is np.ndarray and X.dtype.kind in REAL_KINDS):
-        check_array(X, ensure_all_finite=False, allow_nd=True)
-    return X

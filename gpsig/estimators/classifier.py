@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from typing import Self
+from collections.abc import Hashable, Mapping, Sequence
+from typing import Literal, Self
 
 import numpy as np
 import torch
@@ -10,25 +11,37 @@ from sklearn.base import ClassifierMixin
 from torch import Tensor
 from torch.nn.functional import one_hot
 
-from gpsig.data.reading import Reading
-from gpsig.data.targets import as_values, class_positions, find_classes, read_labels, read_weights
-from gpsig.data.typing import LabelsLike, Numbers, PathsLike, TimesLike
-from gpsig.estimators.base import SignatureGP
+from gpsig.data.ragged import RaggedPaths
+from gpsig.data.targets import CLASSES_SHOWN, are_correct, as_values, class_positions, find_classes, read_labels
+from gpsig.data.typing import CovariatesLike, LabelsLike, Numbers, PathsLike, TimesLike
+from gpsig.estimators.base import SignatureGP, read_sample_weight
 from gpsig.estimators.calibration import fit_softmax
-from gpsig.estimators.outputs import Outputs
+from gpsig.estimators.familiarity import Familiarity
+from gpsig.estimators.reader import Read
 from gpsig.estimators.saving import Stored
+from gpsig.estimators.training import Outcome
+from gpsig.estimators.training_set import TrainingSet
+from gpsig.kernels.lifts import StaticKernel
+from gpsig.runtime.options import check_number, on_cpu_by_default
+from gpsig.views.table import DEFAULT_VIEWS
 
 FEW_CLASSES = 10  # so many fractional labels may be classes, however few paths there are
+MOST_HEAVY = 256  # paths, the heaviest, that also calibrate as paths that have been seen
 
 
 class SignatureGPClassifier(ClassifierMixin, SignatureGP):
-    """Classifies whole paths, with no tuning. `SignatureGP` lists the options and what else is learned.
+    """Classifies whole paths, with no tuning. `SignatureGP` lists the other options and what else is learned.
 
     A GP is fitted to the classes' indicators. With m(x) its prediction and f the classes' frequencies,
 
-        p(class | x) = softmax(a m(x) + b log f),
+        p(class | x) = softmax(a m(x) + b log f + log w),
 
-    where a and b give the least log-loss on training paths that were left out.
+    where w is each class's weight, and a and b give the least log-loss on training paths that were held out. For a
+    path that is unlike every training path, or much shorter, the probabilities fall towards the classes' shares.
+
+    Args:
+        class_weight: A weight for each class, by its label, which multiplies its paths' own. Classes that it leaves
+            out have 1. "balanced" gives every class the same total. Probabilities are then those of the weighted data.
 
     Attributes:
         classes_: `(classes,)`, the labels, in the order of `predict_proba`'s columns. They are sorted if they can be.
@@ -53,18 +66,63 @@ class SignatureGPClassifier(ClassifierMixin, SignatureGP):
     classes_: np.ndarray
 
     _format = "classifier"
+    _default_views = DEFAULT_VIEWS
     # The logits are `_factor * the GP's mean + _offsets`.
     _factor: float
     _offsets: Tensor
+    _shares: Tensor
 
-    def fit(self, X: PathsLike, y: LabelsLike, *, times: TimesLike | None = None) -> Self:
+    def __init__(
+        self,
+        *,
+        class_weight: Mapping[Hashable, float] | Literal["balanced"] | None = None,
+        static_kernel: StaticKernel | None = None,
+        views: Sequence[str] | None = None,
+        steps: int = 0,
+        static_channels: Sequence[str] | Sequence[int] | None = None,
+        channels_first: bool = False,
+        time_channel: str | int | None = None,
+        device: str | torch.device | None = None,
+        random_state: int | np.random.RandomState | None = None,
+        verbose: bool = False,
+    ) -> None:
+        super().__init__(
+            static_kernel=static_kernel,
+            views=views,
+            steps=steps,
+            static_channels=static_channels,
+            channels_first=channels_first,
+            time_channel=time_channel,
+            device=device,
+            random_state=random_state,
+            verbose=verbose,
+        )
+        self.class_weight = class_weight
+
+    @on_cpu_by_default
+    def fit(
+        self,
+        X: PathsLike,
+        y: LabelsLike,
+        sample_weight: Numbers | None = None,
+        *,
+        groups: LabelsLike | None = None,
+        times: TimesLike | None = None,
+        covariates: CovariatesLike | None = None,
+    ) -> Self:
         """Learn from labelled paths.
 
         Args:
             X: `n` paths, in any form that `gpsig.pack` takes.
             y: A hashable label of any type for each path. A Series is matched by id to a table indexed by (id, time).
                 Any other paths with ids must have them in the same order, since scikit-learn pairs by position.
+            sample_weight: `(n,)`. A path of weight k counts as k copies of it, and one of weight 0 is left out. Only
+                the weights' ratios matter.
+            groups: A label for each path, equal among paths that are not independent, such as one patient's. The
+                estimator is then tuned and calibrated for paths of a new group.
             times: The points' times, as in `gpsig.pack`, if they are unevenly spaced.
+            covariates: Fixed facts about each path, as an `(n, k)` array or table. Text and categorical columns are
+                categories. Every later call needs them too.
 
         Returns:
             This estimator, fitted.
@@ -80,34 +138,29 @@ class SignatureGPClassifier(ClassifierMixin, SignatureGP):
             >>> classifier.classes_.tolist()
             ['down', 'up']
         """
-        schema, reading = self._read_training_paths(X, y, times)
+        reader, read = self._read_training_input(X, y, times, covariates)
+        reading = read.reading
         labels = read_labels(y, len(reading.paths), reading.ids, scikit_learn=True)
-        distinct = find_classes(labels)
+        weights = _with_class_weights(read_sample_weight(sample_weight, reading), labels, self.class_weight)
+        is_kept = weights > 0
+        distinct = find_classes(labels[is_kept])
         _check_classes(distinct, len(labels))
-        classes = torch.from_numpy(class_positions(labels, as_values(distinct)))
-
-        counts = classes.bincount()
-        frequencies = counts.double() / len(classes)
-        # One scale for all the indicators keeps their sum constant.
-        scale = float((frequencies * (1 - frequencies)).mean().sqrt())
-        outcome = self._train(schema, reading, Outputs((one_hot(classes) - frequencies) / scale, classes))
-
-        true_classes = classes[outcome.left_out]
-        indicators = outcome.prediction.mean * scale + frequencies
-        # A class's only example is bound to be wrong when left out, which says nothing about later paths.
-        is_fair = counts[true_classes] > 1
-        softmax = fit_softmax(indicators[is_fair], true_classes[is_fair], frequencies)
+        classes = np.zeros(len(labels), dtype=np.int64)
+        classes[is_kept] = class_positions(labels[is_kept], as_values(distinct))
+        self._fit(reader, self._gather(read, torch.from_numpy(classes), weights, groups), reading=reading)
         self.classes_ = distinct
-        self._factor = softmax.sharpness * scale
-        self._offsets = softmax.sharpness * frequencies + softmax.frequency_weight * frequencies.log()
         return self
 
-    def predict(self, X: PathsLike, *, times: TimesLike | None = None) -> np.ndarray:
+    @on_cpu_by_default
+    def predict(
+        self, X: PathsLike, *, times: TimesLike | None = None, covariates: CovariatesLike | None = None
+    ) -> np.ndarray:
         """Each path's most probable class.
 
         Args:
             X: `n` paths of any lengths, with the training paths' channels.
             times: As in `fit`.
+            covariates: As in `fit`.
 
         Returns:
             `(n,)` labels from `classes_`.
@@ -120,14 +173,17 @@ class SignatureGPClassifier(ClassifierMixin, SignatureGP):
             >>> classifier.predict([[0, 1, 2, 3], [3, 1, 0]]).tolist()
             ['up', 'down']
         """
-        return self._predict_labels(self._read(X, times))
+        return self._predict_labels(self._read(X, times, covariates))
 
-    def predict_proba(self, X: PathsLike, *, times: TimesLike | None = None) -> np.ndarray:
+    def predict_proba(
+        self, X: PathsLike, *, times: TimesLike | None = None, covariates: CovariatesLike | None = None
+    ) -> np.ndarray:
         """Each path's probability of each class.
 
         Args:
             X: `n` paths of any lengths, with the training paths' channels.
             times: As in `fit`.
+            covariates: As in `fit`.
 
         Returns:
             `(n, classes)`, with the columns in the order of `classes_`. Each row sums to 1.
@@ -141,14 +197,18 @@ class SignatureGPClassifier(ClassifierMixin, SignatureGP):
             >>> bool(up > 0.8 > 0.2 > down)
             True
         """
-        return np.exp(self.predict_log_proba(X, times=times))
+        return np.exp(self.predict_log_proba(X, times=times, covariates=covariates))
 
-    def predict_log_proba(self, X: PathsLike, *, times: TimesLike | None = None) -> np.ndarray:
+    @on_cpu_by_default
+    def predict_log_proba(
+        self, X: PathsLike, *, times: TimesLike | None = None, covariates: CovariatesLike | None = None
+    ) -> np.ndarray:
         """The natural logarithms of `predict_proba`.
 
         Args:
             X: `n` paths of any lengths, with the training paths' channels.
             times: As in `fit`.
+            covariates: As in `fit`.
 
         Returns:
             `(n, classes)`, with the columns in the order of `classes_`.
@@ -162,11 +222,17 @@ class SignatureGPClassifier(ClassifierMixin, SignatureGP):
             >>> np.allclose(classifier.predict_log_proba(paths), np.log(classifier.predict_proba(paths)))
             True
         """
-        mean = self._predict_outputs(self._read(X, times)).mean
-        return self._logits(mean).log_softmax(1).numpy()
+        return self._log_probabilities(self._read(X, times, covariates)).numpy()
 
+    @on_cpu_by_default
     def score(
-        self, X: PathsLike, y: LabelsLike, sample_weight: Numbers | None = None, *, times: TimesLike | None = None
+        self,
+        X: PathsLike,
+        y: LabelsLike,
+        sample_weight: Numbers | None = None,
+        *,
+        times: TimesLike | None = None,
+        covariates: CovariatesLike | None = None,
     ) -> float:
         """The accuracy: the fraction of the paths that are classified correctly.
 
@@ -175,9 +241,13 @@ class SignatureGPClassifier(ClassifierMixin, SignatureGP):
             y: Their true labels, matched to them as in `fit`.
             sample_weight: `(n,)` weights, matched likewise.
             times: As in `fit`.
+            covariates: As in `fit`.
 
         Returns:
             A number from 0 to 1.
+
+        Raises:
+            ValueError: If the labels are text and the classes are not, or the reverse.
 
         Examples:
             >>> from gpsig import SignatureGPClassifier
@@ -187,15 +257,49 @@ class SignatureGPClassifier(ClassifierMixin, SignatureGP):
             >>> classifier.score([[0, 1, 3], [3, 1, 0]], ["up", "up"], sample_weight=[3, 1])
             0.75
         """
-        reading = self._read(X, times)
-        count = len(reading.paths)
-        labels = read_labels(y, count, reading.ids, scikit_learn=True)
-        weights = None if sample_weight is None else read_weights(sample_weight, count, reading.ids, scikit_learn=True)
-        return float(np.average(self._predict_labels(reading) == labels, weights=weights))
+        read = self._read(X, times, covariates)
+        labels = read_labels(y, len(read.reading.paths), read.reading.ids, scikit_learn=True)
+        weights = read_sample_weight(sample_weight, read.reading)
+        return float(np.average(are_correct(self._predict_labels(read), labels, self.classes_), weights=weights))
 
-    def _predict_labels(self, reading: Reading) -> np.ndarray:
-        logits = self._logits(self._predict_outputs(reading).mean)
-        return self.classes_[logits.argmax(1).numpy()]
+    def _predict_labels(self, read: Read) -> np.ndarray:
+        chosen = self._log_probabilities(read).argmax(1)
+        return self.classes_[chosen.numpy()]
+
+    def _log_probabilities(self, read: Read) -> Tensor:
+        latent, trust = self._predict(read)
+        calibrated = self._logits(latent.mean).log_softmax(1)
+        return torch.logaddexp(trust.log() + calibrated, (1 - trust).log() + self._shares.log())
+
+    def _outputs(self, data: TrainingSet) -> Tensor:
+        frequencies, scale = _frequencies_and_scale(data)
+        return (one_hot(data.targets) - frequencies) / scale
+
+    def _calibrate(self, data: TrainingSet, series: RaggedPaths, outcome: Outcome) -> Familiarity:
+        # A class's only example is bound to be wrong when held out, which says nothing about later paths.
+        is_fair = data.targets.bincount()[data.targets[outcome.held_out]] > 1
+        held_out = outcome.held_out[is_fair]
+        means = outcome.latent.mean[is_fair]
+        classes = data.targets[held_out]
+        familiarity = Familiarity.learn(outcome.latent.variance[is_fair], classes, outcome.variance, series.lengths)
+
+        # A path that came very many times will come again, and the GP will then have seen it.
+        capped = data.capped_weights()
+        weights = capped[held_out]
+        excess, heavy = (data.weights - capped).topk(min(MOST_HEAVY, int((data.weights > capped).sum())))
+        if len(heavy):
+            means = torch.cat([means, outcome.fitted.predict(series[heavy], data.covariates[heavy]).mean])
+            classes = torch.cat([classes, data.targets[heavy]])
+            weights = torch.cat([weights, excess * len(outcome.held_out) / len(data)])
+
+        frequencies, scale = _frequencies_and_scale(data)
+        shares = data.targets.bincount(data.weights) / data.weights.sum()
+        shifts = (shares / frequencies).log()  # Bayes' rule, from the classes as the GP saw them to the weighted ones
+        softmax = fit_softmax(means * scale + frequencies, classes, weights / capped.mean(), frequencies, shifts)
+        self._factor = softmax.sharpness * scale
+        self._offsets = softmax.sharpness * frequencies + softmax.frequency_weight * frequencies.log() + shifts
+        self._shares = shares
+        return familiarity
 
     def _logits(self, mean: Tensor) -> Tensor:
         return self._factor * mean + self._offsets
@@ -206,15 +310,51 @@ class SignatureGPClassifier(ClassifierMixin, SignatureGP):
         return _log_odds(logits, is_predicted) - _log_odds(self._logits(changed), is_predicted)
 
     def _store_readout(self) -> Stored:
-        return {"classes": self.classes_, "factor": self._factor, "offsets": self._offsets}
+        return {"factor": self._factor, "offsets": self._offsets, "shares": self._shares}
 
     def _restore_readout(self, stored: Stored) -> None:
-        self.classes_ = stored["classes"]
         self._factor = stored["factor"]
         self._offsets = stored["offsets"]
+        self._shares = stored["shares"]
+
+    def _store_labels(self) -> Stored:
+        return {"classes": self.classes_}
+
+    def _restore_labels(self, stored: Stored) -> None:
+        self.classes_ = stored["classes"]
+
+
+def _with_class_weights(weights: np.ndarray, labels: np.ndarray, class_weight: object) -> np.ndarray:
+    """scikit-learn's `compute_sample_weight` would sort the labels, which not every type allows."""
+    if class_weight is None:
+        return weights
+    classes = as_values(find_classes(labels))
+    positions = class_positions(labels, classes)
+    if isinstance(class_weight, str) and class_weight == "balanced":
+        totals = np.bincount(positions, weights)[positions]
+        return np.divide(weights, totals, out=np.zeros_like(weights), where=totals > 0)
+    if not isinstance(class_weight, Mapping):
+        raise ValueError(
+            f'class_weight must be None, "balanced" or a dict from labels to weights, got {class_weight!r}.'
+        )
+    # As in scikit-learn, a class may be absent from a fold's labels, if every class that is there has a weight.
+    unknown = [label for label in class_weight if label not in classes]
+    if unknown and any(label not in class_weight for label in classes):
+        raise ValueError(f"class_weight names {unknown[0]!r}, which is not one of {classes[:CLASSES_SHOWN]}.")
+    factors = [check_number(f"class_weight[{label!r}]", class_weight.get(label, 1), least=0) for label in classes]
+    return weights * np.array(factors)[positions]
+
+
+def _frequencies_and_scale(data: TrainingSet) -> tuple[Tensor, float]:
+    """The classes' frequencies as the GP sees them, and one scale for all indicators, to keep their sum constant."""
+    totals = data.targets.bincount(data.relative_weights())
+    frequencies = totals / totals.sum()
+    return frequencies, float((frequencies * (1 - frequencies)).mean().sqrt())
 
 
 def _check_classes(distinct: np.ndarray, paths: int) -> None:
+    if len(distinct) == 0:
+        raise ValueError("class_weight leaves every path a weight of zero. Give at least two classes more.")
     if len(distinct) == 1:
         raise ValueError(
             f"y holds only one class, {as_values(distinct)[0]!r}. A classifier needs paths from at least two classes."

@@ -10,38 +10,42 @@ from gpsig.data.padded import PaddedPaths
 from gpsig.data.ragged import RaggedPaths
 from gpsig.data.resampling import bin_means, interpolate, window_means
 from gpsig.estimators.fitted import Fitted
-from gpsig.views.series import in_chunks
+from gpsig.views.series import are_usual, in_chunks
 
 MOST_AVERAGE_POINTS = 256
 MARGIN = 0.25  # of a stretch: each end is joined to the mean over this much beyond it, and not to one noisy point
 
 
 def stretch_effects(
-    fitted: Fitted, series: RaggedPaths, stretches: int, loss: Callable[[Tensor, Tensor], Tensor]
+    fitted: Fitted, series: RaggedPaths, covariates: Tensor, stretches: int, loss: Callable[[Tensor, Tensor], Tensor]
 ) -> Tensor:
     """`(n, stretches, ...)`: what each series' prediction loses without each of its equal stretches.
 
     Args:
         fitted: The GP.
         series: The series to explain.
+        covariates: `(n, k)`, theirs.
         stretches: The number of stretches.
         loss: From the GP's `(n, outputs)` means for whole series and for changed ones, to `(n, ...)`.
     """
     average = average_series(fitted.series)
     chunks = in_chunks(series)
     each_chunk = []
-    for chunk in chunks:
-        whole = fitted.predict_chunk(chunk).mean
+    for positions, chunk in zip(chunks.positions, chunks, strict=True):
+        whole = fitted.predict_chunk(chunk, covariates[positions]).mean
         effects = []
         for stretch in range(stretches):
-            changed = fitted.predict_chunk(without_stretch(chunk, average, stretch, stretches)).mean
+            changed = fitted.predict_chunk(
+                without_stretch(chunk, average, stretch, stretches), covariates[positions]
+            ).mean
             effects.append(loss(whole, changed))
         each_chunk.append(torch.stack(effects, dim=1))
     return chunks.join(each_chunk)
 
 
 def average_series(series: RaggedPaths) -> Tensor:
-    """`(points, channels)`: the mean of the series, each brought to one duration."""
+    """`(points, channels)`: the mean of the usual series, each brought to one duration."""
+    series = series[are_usual(series).nonzero()[:, 0]]
     points = min(MOST_AVERAGE_POINTS, int(series.lengths.median()))
     totals = [window_means(chunk, points).sum(0) for chunk in in_chunks(series)]
     return torch.stack(totals).sum(0) / len(series)

@@ -1,31 +1,75 @@
 """The GP inside a fitted estimator."""
 
-from dataclasses import dataclass
-from typing import Any, NamedTuple
+from __future__ import annotations
 
-from gpytorch.constraints import Positive
-from gpytorch.likelihoods import GaussianLikelihood
-from gpytorch.means import ZeroMean
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import torch
 from torch import Tensor
 
 from gpsig.data.padded import PaddedPaths
 from gpsig.data.ragged import RaggedPaths
-from gpsig.estimators.kernel import SumOfViews
-from gpsig.models import ExactPathGP, VariationalPathGP
-from gpsig.views.rows import Views
+from gpsig.estimators.covariate_kernel import CovariateKernel
+from gpsig.estimators.kernel import SumOfViews, extended
+from gpsig.estimators.mixture import MEAN_VARIANCE, Noises, full_covariance
+from gpsig.estimators.observations import Observations
+from gpsig.estimators.posterior import Latent, Posterior
+from gpsig.views.rows import Rows, Views
 from gpsig.views.series import in_chunks
 
 
-class Prediction(NamedTuple):
-    """Predicted standardised outputs, on the CPU.
+class Inputs(NamedTuple):
+    """Paths as the kernel takes them, on its device: their views, and their `(n, k)` covariates."""
+
+    rows: Rows
+    covariates: Tensor
+
+    def part(self, index: slice) -> Inputs:
+        return Inputs({name: rows[index] for name, rows in self.rows.items()}, self.covariates[index])
+
+
+@dataclass(frozen=True)
+class Prior:
+    """The GP before it is conditioned.
 
     Attributes:
-        mean: `(n, outputs)`.
-        variance: `(n, 1)`, that of a new observation. It is the same for every output.
+        views: Make the kernel's rows from series.
+        kernel: On those rows.
+        covariates: None if there are none.
+        noises: Of each output.
     """
 
-    mean: Tensor
-    variance: Tensor
+    views: Views
+    kernel: SumOfViews
+    covariates: CovariateKernel | None
+    noises: Noises
+
+    @property
+    def device(self) -> torch.device:
+        return self.noises.ratios.device
+
+    @property
+    def variance(self) -> Tensor:
+        """That of any one path."""
+        of_path = self.kernel.weights.sum()
+        return MEAN_VARIANCE + (of_path if self.covariates is None else self.covariates.variance(of_path))
+
+    def inputs(self, rows: Rows, covariates: Tensor) -> Inputs:
+        return Inputs({name: rows[name].to(self.device) for name in self.views.by_name}, covariates.to(self.device))
+
+    def covariance(self, x: Inputs, y: Inputs | None) -> Tensor:
+        """Between two sets of paths. A y of None is x itself."""
+        of_paths = self.kernel(x.rows, None if y is None else y.rows)
+        return full_covariance(of_paths, self.covariates, x.covariates, (x if y is None else y).covariates)
+
+    def covariance_within(self, inputs: Inputs, known: Tensor | None = None) -> Tensor:
+        """Among one set of paths, of whose first few it may be `known`."""
+
+        def solve(first: slice, second: slice | None) -> Tensor:
+            return self.covariance(inputs.part(first), None if second is None else inputs.part(second))
+
+        return extended(self.variance.new_empty(0, 0) if known is None else known, len(inputs.covariates), solve)
 
 
 @dataclass(frozen=True)
@@ -33,55 +77,34 @@ class Fitted:
     """A GP on series.
 
     Attributes:
-        views: Make the model's rows from series.
-        series: Those that the model holds: all the training series, or the inducing ones.
-        outputs: `(n, outputs)`, their standardised outputs.
-        model: The GP on rows.
+        prior: What was learned from a sample.
+        series: The posterior's basis: all the training series, or the inducing ones.
+        inputs: The same, as the kernel takes them.
+        observations: Of those series, on the kernel's device.
+        posterior: Given all the training series.
     """
 
-    views: Views
+    prior: Prior
     series: RaggedPaths
-    outputs: Tensor
-    model: ExactPathGP | VariationalPathGP
+    inputs: Inputs
+    observations: Observations
+    posterior: Posterior
 
-    @property
-    def kernel(self) -> SumOfViews:
-        return self.model.covar_module
+    @classmethod
+    def exact(cls, prior: Prior, series: RaggedPaths, inputs: Inputs, observations: Observations) -> Fitted:
+        """Conditioned on just these series."""
+        posterior = Posterior.exact(prior.covariance_within(inputs), observations, prior.noises.ratios)
+        return cls(prior, series, inputs, observations, posterior)
 
-    @property
-    def noise(self) -> float:
-        """The noise variance."""
-        return self.model.likelihood.noise.item()
-
-    def predict(self, series: RaggedPaths) -> Prediction:
+    def predict(self, series: RaggedPaths, covariates: Tensor) -> Latent:
+        """On the CPU."""
         chunks = in_chunks(series)
-        means, variances = zip(*map(self.predict_chunk, chunks), strict=True)
-        return Prediction(chunks.join(means), chunks.join(variances))
+        each_chunk = map(self.predict_chunk, chunks, (covariates[positions] for positions in chunks.positions))
+        means, variances = zip(*each_chunk, strict=True)
+        return Latent(chunks.join(means), chunks.join(variances))
 
-    def predict_chunk(self, series: PaddedPaths) -> Prediction:
+    def predict_chunk(self, series: PaddedPaths, covariates: Tensor) -> Latent:
         """As `predict`, for one part of what `in_chunks` gives."""
-        mean, variance = self.model.predict(self.views.rows_of_chunk(series), observation_noise=True)
-        return Prediction(mean.cpu(), variance[:, :1].cpu())
-
-
-def exact_model(rows: Tensor, outputs: Tensor, kernel: SumOfViews, noise: float) -> ExactPathGP:
-    """A GP that is conditioned on these rows of views."""
-    # Rows of views are not paths, among which the model could look for relatives.
-    return ExactPathGP(rows, outputs, groups=range(len(rows)), **_model_options(kernel, noise))
-
-
-def variational_model(rows: Tensor, outputs: Tensor, kernel: SumOfViews, noise: float) -> VariationalPathGP:
-    """A GP with these rows of views as its inducing rows, whose posterior is still the prior."""
-    return VariationalPathGP(rows, outputs, inducing=rows, learn_inducing=False, **_model_options(kernel, noise))
-
-
-def _model_options(kernel: SumOfViews, noise: float) -> dict[str, Any]:
-    likelihood = GaussianLikelihood(noise_constraint=Positive()).double()
-    likelihood.noise = likelihood.noise.new_tensor(noise)  # GPyTorch would round a float to float32
-    return {
-        "channels": 1,  # only the kernel knows how a row is laid out
-        "covar_module": kernel,
-        "mean_module": ZeroMean(),
-        "likelihood": likelihood,
-        "standardize": False,
-    }
+        inputs = self.prior.inputs(self.prior.views.rows_of_chunk(series), covariates)
+        mean, variance = self.posterior.predict(self.prior.covariance(self.inputs, inputs), self.prior.variance)
+        return Latent(mean.cpu(), variance.cpu())

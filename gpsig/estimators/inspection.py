@@ -8,7 +8,7 @@ from sklearn.pipeline import Pipeline
 
 from gpsig.data.collecting import ids_of
 from gpsig.data.ids import Ids
-from gpsig.data.typing import Numbers, PathsLike, TimesLike
+from gpsig.data.typing import CovariatesLike, Numbers, PathsLike, TimesLike
 from gpsig.estimators.base import SignatureGP
 
 
@@ -18,24 +18,27 @@ class SeenPath(NamedTuple):
     Attributes:
         values: `(points, kept channels)`, standardised and evenly spaced.
         channels: `(kept channels,)`, their positions among the path's channels other than time.
-        spacing: The time between two points, or None if the path has no times.
-        dated: Whether the times were dates or durations, which makes `spacing` a number of seconds.
+        times: `(points,)`, each one's time since the path's start, or None if the path has no times.
+        dated: Whether the times were dates or durations, which makes `times` numbers of seconds.
     """
 
     values: np.ndarray
     channels: np.ndarray
-    spacing: float | None
+    times: np.ndarray | None
     dated: bool
 
 
-def as_seen(estimator: SignatureGP, path: Numbers, times: TimesLike | None) -> SeenPath:
+def as_seen(
+    estimator: SignatureGP, path: Numbers, times: TimesLike | None, covariates: CovariatesLike | None = None
+) -> SeenPath:
     """One path, in the form of those that `estimator` was fitted to, after its preparation."""
-    reading = estimator._read([path], times)
+    reading, _ = estimator._read([path], times, covariates)
     preparation = estimator._preparation
+    grid = preparation.grid
     return SeenPath(
-        values=preparation.series(reading).points.numpy(),
+        values=preparation.series(reading.paths).points.numpy(),
         channels=preparation.kept_channels.numpy(),
-        spacing=None if preparation.grid is None else preparation.grid.spacing,
+        times=None if grid is None else grid.times_of_points(reading.paths.padded())[0].numpy(),
         dated=bool(reading.dated),
     )
 
@@ -45,6 +48,6 @@ def ids_as_seen(estimator: BaseEstimator, paths: PathsLike, times: TimesLike | N
     if isinstance(estimator, Pipeline):
         return ids_as_seen(estimator[-1], paths, times)
     if times is None and isinstance(estimator, SignatureGP):
-        time_channel = estimator._schema.time_channel
+        time_channel = estimator._reader.schema.time_channel
         times = time_channel if isinstance(time_channel, str) else None
     return ids_of(paths, times if isinstance(times, str) else None)

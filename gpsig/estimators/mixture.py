@@ -1,7 +1,8 @@
-"""Weighing Gram matrices that are already solved: each view's weight in the sum, and the noise."""
+"""Weighing Gram matrices that are already solved: each view's weight, the covariates' part, and the noise."""
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -9,132 +10,187 @@ import numpy as np
 import torch
 from scipy.optimize import minimize
 from torch import Tensor
-from torch.nn.functional import cross_entropy
 
-from gpsig.estimators.outputs import Outputs
-from gpsig.models import gaussian
+from gpsig.estimators.calibration import design_effect
+from gpsig.estimators.covariate_kernel import CovariateKernel
+from gpsig.estimators.observations import Observations
+from gpsig.estimators.posterior import Posterior
+from gpsig.models import held_out
 from gpsig.models.priors import penalty
 
-LEAST_NOISE = 1e-6
 LEAST_VARIANCE = 1e-3  # between paths, for a Gram under which all are alike
-LIKELIHOOD_WEIGHT = 0.25  # beside a classifier's leave-one-out log-loss
-MISLABELLED_PATHS = 0.5  # the label smoothing, counted in paths
+MEAN_VARIANCE = 1.0  # of the constant that every output may add
 
 # Normal priors on the logarithms.
-LOG_WEIGHT_STD = 1.0  # around the weights' own mean, so views start out equally important
+LOG_WEIGHT_STD = 1.5  # around the weights' own mean, so views start out equally important
 LOG_SIGNAL_STD = 3.0  # of that mean
 LOG_NOISE_MEAN = -3.0
 LOG_NOISE_STD = 3.0
 
 # The search.
-FIRST_LOG_SHARPNESS = 1.0
-LOG_WEIGHT_BOUNDS = (-14, 7)
-LOG_NOISE_BOUNDS = (-14, 2)
-LOG_SHARPNESS_BOUNDS = (-3, 4)
+BOUNDS = (-14, 7)  # of every logarithm
 SEARCH_OPTIONS = {"maxiter": 30, "maxfun": 45, "ftol": 1e-5}
+
+# An output's own noise is the shared one times one of these. Outputs that choose the same share a Cholesky factor.
+NOISE_FACTORS = [10 ** (step / 2) for step in range(-8, 9)]
+
+
+class Noises(NamedTuple):
+    """What sets the outputs apart. Output j has the covariance `scales[j] · (K + ratios[j] / each path's weight)`."""
+
+    ratios: Tensor
+    scales: Tensor
 
 
 class Mixture(NamedTuple):
-    """The parameters of a sum of Grams. The optimisers hold them end to end in one vector.
+    """The parameters of a sum of Grams that each have a variance of 1 between paths.
 
     Attributes:
         log_weights: `(views,)`.
-        log_noise: The noise variance.
-        log_sharpness: The factor from a classifier's predicted indicators to its logits.
+        log_noise: The noise variance of a path of usual weight.
+        covariates: None if there are none.
+        outputs: Each output's scale, and its noise over that one. These are not among the parameters, and nor is:
+        design_effects: `(outputs,)`, how many observations of each are worth one independent observation.
     """
 
     log_weights: Tensor
     log_noise: Tensor
-    log_sharpness: Tensor
+    covariates: CovariateKernel | None
+    outputs: Noises
+    design_effects: Tensor
 
-    @classmethod
-    def from_vector(cls, vector: Tensor) -> Mixture:
-        return cls(vector[:-2], vector[-2], vector[-1])
+    def to_vector(self) -> Tensor:
+        """The parameters end to end, as an optimiser holds them."""
+        others = [] if self.covariates is None else [self.covariates.parameters]
+        return torch.cat([self.log_weights, self.log_noise[None], *others])
+
+    def at(self, vector: Tensor) -> Mixture:
+        """Undo `to_vector`."""
+        views = len(self.log_weights)
+        covariates = None if self.covariates is None else self.covariates._replace(parameters=vector[views + 1 :])
+        return self._replace(log_weights=vector[:views], log_noise=vector[views], covariates=covariates)
 
     @property
     def variances(self) -> Tensor:
-        """`(views,)`: the factor on each Gram of unit variance."""
+        """`(views,)`: the factor on each Gram."""
         return self.log_weights.exp() / len(self.log_weights)
 
+    @property
+    def noises(self) -> Noises:
+        return Noises(self.log_noise.exp() * self.outputs.ratios, self.outputs.scales)
 
-class Weighing(NamedTuple):
-    """What `weigh` returns.
-
-    Attributes:
-        weights: `(views,)`, the factor on each Gram.
-        shares: `(views,)`, each Gram's share of the variance between paths.
-        noise: The noise variance.
-    """
-
-    weights: Tensor
-    shares: Tensor
-    noise: float
+    def covariance(self, unit_grams: Tensor, covariates: Tensor) -> Tensor:
+        """Among the paths of these `(views, n, n)` Grams, without noise."""
+        return full_covariance(
+            torch.tensordot(self.variances, unit_grams, dims=1), self.covariates, covariates, covariates
+        )
 
 
-def weigh(grams: Sequence[Tensor], outputs: Outputs) -> Weighing:
-    """The best sum of these normalised Grams."""
-    unit_grams = torch.stack([with_unit_variance(gram) for gram in grams])
-    mixture = Mixture.from_vector(best_mixture(unit_grams, outputs))
-    variances = mixture.variances
-    return Weighing(
-        weights=variances / torch.stack([_variance_between_paths(gram) for gram in grams]),
-        shares=variances / variances.sum(),
-        noise=float(mixture.log_noise.exp()) + LEAST_NOISE,
-    )
+def full_covariance(of_paths: Tensor, kernel: CovariateKernel | None, x: Tensor, y: Tensor) -> Tensor:
+    """The prior covariance, from the sum over the views and both sides' covariates."""
+    return MEAN_VARIANCE + (of_paths if kernel is None else kernel.combine(of_paths, x, y))
 
 
-def with_unit_variance(gram: Tensor) -> Tensor:
-    """A normalised Gram, scaled so that functions drawn from it have a variance of 1 between paths."""
-    return gram / _variance_between_paths(gram)
+def variance_between_paths(gram: Tensor) -> Tensor:
+    """That of a function drawn from a Gram matrix."""
+    return (gram.diagonal().mean() - gram.mean()).clamp(min=LEAST_VARIANCE)
 
 
-def best_mixture(unit_grams: Tensor, outputs: Outputs) -> Tensor:
-    """The vector of the `Mixture` that minimises `mixture_loss`, for `(views, n, n)` Grams of unit variance."""
+def with_unit_variance(grams: Sequence[Tensor]) -> Tensor:
+    """`(views, n, n)`: each Gram over its `variance_between_paths`."""
+    return torch.stack([gram / variance_between_paths(gram) for gram in grams])
 
+
+def best_mixture(unit_grams: Tensor, observations: Observations, covariates: CovariateKernel | None) -> Mixture:
+    """The `Mixture` that minimises `mixture_loss`."""
+    ones = unit_grams.new_ones(observations.values.shape[1])
+    log_weights = ones.new_zeros(len(unit_grams))
+    start = Mixture(log_weights, ones.new_tensor(LOG_NOISE_MEAN), covariates, Noises(ones, ones), ones)
+    mixture = _search(unit_grams, start, observations)
+    has_several_targets = len(ones) > 1 and not observations.are_indicators
+    if not has_several_targets and observations.relatives is None:
+        return mixture
+
+    # That search gave a noisy output as much say as a precise one, and counted an error that relatives share for each.
+    if has_several_targets:
+        mixture = _with_own_noises(unit_grams, mixture, observations)
+    if observations.relatives is not None:
+        mixture = _with_design_effects(unit_grams, mixture, observations)
+    mixture = _search(unit_grams, mixture, observations)
+    return _with_own_noises(unit_grams, mixture, observations) if has_several_targets else mixture
+
+
+def _search(unit_grams: Tensor, start: Mixture, observations: Observations) -> Mixture:
     def loss_and_gradient(point: np.ndarray) -> tuple[float, np.ndarray]:
         vector = unit_grams.new_tensor(point).requires_grad_()
-        loss = mixture_loss(unit_grams, Mixture.from_vector(vector), outputs, leave_one_out=True)
+        loss = mixture_loss(unit_grams, start.at(vector), observations)
         (gradient,) = torch.autograd.grad(loss, vector)
         return loss.item(), gradient.cpu().numpy()
 
-    views = len(unit_grams)
-    start = [0.0] * views + [LOG_NOISE_MEAN, FIRST_LOG_SHARPNESS]
-    bounds = [LOG_WEIGHT_BOUNDS] * views + [LOG_NOISE_BOUNDS, LOG_SHARPNESS_BOUNDS]
-    result = minimize(loss_and_gradient, start, jac=True, bounds=bounds, options=SEARCH_OPTIONS)
-    return unit_grams.new_tensor(result.x)
+    point = start.to_vector().cpu().numpy()
+    result = minimize(loss_and_gradient, point, jac=True, bounds=[BOUNDS] * len(point), options=SEARCH_OPTIONS)
+    return start.at(unit_grams.new_tensor(result.x))
 
 
-def mixture_loss(unit_grams: Tensor, mixture: Mixture, outputs: Outputs, *, leave_one_out: bool) -> Tensor:
-    """Minus the log marginal likelihood and the log prior.
+def mixture_loss(unit_grams: Tensor, mixture: Mixture, observations: Observations) -> Tensor:
+    """Minus the log prior and the log marginal likelihood, in which no path is predicted from a relative."""
+    signal = mixture.covariance(unit_grams, observations.covariates)
+    noises, scales = mixture.noises
+    share_of_evidence = observations.independent / len(noises)
+    loss = _penalty(mixture)
+    for outputs in observations.observed_alike(mixture.outputs.ratios):
+        known, own = observations.of_outputs(outputs)
+        if len(own):
+            covariance = signal[known][:, known] + own.noises(noises[outputs[0]]).diag()
+            log_density = held_out.log_density(covariance, own.values / scales[outputs].sqrt(), own.relatives)
+            loss = loss - share_of_evidence * log_density / mixture.design_effects[outputs].mean()
+    return loss
 
-    The likelihood of class indicators rewards tight classes more than clear margins. So with `leave_one_out`, a
-    classifier's loss is mostly the log-loss of its leave-one-out predictions.
-    """
-    count, columns = outputs.values.shape
-    signal = 1 + torch.tensordot(mixture.variances, unit_grams, dims=1)
-    noise = mixture.log_noise.exp() + LEAST_NOISE
-    covariance = signal + noise.expand(count).diag()
-    root = gaussian.cholesky(covariance)
-    log_likelihood = gaussian.log_marginal_likelihood(covariance, outputs.values, root)
-    loss = -log_likelihood * outputs.independent / columns
 
-    if leave_one_out and outputs.classes is not None:
-        errors = gaussian.leave_one_out(root, gaussian.whiten(root, outputs.values)).errors
-        indicators = outputs.values - outputs.values.amin(0)  # 0 for every class but the path's own
-        logits = (indicators - errors) * mixture.log_sharpness.exp()
-        log_loss = cross_entropy(logits, outputs.classes, reduction="sum", label_smoothing=MISLABELLED_PATHS / count)
-        loss = LIKELIHOOD_WEIGHT * loss + log_loss
-    return loss + _penalty(mixture)
+def _with_design_effects(unit_grams: Tensor, mixture: Mixture, observations: Observations) -> Mixture:
+    """The mixture with the design effects of its own held-out errors."""
+    noises = mixture.noises.ratios
+    posterior = Posterior.exact(mixture.covariance(unit_grams, observations.covariates), observations, noises)
+    errors = (observations.values - posterior.leave_out(observations, noises).mean).nan_to_num().cpu()
+    effects = [design_effect(own, observations.relatives) for own in errors.T]
+    return mixture._replace(design_effects=noises.new_tensor(effects))
+
+
+def _with_own_noises(unit_grams: Tensor, mixture: Mixture, observations: Observations) -> Mixture:
+    """The mixture with the likeliest noise and scale for each output."""
+    signal = mixture.covariance(unit_grams, observations.covariates)
+    noise = float(mixture.log_noise.exp())
+    ratios, scales = map(torch.ones_like, mixture.outputs)
+    for outputs in observations.observed_alike():
+        known, own = observations.of_outputs(outputs)
+        if len(own):
+            tried = [_at_best_scales(signal[known][:, known], noise, factor, own) for factor in NOISE_FACTORS]
+            log_densities, best_scales = map(torch.stack, zip(*tried, strict=True))
+            best = log_densities.argmax(0)
+            ratios[outputs] = signal.new_tensor(NOISE_FACTORS)[best]
+            scales[outputs] = best_scales.gather(0, best[None])[0]
+    return mixture._replace(outputs=Noises(ratios, scales))
+
+
+def _at_best_scales(signal: Tensor, noise: float, factor: float, observations: Observations) -> tuple[Tensor, Tensor]:
+    """With the noise times `factor`: each output's log posterior density at its likeliest scale, and that scale."""
+    values = observations.values
+    columns = torch.cat([torch.zeros_like(values[:, :1]), values], dim=1).T[..., None]
+    covariance = signal + observations.noises(factor * noise).diag()
+    log_densities = held_out.log_density(covariance, columns, observations.relatives)
+    at_zero = log_densities[0]
+    squares = 2 * (at_zero - log_densities[1:])
+    # One imagined observation at scale 1 keeps an output that is seldom known from collapsing.
+    scales = (squares + 1) / (len(values) + 1)
+    log_prior = -penalty(signal.new_tensor(math.log(factor)), mean=0, std=LOG_NOISE_STD)
+    return at_zero - (len(values) + 1) * scales.log() / 2 + log_prior, scales
 
 
 def _penalty(mixture: Mixture) -> Tensor:
     log_signal = mixture.log_weights.mean()
-    return (
+    total = (
         penalty(mixture.log_weights, mean=log_signal, std=LOG_WEIGHT_STD)
         + penalty(log_signal, mean=0, std=LOG_SIGNAL_STD)
         + penalty(mixture.log_noise, mean=LOG_NOISE_MEAN, std=LOG_NOISE_STD)
     )
-
-
-def _variance_between_paths(gram: Tensor) -> Tensor:
-    return (1 - gram.mean()).clamp(min=LEAST_VARIANCE)
+    return total if mixture.covariates is None else total + mixture.covariates.penalty()

@@ -12,14 +12,20 @@ from sklearn.metrics import r2_score
 from sklearn.utils import Tags
 from torch import Tensor
 
+from gpsig.data.ragged import RaggedPaths
 from gpsig.data.reading import Reading
 from gpsig.data.scaling import Moments, moments
-from gpsig.data.targets import Targets, read_targets, read_weights
-from gpsig.data.typing import Numbers, PathsLike, TimesLike
-from gpsig.estimators.base import SignatureGP
+from gpsig.data.targets import Targets, check_outputs_are_observed, read_targets
+from gpsig.data.typing import CovariatesLike, LabelsLike, Numbers, PathsLike, TimesLike
+from gpsig.estimators.base import SignatureGP, read_sample_weight
 from gpsig.estimators.calibration import fit_widening
-from gpsig.estimators.outputs import Outputs
+from gpsig.estimators.familiarity import Familiarity
+from gpsig.estimators.mixture import Noises
 from gpsig.estimators.saving import Stored
+from gpsig.estimators.training import Outcome
+from gpsig.estimators.training_set import TrainingSet
+from gpsig.runtime.options import on_cpu_by_default
+from gpsig.views.table import REGRESSION_VIEWS
 
 LEAST_RELATIVE_SPREAD = 1e-12  # of a target's size, so that a constant one is predicted with all but certainty
 
@@ -27,8 +33,9 @@ LEAST_RELATIVE_SPREAD = 1e-12  # of a target's size, so that a constant one is p
 class SignatureGPRegressor(RegressorMixin, SignatureGP):
     """Predicts real targets from whole paths, with no tuning. `SignatureGP` lists the options and what is learned.
 
-    Several targets share one kernel, and each is standardised on its own. The GP's standard deviations are rescaled
-    so that 90 % intervals hold 90 % of the training targets, each predicted with its own path left out.
+    Several targets share one kernel, and each has its own scale and noise. The GP's standard deviations are rescaled
+    so that 90 % intervals hold 90 % of the training targets, each predicted with its own path and its relatives held
+    out. For a path that is unlike every training path, or much shorter, they rise to at least the targets' own spread.
 
     Examples:
         The net change of a random walk.
@@ -46,20 +53,38 @@ class SignatureGPRegressor(RegressorMixin, SignatureGP):
     """
 
     _format = "regressor"
-    # These tensors have the shape of one path's targets.
+    _default_views = REGRESSION_VIEWS
+    # These tensors have an entry for each output.
     _moments: Moments
     _widening: Tensor
+    _target_shape: tuple[int, ...]  # of one path's targets
     _target_names: list[Hashable] | None
 
-    def fit(self, X: PathsLike, y: Numbers, *, times: TimesLike | None = None) -> Self:
+    @on_cpu_by_default
+    def fit(
+        self,
+        X: PathsLike,
+        y: Numbers,
+        sample_weight: Numbers | None = None,
+        *,
+        groups: LabelsLike | None = None,
+        times: TimesLike | None = None,
+        covariates: CovariatesLike | None = None,
+    ) -> Self:
         """Learn from paths and their targets.
 
         Args:
             X: `n` paths, in any form that `gpsig.pack` takes.
             y: `(n,)` or `(n, outputs)` targets, in any units. pandas objects are matched by id to a table indexed by
                 (id, time). Any other paths with ids must have them in the same order, since scikit-learn pairs by
-                position.
+                position. Of several outputs, any may be missing for a path: NaN, None or masked.
+            sample_weight: `(n,)`. A path of weight k counts as k copies of it, and one of weight 0 is left out. Only
+                the weights' ratios matter.
+            groups: A label for each path, equal among paths that are not independent, such as one patient's. The
+                estimator is then tuned and calibrated for paths of a new group.
             times: The points' times, as in `gpsig.pack`, if they are unevenly spaced.
+            covariates: Fixed facts about each path, as an `(n, k)` array or table. Text and categorical columns are
+                categories. Every later call needs them too.
 
         Returns:
             This estimator, fitted.
@@ -79,36 +104,55 @@ class SignatureGPRegressor(RegressorMixin, SignatureGP):
             >>> regressor.fit(paths, targets, times=times).predict(paths[:3], times=times).shape
             (3, 2)
         """
-        schema, reading = self._read_training_paths(X, y, times)
-        targets, names = _read_targets(y, reading, names=None)
-        target_moments = _moments_with_spread(targets)
-        outputs = target_moments.standardise(targets).reshape(len(targets), -1)
-        outcome = self._train(schema, reading, Outputs(outputs))
-
-        mean, variance = outcome.prediction
-        errors = (outputs[outcome.left_out] - mean).abs() / variance.sqrt()
-        self._moments = target_moments
-        self._widening = fit_widening(errors).reshape(targets.shape[1:])
+        reader, read = self._read_training_input(X, y, times, covariates)
+        targets, names = _read_targets(y, read.reading, names=None)
+        columns = targets.reshape(len(targets), -1)
+        weights = read_sample_weight(sample_weight, read.reading)
+        check_outputs_are_observed(columns[torch.from_numpy(weights > 0)], names)
+        has_target = ~columns.isnan().all(1).numpy()
+        self._fit(reader, self._gather(read, columns, weights * has_target, groups), reading=read.reading)
+        self._target_shape = tuple(targets.shape[1:])
         self._target_names = names
         return self
 
     @overload
     def predict(
-        self, X: PathsLike, return_std: Literal[False] = False, *, times: TimesLike | None = None
+        self,
+        X: PathsLike,
+        return_std: Literal[False] = False,
+        *,
+        times: TimesLike | None = None,
+        covariates: CovariatesLike | None = None,
     ) -> np.ndarray: ...
 
     @overload
     def predict(
-        self, X: PathsLike, return_std: Literal[True], *, times: TimesLike | None = None
+        self,
+        X: PathsLike,
+        return_std: Literal[True],
+        *,
+        times: TimesLike | None = None,
+        covariates: CovariatesLike | None = None,
     ) -> tuple[np.ndarray, np.ndarray]: ...
 
     @overload
     def predict(
-        self, X: PathsLike, return_std: bool, *, times: TimesLike | None = None
+        self,
+        X: PathsLike,
+        return_std: bool,
+        *,
+        times: TimesLike | None = None,
+        covariates: CovariatesLike | None = None,
     ) -> np.ndarray | tuple[np.ndarray, np.ndarray]: ...
 
+    @on_cpu_by_default
     def predict(
-        self, X: PathsLike, return_std: bool = False, *, times: TimesLike | None = None
+        self,
+        X: PathsLike,
+        return_std: bool = False,
+        *,
+        times: TimesLike | None = None,
+        covariates: CovariatesLike | None = None,
     ) -> np.ndarray | tuple[np.ndarray, np.ndarray]:
         """Each path's predicted targets.
 
@@ -116,6 +160,7 @@ class SignatureGPRegressor(RegressorMixin, SignatureGP):
             X: `n` paths of any lengths, with the training paths' channels.
             return_std: Whether to return standard deviations too.
             times: As in `fit`.
+            covariates: As in `fit`.
 
         Returns:
             The mean, `(n,)` or `(n, outputs)` like the training targets. With `return_std`, the mean and the standard
@@ -133,24 +178,35 @@ class SignatureGPRegressor(RegressorMixin, SignatureGP):
             >>> abs(paths[:2].mean(axis=1) - mean) < 1.645 * std
             array([ True,  True])
         """
-        prediction = self._predict_outputs(self._read(X, times))
-        mean = self._in_units(prediction.mean)
+        latent, trust = self._predict(self._read(X, times, covariates))
+        mean = self._in_units(latent.mean)
         if not return_std:
             return mean.numpy()
-        std = prediction.variance.sqrt() * self._widening * self._moments.scale
+        calibrated = _with_noise(latent.variance, self._fitted.prior.noises) * self._widening.square()
+        # With nothing known, the error is that from a standardised target, of variance 1, to the prediction.
+        uninformed = calibrated.maximum(1 + latent.mean.square())
+        std = uninformed.lerp(calibrated, trust).sqrt() * self._moments.scale
         return mean.numpy(), std.reshape(mean.shape).numpy()
 
+    @on_cpu_by_default
     def score(
-        self, X: PathsLike, y: Numbers, sample_weight: Numbers | None = None, *, times: TimesLike | None = None
+        self,
+        X: PathsLike,
+        y: Numbers,
+        sample_weight: Numbers | None = None,
+        *,
+        times: TimesLike | None = None,
+        covariates: CovariatesLike | None = None,
     ) -> float:
         """The coefficient of determination, R² = 1 − Σ (y − prediction)² / Σ (y − ȳ)², averaged over the outputs.
 
         Args:
             X: `n` paths of any lengths, with the training paths' channels.
             y: Their true targets, matched to them as in `fit`. If the training targets were a table with named
-                columns, a table must have those columns, in their order.
+                columns, a table must have those columns, in their order. Missing ones are left out.
             sample_weight: `(n,)` weights, matched to the paths likewise.
             times: As in `fit`.
+            covariates: As in `fit`.
 
         Returns:
             At most 1. Predicting the targets' own mean would give 0.
@@ -166,12 +222,19 @@ class SignatureGPRegressor(RegressorMixin, SignatureGP):
             >>> regressor.score(paths[30:], means[30:]) == r2_score(means[30:], regressor.predict(paths[30:]))
             True
         """
-        reading = self._read(X, times)
-        count = len(reading.paths)
-        targets = _read_targets(y, reading, self._target_names).values
-        weights = None if sample_weight is None else read_weights(sample_weight, count, reading.ids, scikit_learn=True)
-        predicted = self._in_units(self._predict_outputs(reading).mean)
-        return float(r2_score(targets.numpy(), predicted.numpy(), sample_weight=weights))
+        read = self._read(X, times, covariates)
+        targets, names = _read_targets(y, read.reading, self._target_names)
+        weights = read_sample_weight(sample_weight, read.reading)
+        true = targets.reshape(len(targets), -1)
+        predicted = self._in_units(self._predict(read).latent.mean).reshape(len(targets), -1)
+        if true.shape != predicted.shape:
+            raise ValueError(f"y has {true.shape[1]} outputs, but the training targets had {predicted.shape[1]}.")
+        check_outputs_are_observed(true, names)
+        scores = []
+        for own, own_predicted in zip(true.numpy().T, predicted.numpy().T, strict=True):
+            is_known = ~np.isnan(own)
+            scores.append(r2_score(own[is_known], own_predicted[is_known], sample_weight=weights[is_known]))
+        return float(np.mean(scores))
 
     def __sklearn_tags__(self) -> Tags:
         tags = super().__sklearn_tags__()
@@ -180,35 +243,59 @@ class SignatureGPRegressor(RegressorMixin, SignatureGP):
 
     def _in_units(self, outputs: Tensor) -> Tensor:
         """`(n, outputs)` standardised values as targets, in the training targets' shape."""
-        mean = self._moments.mean
-        return mean + self._moments.scale * outputs.reshape(-1, *mean.shape)
+        return (self._moments.mean + self._moments.scale * outputs).reshape(-1, *self._target_shape)
+
+    def _outputs(self, data: TrainingSet) -> Tensor:
+        return _moments_with_spread(data.targets).standardise(data.targets)
+
+    def _calibrate(self, data: TrainingSet, series: RaggedPaths, outcome: Outcome) -> Familiarity:
+        mean, variance = outcome.latent
+        std = _with_noise(variance, outcome.fitted.prior.noises).sqrt()
+        errors = (self._outputs(data)[outcome.held_out] - mean) / std
+        weights = data.capped_weights()[outcome.held_out]
+        factors = []
+        for own in errors.T:
+            known = (~own.isnan()).nonzero()[:, 0]
+            relatives = None if outcome.relatives is None else outcome.relatives[known]
+            factors.append(fit_widening(own[known], weights[known], relatives))
+        self._moments = _moments_with_spread(data.targets)
+        self._widening = errors.new_tensor(factors)
+        return Familiarity.learn(variance, torch.zeros_like(outcome.held_out), outcome.variance, series.lengths)
 
     def _effect(self, whole: Tensor, changed: Tensor) -> Tensor:
         return self._in_units(whole) - self._in_units(changed)
 
     def _store_readout(self) -> Stored:
-        return {
-            "mean": self._moments.mean,
-            "scale": self._moments.scale,
-            "widening": self._widening,
-            "names": self._target_names,
-        }
+        return {"mean": self._moments.mean, "scale": self._moments.scale, "widening": self._widening}
 
     def _restore_readout(self, stored: Stored) -> None:
         self._moments = Moments(stored["mean"], stored["scale"])
         self._widening = stored["widening"]
+
+    def _store_labels(self) -> Stored:
+        return {"shape": self._target_shape, "names": self._target_names}
+
+    def _restore_labels(self, stored: Stored) -> None:
+        self._target_shape = stored["shape"]
         self._target_names = stored["names"]
 
 
 def _read_targets(y: Numbers, reading: Reading, names: list[Hashable] | None) -> Targets:
+    count = len(reading.paths)
     targets = read_targets(
-        y, len(reading.paths), reading.ids, names=names, scikit_learn=True, for_classes="SignatureGPClassifier"
+        y, count, reading.ids, names=names, allow_missing=True, scikit_learn=True, for_classes="SignatureGPClassifier"
     )
     return targets._replace(values=targets.values.detach().cpu())
 
 
 def _moments_with_spread(targets: Tensor) -> Moments:
-    """The targets' moments, with a spread that is above 0 even for a constant target."""
-    mean, spread = moments(targets)
-    least = (LEAST_RELATIVE_SPREAD * targets.abs().amax(0)).clamp(min=torch.finfo(targets.dtype).tiny)
+    """The moments of the known `(n, outputs)` targets, with a spread that is above 0 even for a constant one."""
+    each_output = [moments(own[~own.isnan()]) for own in targets.T]
+    mean, spread = map(torch.stack, zip(*each_output, strict=True))
+    least = (LEAST_RELATIVE_SPREAD * targets.nan_to_num().abs().amax(0)).clamp(min=torch.finfo(targets.dtype).tiny)
     return Moments(mean, spread.maximum(least))
+
+
+def _with_noise(variance: Tensor, noises: Noises) -> Tensor:
+    """The variance of new observations, from the GP's own, in standardised units."""
+    return (variance + noises.ratios.cpu()) * noises.scales.cpu()

@@ -1,13 +1,11 @@
 """What predictions owe to each channel, found by letting pairs of series swap it."""
 
-from dataclasses import replace
-
 import torch
 from torch import Tensor
 
 from gpsig.data.ragged import RaggedPaths
 from gpsig.data.resampling import stretch
-from gpsig.estimators.fitted import Fitted, exact_model
+from gpsig.estimators.fitted import Fitted
 
 LEAST_PATHS = 3  # one pair, and one path to predict it from
 MOST_CONTEXT = 384  # training paths behind the predictions that measure relevance
@@ -34,15 +32,17 @@ def channel_relevance(fitted: Fitted) -> Tensor:
     # The pairs are left out of the GP that predicts them, which would otherwise recognise them by their noise.
     context = _conditioned_on_first(fitted, min(MOST_CONTEXT, first_probe))
     # Partners are alike in length, so that stretching one to the other's changes little.
-    probes = series[first_probe + series.lengths[first_probe:].argsort(stable=True)]
+    positions = first_probe + series.lengths[first_probe:].argsort(stable=True)
+    probes = series[positions]
+    covariates = fitted.observations.covariates[positions]
     partner_positions = torch.arange(len(probes)).reshape(pairs, 2).flip(1).flatten()
     partners = stretch(probes[partner_positions], probes.lengths)
 
-    unchanged = context.predict(probes).mean
+    unchanged = context.predict(probes, covariates).mean
     channels_at_once = max(1, min(PATHS_AT_ONCE // len(probes), NUMBERS_AT_ONCE // probes.points.numel()))
     each_group = []
     for group in torch.arange(channels).split(channels_at_once):
-        changed = context.predict(_with_each_swapped(probes, partners, group)).mean
+        changed = context.predict(_with_each_swapped(probes, partners, group), covariates.repeat(len(group), 1)).mean
         differences = changed.unflatten(0, (len(group), len(probes))) - unchanged
         each_group.append(differences.square().sum((1, 2)))
     changes = torch.cat(each_group) + LEAST_CHANGE
@@ -56,10 +56,8 @@ def _count_pairs(paths: int, channels: int) -> int:
 
 def _conditioned_on_first(fitted: Fitted, count: int) -> Fitted:
     """An exact GP with the same kernel, which knows only the first `count` series."""
-    (rows,) = fitted.model.train_inputs
-    outputs = fitted.outputs[:count]
-    model = exact_model(rows[:count], outputs, fitted.kernel, fitted.noise)
-    return replace(fitted, series=fitted.series[:count], outputs=outputs, model=model)
+    first = slice(count)
+    return Fitted.exact(fitted.prior, fitted.series[first], fitted.inputs.part(first), fitted.observations[first])
 
 
 def _with_each_swapped(probes: RaggedPaths, partners: RaggedPaths, channels: Tensor) -> RaggedPaths:

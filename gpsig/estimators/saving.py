@@ -1,8 +1,11 @@
 """The parts of the estimators' stored format, each as named tensors, numbers and text, and back.
 
-A change to any key needs a step in `gpsig.runtime.migrations.estimator`.
+A change to any key needs a step in `gpsig.runtime.migrations.estimator`. For what was learned, raising `RECIPE` does
+instead, since a file of another recipe is fitted again.
 """
 
+from collections.abc import Mapping
+from dataclasses import fields
 from numbers import Integral
 from typing import Any, TypeAlias
 
@@ -11,11 +14,16 @@ from gpytorch.kernels import Kernel
 
 from gpsig.data.ragged import RaggedPaths
 from gpsig.data.scaling import Moments
-from gpsig.estimators.fitted import Fitted, exact_model, variational_model
+from gpsig.estimators.covariate_kernel import CovariateKernel
+from gpsig.estimators.fitted import Fitted, Prior
 from gpsig.estimators.kernel import SumOfViews, ViewKernel
+from gpsig.estimators.mixture import Noises
+from gpsig.estimators.observations import Observations
+from gpsig.estimators.posterior import Factor, Posterior
+from gpsig.estimators.training_set import TrainingSet
 from gpsig.kernels.description import describe, parameter_values, rebuild, set_parameter_values
 from gpsig.kernels.lifts import StaticKernel
-from gpsig.models import VariationalPathGP
+from gpsig.runtime.storage import FileName
 from gpsig.views.grid import Grid
 from gpsig.views.patterns import Bank
 from gpsig.views.preparation import Preparation
@@ -35,11 +43,17 @@ def store_options(options: dict[str, Any]) -> Stored:
         stored["random_state"] = None
     if not isinstance(options["views"], list | tuple | None):
         stored["views"] = [str(name) for name in options["views"]]
+    if not isinstance(options["static_channels"], list | tuple | None):
+        stored["static_channels"] = list(options["static_channels"])
+    if isinstance(options.get("class_weight"), Mapping):
+        stored["class_weight"] = list(options["class_weight"].items())  # a label may not be fit to be a stored key
     return stored
 
 
 def restore_options(stored: Stored, static_kernel: StaticKernel | None) -> dict[str, Any]:
     """Undo `store_options`. `static_kernel` is used only in place of one that could not be stored."""
+    if isinstance(stored.get("class_weight"), list):
+        stored = stored | {"class_weight": dict(stored["class_weight"])}
     description = stored["static_kernel"]
     if description is None:
         return stored
@@ -52,119 +66,116 @@ def restore_options(stored: Stored, static_kernel: StaticKernel | None) -> dict[
     return stored | {"static_kernel": static_kernel}
 
 
-def store_preparation(preparation: Preparation) -> Stored:
+def refitting_notice(file: FileName, content: Stored) -> str:
+    """What a user must know about a file of another recipe."""
+    count = len(content["data"]["lengths"])
+    if content.get("only_inducing", False):
+        held = f"the {count:,} inducing paths that it holds. It held no others, so fit it to all your paths if you can"
+    else:
+        held = f"its {count:,} training paths. Save it again to spare that work"
+    return (
+        f"{file} was written by a gpsig that computed other views, and will now predict somewhat differently. "
+        f"It is being fitted again to {held}."
+    )
+
+
+def store_data(data: TrainingSet) -> Stored:
     return {
-        "bulk": preparation.bulk,
-        "mean": preparation.moments.mean,
-        "spread": preparation.moments.spread,
-        "grid": None if preparation.grid is None else _store_grid(preparation.grid),
+        "points": data.paths.points,
+        "lengths": data.paths.lengths,
+        "timed": data.timed,
+        "targets": data.targets,
+        "weights": data.weights,
+        "covariates": data.covariates,
+        "groups": data.groups,
     }
+
+
+def restore_data(stored: Stored) -> TrainingSet:
+    paths = RaggedPaths(stored["points"], stored["lengths"])
+    return TrainingSet(
+        paths, stored["timed"], stored["targets"], stored["weights"], stored["covariates"], stored["groups"]
+    )
+
+
+def store_preparation(preparation: Preparation) -> Stored:
+    grid = None if preparation.grid is None else _by_field(preparation.grid)
+    return {"moments": preparation.moments._asdict(), "grid": grid}
 
 
 def restore_preparation(stored: Stored) -> Preparation:
-    grid = None if stored["grid"] is None else _restore_grid(stored["grid"])
-    return Preparation(stored["bulk"], Moments(stored["mean"], stored["spread"]), grid)
+    return Preparation(Moments(**stored["moments"]), None if stored["grid"] is None else Grid(**stored["grid"]))
 
 
 def store_fitted(fitted: Fitted) -> Stored:
-    """An exact GP's rows are far larger than its series, and are left to be computed again."""
-    model = fitted.model
+    """The rows, and an exact posterior, are far larger than the paths, and are left to be computed again."""
+    prior = fitted.prior
+    posterior = fitted.posterior
+    factors = [{"outputs": each.outputs, "root": each.root, "white": each.white} for each in posterior.factors]
+    is_exact = posterior.inducing_root is None
     return {
-        "points": fitted.series.points,
-        "lengths": fitted.series.lengths,
-        "outputs": fitted.outputs,
-        "typical_length": fitted.views.typical_length,
-        "banks": [_store_bank(bank) for bank in fitted.views.banks],
-        "views": {name: _store_view(view) for name, view in fitted.views.by_name.items()},
-        "view_kernels": {name: _store_view_kernel(part) for name, part in fitted.kernel.by_name.items()},
-        "log_channel_scales": fitted.kernel.log_channels.detach(),
-        "noise": fitted.noise,
-        "posterior": _store_posterior(model) if isinstance(model, VariationalPathGP) else None,
+        "outputs": fitted.observations.values.clone(),  # a slice would bring the whole tensor along
+        "typical_length": prior.views.typical_length,
+        "banks": [_by_field(bank) for bank in prior.views.banks],
+        "shape_banks": [_by_field(bank) for bank in prior.views.shape_banks],
+        "views": {name: _by_field(view) for name, view in prior.views.by_name.items()},
+        "view_kernels": {name: _store_view_kernel(part) for name, part in prior.kernel.by_name.items()},
+        "log_channel_scales": prior.kernel.log_channels.detach(),
+        "covariates": None if prior.covariates is None else prior.covariates._asdict(),
+        "noises": prior.noises._asdict(),
+        "posterior": None if is_exact else {"inducing_root": posterior.inducing_root, "factors": factors},
     }
 
 
-def restore_fitted(stored: Stored, static_kernel: Kernel, device: torch.device) -> Fitted:
-    series = RaggedPaths(stored["points"], stored["lengths"])
+def restore_fitted(
+    stored: Stored, data: TrainingSet, preparation: Preparation, static_kernel: Kernel, device: torch.device
+) -> Fitted:
+    basis = data[torch.arange(len(stored["outputs"]))]
+    series = preparation.series(basis.paths)
+    weights = data.relative_weights()[: len(basis)]
+    observations = Observations(stored["outputs"], weights, basis.has_classes, basis.covariates, None).to(device)
+    prior = _restore_prior(stored, series.channels, static_kernel, device)
+    inputs = prior.inputs(prior.views.rows(series), basis.covariates)
+    if stored["posterior"] is None:
+        return Fitted.exact(prior, series, inputs, observations)
+    factors = [
+        Factor(each["outputs"], slice(None), each["root"].to(device), each["white"].to(device))
+        for each in stored["posterior"]["factors"]
+    ]
+    posterior = Posterior(factors, stored["posterior"]["inducing_root"].to(device))
+    return Fitted(prior, series, inputs, observations, posterior)
+
+
+def _by_field(record: Grid | Bank | FittedView) -> Stored:
+    return {field.name: getattr(record, field.name) for field in fields(record)}
+
+
+def _on(device: torch.device, tensors: Stored) -> Stored:
+    return {name: tensor.to(device) for name, tensor in tensors.items()}
+
+
+def _restore_prior(stored: Stored, channels: int, static_kernel: Kernel, device: torch.device) -> Prior:
     views = Views(
-        by_name={name: _restore_view(view) for name, view in stored["views"].items()},
-        banks=[_restore_bank(bank) for bank in stored["banks"]],
+        by_name={name: FittedView(**view) for name, view in stored["views"].items()},
+        banks=[Bank(**bank) for bank in stored["banks"]],
+        shape_banks=[Bank(**bank) for bank in stored["shape_banks"]],
         typical_length=stored["typical_length"],
     )
-    kernel = SumOfViews(views, series.channels, static_kernel)
+    kernel = SumOfViews(views, channels, static_kernel)
     kernel.log_channels.data.copy_(stored["log_channel_scales"])
     for name, part in kernel.by_name.items():
         _restore_view_kernel(part, stored["view_kernels"][name])
-
-    outputs = stored["outputs"]
-    posterior = stored["posterior"]
-    if posterior is None:
-        rows = views.rows(series).to(device)
-        return Fitted(views, series, outputs, exact_model(rows, outputs, kernel, stored["noise"]))
-    model = variational_model(posterior["inducing_rows"].to(device), outputs, kernel, stored["noise"])
-    model.variational_strategy.mean.data.copy_(posterior["mean"])
-    model.variational_strategy.precision_root.data.copy_(posterior["precision_root"])
-    return Fitted(views, series, outputs, model)
-
-
-def _store_grid(grid: Grid) -> Stored:
-    return {"spacing": grid.spacing, "longest_wait": grid.longest_wait, "mean_length": grid.mean_length}
-
-
-def _restore_grid(stored: Stored) -> Grid:
-    return Grid(stored["spacing"], stored["longest_wait"], stored["mean_length"])
-
-
-def _store_bank(bank: Bank) -> Stored:
-    return {
-        "dilation": bank.dilation,
-        "blur": bank.blur,
-        "stride": bank.stride,
-        "channels": bank.channels,
-        "pattern_channels": bank.pattern_channels,
-        "filters": bank.filters,
-        "thresholds": bank.thresholds,
-        "flat_variance": bank.flat_variance,
-        "shapes": bank.shapes,
-        "channel_weights": bank.channel_weights,
-    }
-
-
-def _restore_bank(stored: Stored) -> Bank:
-    return Bank(
-        dilation=stored["dilation"],
-        blur=stored["blur"],
-        stride=stored["stride"],
-        channels=stored["channels"],
-        pattern_channels=stored["pattern_channels"],
-        filters=stored["filters"],
-        thresholds=stored["thresholds"],
-        flat_variance=stored["flat_variance"],
-        shapes=stored["shapes"],
-        channel_weights=stored["channel_weights"],
-    )
-
-
-def _store_view(view: FittedView) -> Stored:
-    return {
-        "centre": view.centre,
-        "spread": view.spread,
-        "gain": view.gain,
-        "channels": view.channels,
-        "bands": view.bands,
-    }
-
-
-def _restore_view(stored: Stored) -> FittedView:
-    return FittedView(stored["centre"], stored["spread"], stored["gain"], stored["channels"], stored["bands"])
+    covariates = None if stored["covariates"] is None else CovariateKernel(**_on(device, stored["covariates"]))
+    return Prior(views, kernel.to(device), covariates, Noises(**_on(device, stored["noises"])))
 
 
 def _store_view_kernel(part: ViewKernel) -> Stored:
     return {
         "weight": part.weight.item(),
         "amplitude": part.lift.outputscale.detach(),
-        "log_overall_scale": part.scaling.log_overall.detach(),
-        "log_time_scale": part.scaling.log_time.detach(),
-        "log_band_scales": part.scaling.log_bands.detach(),
+        "log_overall_scale": part.log_overall.detach(),
+        "log_time_scale": part.log_time.detach(),
+        "log_band_scales": part.log_bands.detach(),
         "static_kernel": parameter_values(part.lift.base_kernel),
     }
 
@@ -172,16 +183,7 @@ def _store_view_kernel(part: ViewKernel) -> Stored:
 def _restore_view_kernel(part: ViewKernel, stored: Stored) -> None:
     part.weight.fill_(stored["weight"])
     part.lift.outputscale = stored["amplitude"]
-    part.scaling.log_overall.data.copy_(stored["log_overall_scale"])
-    part.scaling.log_time.data.copy_(stored["log_time_scale"])
-    part.scaling.log_bands.data.copy_(stored["log_band_scales"])
+    part.log_overall.data.copy_(stored["log_overall_scale"])
+    part.log_time.data.copy_(stored["log_time_scale"])
+    part.log_bands.data.copy_(stored["log_band_scales"])
     set_parameter_values(part.lift.base_kernel, stored["static_kernel"])
-
-
-def _store_posterior(model: VariationalPathGP) -> Stored:
-    posterior = model.variational_strategy
-    return {
-        "inducing_rows": posterior.inducing_points.detach(),
-        "mean": posterior.mean.detach(),
-        "precision_root": posterior.precision_root.detach(),
-    }

@@ -1,7 +1,7 @@
-"""From series and outputs to a conditioned GP, within a budget of work that depends only on their sizes."""
+"""From series and observations to a conditioned GP, within a budget of work that depends only on their sizes."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
 import torch
@@ -10,23 +10,34 @@ from torch import Tensor
 from tqdm.auto import tqdm
 
 from gpsig.data.ragged import RaggedPaths
-from gpsig.estimators.fitted import Fitted, Prediction, exact_model, variational_model
+from gpsig.data.relatives import Relatives
+from gpsig.estimators.covariate_kernel import CovariateKernel
+from gpsig.estimators.fitted import Fitted, Inputs, Prior
 from gpsig.estimators.kernel import SumOfViews
-from gpsig.estimators.mixture import Weighing, weigh
-from gpsig.estimators.outputs import Outputs
-from gpsig.estimators.selection import select_paths
-from gpsig.estimators.tuning import solve_grams, tune
+from gpsig.estimators.mixture import (
+    Mixture,
+    best_mixture,
+    full_covariance,
+    variance_between_paths,
+    with_unit_variance,
+)
+from gpsig.estimators.observations import Observations
+from gpsig.estimators.posterior import InducingEvidence, Latent, Posterior
+from gpsig.estimators.tuning import tuned_grams
+from gpsig.models.gaussian import whiten
+from gpsig.runtime.memory import require_memory
 from gpsig.views.rows import Views
 from gpsig.views.table import VIEWS
 
 SAMPLE = 800  # paths from which the kernel is learned
-MOST_EXACT = 8000  # paths; with more, the GP is variational
+MOST_EXACT = 8000  # paths; with more, the GP is variational. So it is if its factors would be larger than two of these
 INDUCING = 1024
+WORKING_MATRICES = 3  # beside the factors
 CONDITIONING_BATCH = 1024
 MOST_HELD_OUT = 2000  # paths that calibrate a variational GP
 HELD_OUT_ONE_IN = 10
 
-PATTERNS = 768  # of each set; half as many past `MANY_PATHS`, and a quarter for a variational GP
+PATTERNS = 640  # of each set; half as many past `MANY_PATHS`, and a quarter for a variational GP
 MANY_PATHS = 1000
 SNIPPETS = 4e6  # with which patterns are compared, over all paths
 SNIPPETS_IN_ONE_PATH = 2**15
@@ -34,6 +45,18 @@ LEAST_SNIPPETS = 64  # in a path of typical length, whatever the two budgets abo
 CELLS = 6e10  # of the solver, for conditioning; the views of least weight are left out to stay within them
 
 STAGES = 3  # in the progress bar, besides the gradient steps: the views, their weights, and conditioning
+COVARIATES = "covariates"  # their name among the views' shares
+
+
+class Settings(NamedTuple):
+    """The estimator's options, checked, and the positions of the covariates that are categories."""
+
+    view_names: list[str]
+    static_kernel: Kernel
+    steps: int
+    device: torch.device
+    verbose: bool
+    categorical: list[int]
 
 
 class Outcome(NamedTuple):
@@ -41,66 +64,91 @@ class Outcome(NamedTuple):
 
     Attributes:
         fitted: The GP.
-        view_shares: Each view's share of the variance between paths.
-        left_out: The positions of the training series that serve for calibration.
-        prediction: Their outputs, as a GP that has not seen them predicts them.
+        shares: Each view's share of the prior variance between paths, and the covariates'.
+        variance: That variance.
+        held_out: The positions of the training series that serve for calibration.
+        relatives: Among those.
+        latent: The GP at those, as it would be without them and their relatives.
     """
 
     fitted: Fitted
-    view_shares: dict[str, float]
-    left_out: Tensor
-    prediction: Prediction
+    shares: dict[str, float]
+    variance: float
+    held_out: Tensor
+    relatives: Relatives | None
+    latent: Latent
 
 
-class _Prior(NamedTuple):
-    """What is learned from the sample, and the sample's rows."""
+class _Learned(NamedTuple):
+    """What is learned from the sample, with the sample's own inputs and prior covariance."""
 
-    views: Views
-    kernel: SumOfViews
-    weighing: Weighing
-    sample_rows: Tensor
+    prior: Prior
+    shares: dict[str, float]
+    inputs: Inputs
+    covariance: Tensor
 
 
-def train(
-    series: RaggedPaths,
-    outputs: Outputs,
-    *,
-    view_names: Sequence[str],
-    static_kernel: Kernel,
-    steps: int,
-    device: torch.device,
-    generator: torch.Generator,
-    verbose: bool,
-) -> Outcome:
-    """Learn the kernel on a sample, then condition on every series, exactly or through inducing ones."""
-    selected = select_paths(series, outputs, generator)
-    count = len(selected)
-    exact = count <= MOST_EXACT
-    sample = selected[:SAMPLE]
-    sample_outputs = outputs[sample].to(device)
+def train(series: RaggedPaths, observations: Observations, settings: Settings, generator: torch.Generator) -> Outcome:
+    """Learn the kernel on the first of the shuffled series, then condition on all, exactly or through inducing ones."""
+    observations = observations.to(settings.device)
+    with tqdm(total=settings.steps + STAGES, desc="Fitting", disable=not settings.verbose) as bar:
+        learned = _learn(series, observations, settings, generator, bar.update)
+        prior = learned.prior
+        sets = observations.observed_alike(prior.noises.ratios)
+        is_exact = len(series) <= MOST_EXACT and len(sets) * len(series) ** 2 <= 2 * MOST_EXACT**2
+        size = len(series) if is_exact else min(len(series), INDUCING)
+        needed = (len(sets) * (1 if is_exact else 2) + WORKING_MATRICES) * size**2 * learned.covariance.element_size()
+        require_memory(needed, prior.device, f"Conditioning on {len(series):,} paths", "Use fewer paths or targets.")
 
-    with tqdm(total=steps + STAGES, desc="Fitting", disable=not verbose) as bar:
-        stride = _choose_stride(series.lengths[selected])
-        views, rows = Views.learn(series[sample], view_names, _count_patterns(count), stride, generator)
-        rows = {name: view_rows.to(device) for name, view_rows in rows.items()}
-        bar.update()
-
-        kernel = SumOfViews(views, series.channels, static_kernel).to(device)
-        for name, part in kernel.by_name.items():
-            part.start_amplitude(rows[name], VIEWS[name].geometry.log_norm)
-        tune(kernel, rows, sample_outputs, steps, generator, bar.update)
-        pairs = count**2 / 2 if exact else count * INDUCING
-        weighing = _weigh_and_drop_views(kernel, rows, sample_outputs, cells_for_each_pair=CELLS / pairs)
-        kept = list(kernel.by_name)
-        prior = _Prior(views.only(kept), kernel, weighing, torch.cat([rows[name] for name in kept], dim=1))
-        bar.update()
-
-        if exact:
-            outcome = _condition_exactly(prior, series, outputs.values, selected)
+        basis = series[:size]
+        inputs = _inputs(learned, basis, observations[:size])
+        covariance = prior.covariance_within(inputs, known=learned.covariance[:size, :size])
+        if is_exact:
+            posterior = Posterior.exact(covariance, observations, prior.noises.ratios)
+            held_out = torch.arange(size)
+            latent = posterior.leave_out(observations, prior.noises.ratios)
         else:
-            outcome = _condition_variationally(prior, series, outputs.values, selected, verbose)
+            posterior, held_out, latent = _through_inducing(prior, inputs, covariance, series, observations, settings)
         bar.update()
-    return outcome
+    fitted = Fitted(prior, basis, inputs, observations[:size], posterior)
+    variance = float(variance_between_paths(learned.covariance))
+    on_cpu = Latent(latent.mean.cpu(), latent.variance.cpu())
+    return Outcome(fitted, learned.shares, variance, held_out, observations[held_out].relatives, on_cpu)
+
+
+def _learn(
+    series: RaggedPaths,
+    observations: Observations,
+    settings: Settings,
+    generator: torch.Generator,
+    after_stage: Callable[[], object],
+) -> _Learned:
+    count = len(series)
+    sample = observations[:SAMPLE]
+    stride = _choose_stride(series.lengths)
+    views, rows = Views.learn(series[:SAMPLE], settings.view_names, _count_patterns(count), stride, generator)
+    rows = {name: view_rows.to(settings.device) for name, view_rows in rows.items()}
+    after_stage()
+
+    kernel = SumOfViews(views, series.channels, settings.static_kernel).to(settings.device)
+    for name, part in kernel.by_name.items():
+        part.start_amplitude(rows[name], VIEWS[name].geometry.log_norm)
+    has_covariates = sample.covariates.shape[1] > 0
+    covariates = CovariateKernel.start(sample.covariates, settings.categorical) if has_covariates else None
+    grams = tuned_grams(kernel, rows, sample, covariates, settings.steps, generator, after_stage)
+    pairs = count**2 / 2 if count <= MOST_EXACT else count * INDUCING
+    mixture = _weigh_and_drop_views(kernel, grams, sample, covariates, cells_for_each_pair=CELLS / pairs)
+    after_stage()
+
+    kept = list(kernel.by_name)
+    of_paths = torch.tensordot(kernel.weights, torch.stack([grams[name] for name in kept]), dims=1)
+    covariance = full_covariance(of_paths, mixture.covariates, sample.covariates, sample.covariates)
+    prior = Prior(views.only(kept), kernel, mixture.covariates, mixture.noises)
+    variances = dict(zip(kept, mixture.variances.tolist(), strict=True))
+    if has_covariates:
+        variances[COVARIATES] = float(variance_between_paths(covariance - of_paths))
+    shares = {name: variance / sum(variances.values()) for name, variance in variances.items()}
+    return _Learned(prior, shares, prior.inputs(rows, sample.covariates), covariance)
 
 
 def _count_patterns(paths: int) -> int:
@@ -119,62 +167,86 @@ def _choose_stride(lengths: Tensor) -> int:
 
 
 def _weigh_and_drop_views(
-    kernel: SumOfViews, rows: dict[str, Tensor], outputs: Outputs, cells_for_each_pair: float
-) -> Weighing:
+    kernel: SumOfViews,
+    grams: dict[str, Tensor],
+    observations: Observations,
+    covariates: CovariateKernel | None,
+    cells_for_each_pair: float,
+) -> Mixture:
     """Leave in the kernel the weightiest views that are within budget, and at least one, and set their weights."""
     parts = kernel.by_name
     names = list(parts)
-    grams = solve_grams(kernel, rows)
-    weighing = weigh(list(grams.values()), outputs)
+    mixture = best_mixture(with_unit_variance([grams[name] for name in names]), observations, covariates)
 
     kept: list[str] = []
     cells_left = cells_for_each_pair
-    for position in weighing.shares.argsort(descending=True, stable=True).tolist():
+    for position in mixture.log_weights.argsort(descending=True, stable=True).tolist():
         name = names[position]
         if not kept or parts[name].cost <= cells_left:
             kept.append(name)
             cells_left -= parts[name].cost
     if len(kept) < len(names):
         kernel.keep(kept)
-        weighing = weigh([grams[name] for name in kept], outputs)
+        mixture = best_mixture(with_unit_variance([grams[name] for name in kept]), observations, covariates)
 
-    for part, weight in zip(kernel.by_name.values(), weighing.weights, strict=True):
-        part.weight.copy_(weight)
-    return weighing
-
-
-def _condition_exactly(prior: _Prior, series: RaggedPaths, outputs: Tensor, selected: Tensor) -> Outcome:
-    """Condition on all the selected series, and predict each from the others."""
-    held = series[selected]
-    model = exact_model(_rows(prior, held), outputs[selected], prior.kernel, prior.weighing.noise)
-    mean, variance = model.leave_one_out()
-    fitted = Fitted(prior.views, held, outputs[selected], model)
-    return Outcome(fitted, _view_shares(prior), selected, Prediction(mean.cpu(), variance[:, :1].cpu()))
+    for (name, part), variance in zip(kernel.by_name.items(), mixture.variances, strict=True):
+        part.weight.copy_(variance / variance_between_paths(grams[name]))
+    return mixture
 
 
-def _condition_variationally(
-    prior: _Prior, series: RaggedPaths, outputs: Tensor, selected: Tensor, verbose: bool
-) -> Outcome:
-    """Condition through the first of the selected series on all but the last, and predict those."""
-    inducing = selected[:INDUCING]
-    held = series[inducing]
-    model = variational_model(_rows(prior, held), outputs[inducing], prior.kernel, prior.weighing.noise)
-
-    held_out_count = min(MOST_HELD_OUT, len(selected) // HELD_OUT_ONE_IN)
-    observed, held_out = selected.tensor_split([len(selected) - held_out_count])
-    batches = tqdm(observed.split(CONDITIONING_BATCH), desc="Conditioning", leave=False, disable=not verbose)
-    model.fit_posterior(((prior.views.rows(series[batch]), outputs[batch]) for batch in batches), verbose=False)
-    fitted = Fitted(prior.views, held, outputs[inducing], model)
-    return Outcome(fitted, _view_shares(prior), held_out, fitted.predict(series[held_out]))
+def _inputs(learned: _Learned, series: RaggedPaths, observations: Observations) -> Inputs:
+    """Those of series that start with the sample, whose own are not computed again."""
+    known = len(learned.covariance)
+    if known >= len(series):
+        return learned.inputs.part(slice(len(series)))
+    rest = learned.prior.views.rows(series[known:])
+    rows = {name: torch.cat([first, rest.pop(name).to(first)]) for name, first in learned.inputs.rows.items()}
+    return Inputs(rows, observations.covariates)
 
 
-def _rows(prior: _Prior, series: RaggedPaths) -> Tensor:
-    """The rows of series that start with the sample, whose own are not computed again."""
-    known = prior.sample_rows[: len(series)]
-    if len(known) == len(series):
-        return known
-    return torch.cat([known, prior.views.rows(series[len(known) :]).to(known.device)])
+def _through_inducing(
+    prior: Prior,
+    inducing: Inputs,
+    covariance: Tensor,
+    series: RaggedPaths,
+    observations: Observations,
+    settings: Settings,
+) -> tuple[Posterior, Tensor, Latent]:
+    """Condition on every series in one pass. A few come last, and are first predicted without their relatives."""
+    evidence = InducingEvidence(covariance, observations.observed_alike(prior.noises.ratios), prior.noises.ratios)
+
+    def project(positions: Tensor) -> Tensor:
+        """The positions are in increasing order."""
+        is_inducing = positions < len(covariance)
+        columns = [covariance[:, positions[is_inducing]]]
+        others = positions[~is_inducing]
+        if len(others):
+            inputs = prior.inputs(prior.views.rows(series[others]), observations.covariates[others])
+            columns.append(prior.covariance(inducing, inputs))
+        return whiten(evidence.root, torch.cat(columns, dim=1))
+
+    def batches(is_chosen: Tensor) -> Iterator[Tensor]:
+        each = is_chosen.nonzero()[:, 0].split(CONDITIONING_BATCH)
+        return iter(tqdm(each, desc="Conditioning", leave=False, disable=not settings.verbose))
+
+    held_out, is_unrelated = _hold_out(observations)
+    for batch in batches(is_unrelated):
+        evidence.add(project(batch), observations[batch])
+    projection = project(held_out)
+    latent = evidence.posterior().predict_projected(projection, prior.variance)
+    evidence.add(projection, observations[held_out])
+    for batch in batches((~is_unrelated).index_fill(0, held_out, False)):
+        evidence.add(project(batch), observations[batch])
+    return evidence.posterior(), held_out, latent
 
 
-def _view_shares(prior: _Prior) -> dict[str, float]:
-    return dict(zip(prior.views.by_name, prior.weighing.shares.tolist(), strict=True))
+def _hold_out(observations: Observations) -> tuple[Tensor, Tensor]:
+    """The positions of the paths that calibrate a variational GP, and which paths are unrelated to those."""
+    total = len(observations)
+    count = min(MOST_HELD_OUT, max(1, total // HELD_OUT_ONE_IN))
+    if observations.relatives is None:
+        return torch.arange(total - count, total), torch.arange(total) < total - count
+    # Neighbours in the sequence share their relatives, which leaves the most paths to predict them from.
+    sequence, _ = observations.relatives.in_sequence()
+    held_out = sequence[-count:].sort().values
+    return held_out, observations.relatives.unrelated_to(held_out)

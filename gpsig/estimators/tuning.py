@@ -2,15 +2,18 @@
 
 import math
 from collections.abc import Callable, Iterable
+from functools import partial
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from gpsig.estimators.kernel import SumOfViews, ViewKernel
-from gpsig.estimators.mixture import Mixture, best_mixture, mixture_loss, with_unit_variance
-from gpsig.estimators.outputs import Outputs
+from gpsig.estimators.covariate_kernel import CovariateKernel
+from gpsig.estimators.kernel import SumOfViews, ViewKernel, extended
+from gpsig.estimators.mixture import best_mixture, mixture_loss, with_unit_variance
+from gpsig.estimators.observations import Observations
 from gpsig.models.priors import penalty
+from gpsig.views.rows import Rows
 
 TUNING_PATHS = 512
 BATCH_SIZE = 256  # of those, in one step
@@ -33,58 +36,67 @@ class _Prior(NamedTuple):
     std: float
 
 
-def tune(
+def tuned_grams(
     kernel: SumOfViews,
-    rows: dict[str, Tensor],
-    outputs: Outputs,
+    rows: Rows,
+    observations: Observations,
+    covariates: CovariateKernel | None,
     steps: int,
     generator: torch.Generator,
     after_step: Callable[[], object],
-) -> None:
-    """Take `steps` gradient steps on the kernel's scales and lifts.
+) -> dict[str, Tensor]:
+    """Take `steps` gradient steps on the kernel's scales and lifts, and return each view's Gram matrix after them.
 
     Args:
-        kernel: It is changed in place. Its weights are left to `weigh`.
-        rows: Each view's rows of some training series, in random order.
-        outputs: Those series' outputs.
+        kernel: It is changed in place, except for its weights.
+        rows: Of some training series, in random order.
+        observations: Of those series.
+        covariates: The covariates' kernel, as it starts.
         steps: The number of steps.
         generator: Draws the batches.
         after_step: Reports progress.
     """
     if steps == 0:
-        return
-    count = min(len(outputs), TUNING_PATHS)
+        return _solve_grams(kernel, rows, len(observations), known={})
+    count = min(len(observations), TUNING_PATHS)
     parts = kernel.by_name
     names = list(parts)
-    first_grams = torch.stack([with_unit_variance(gram) for gram in solve_grams(kernel, rows, count).values()])
-    vector = best_mixture(first_grams, outputs[:count]).requires_grad_()
-    ranking = Mixture.from_vector(vector).log_weights.argsort(descending=True)
+    first_grams = _solve_grams(kernel, rows, count, known={})
+    mixture = best_mixture(with_unit_variance(list(first_grams.values())), observations[:count], covariates)
+    ranking = mixture.log_weights.argsort(descending=True)
     tuned = [names[position] for position in ranking[:TUNED_VIEWS].tolist()]
 
+    vector = mixture.to_vector().requires_grad_()
     priors = _priors(parts[name] for name in tuned)
     parameters = [*(prior.parameter for prior in priors), kernel.log_channels, vector]
     optimizer = torch.optim.Adam(parameters, lr=LEARNING_RATE, betas=BETAS, eps=EPSILON)
     for _ in range(steps):
-        batch = torch.randperm(count, generator=generator)[:BATCH_SIZE].to(first_grams.device)
-        grams = []
-        for name, first_gram in zip(names, first_grams, strict=True):
-            if name in tuned:
-                grams.append(with_unit_variance(parts[name](rows[name][batch])))
-            else:
-                grams.append(first_gram[batch[:, None], batch])
-        batch_loss = mixture_loss(torch.stack(grams), Mixture.from_vector(vector), outputs[batch], leave_one_out=False)
-        loss = batch_loss * count / len(batch) + _penalty(priors, kernel.log_channels, outputs)
+        batch = torch.randperm(count, generator=generator)[:BATCH_SIZE].to(vector.device)
+        grams = [
+            parts[name](rows[name][batch]) if name in tuned else first_grams[name][batch[:, None], batch]
+            for name in names
+        ]
+        batch_loss = mixture_loss(with_unit_variance(grams), mixture.at(vector), observations[batch])
+        loss = batch_loss * count / len(batch) + _penalty(priors, kernel.log_channels, observations)
         optimizer.zero_grad()
         loss.backward()
         optimizer.step()
         after_step()
     optimizer.zero_grad()
 
+    # The channels' scales are every view's.
+    unchanged = [] if kernel.log_channels.any() else [name for name in names if name not in tuned]
+    return _solve_grams(kernel, rows, len(observations), known={name: first_grams[name] for name in unchanged})
 
-@torch.no_grad()
-def solve_grams(kernel: SumOfViews, rows: dict[str, Tensor], count: int | None = None) -> dict[str, Tensor]:
-    """Each view's Gram matrix of its first `count` rows, by default all."""
-    return {name: part(rows[name][:count]) for name, part in kernel.by_name.items()}
+
+def _solve_grams(kernel: SumOfViews, rows: Rows, count: int, *, known: dict[str, Tensor]) -> dict[str, Tensor]:
+    """Each view's Gram matrix of its first `count` rows, given some views' for fewer."""
+
+    def solve(name: str, first: slice, second: slice | None) -> Tensor:
+        return kernel.parts[name](rows[name][first], None if second is None else rows[name][second])
+
+    nothing = kernel.weights.new_empty(0, 0)
+    return {name: extended(known.get(name, nothing), count, partial(solve, name)) for name in kernel.by_name}
 
 
 def _priors(parts: Iterable[ViewKernel]) -> list[_Prior]:
@@ -92,15 +104,15 @@ def _priors(parts: Iterable[ViewKernel]) -> list[_Prior]:
     priors = []
     for part in parts:
         for parameter in part.parameters():
-            if parameter is not part.scaling.log_channels:
-                std = LOG_BAND_STD if parameter is part.scaling.log_bands else PARAMETER_STD
+            if parameter is not part.log_channels:
+                std = LOG_BAND_STD if parameter is part.log_bands else PARAMETER_STD
                 priors.append(_Prior(parameter, parameter.detach().clone(), std))
     return priors
 
 
-def _penalty(priors: list[_Prior], log_channels: Tensor, outputs: Outputs) -> Tensor:
+def _penalty(priors: list[_Prior], log_channels: Tensor, observations: Observations) -> Tensor:
     # Channels are many and easily overfitted. Their prior is Cauchy's: narrow, with tails that let a few go far.
-    total = math.sqrt(outputs.independent) * (log_channels / LOG_CHANNEL_SCALE).square().log1p().sum()
+    total = math.sqrt(observations.independent) * (log_channels / LOG_CHANNEL_SCALE).square().log1p().sum()
     for prior in priors:
         total = total + penalty(prior.parameter, mean=prior.mean, std=prior.std)
     return total

@@ -15,8 +15,8 @@ from matplotlib.cm import ScalarMappable
 from matplotlib.colors import Normalize
 from scipy.stats import binomtest
 
-from gpsig.data.targets import read_labels
-from gpsig.data.typing import LabelsLike, Numbers, PathsLike, TimesLike
+from gpsig.data.targets import are_correct, read_labels
+from gpsig.data.typing import CovariatesLike, LabelsLike, Numbers, PathsLike, TimesLike
 from gpsig.plots.axes import one_axes
 from gpsig.runtime.options import check_integer
 
@@ -81,6 +81,7 @@ def plot_explanation(
     path: Numbers,
     *,
     times: TimesLike | None = None,
+    covariates: CovariatesLike | None = None,
     stretches: int = 12,
     output: int = 0,
     ax: Axes | None = None,
@@ -93,6 +94,7 @@ def plot_explanation(
         estimator: A fitted `SignatureGPClassifier` or `SignatureGPRegressor`.
         path: One path, in the form of those that it was fitted to.
         times: The path's times, if it was fitted with times.
+        covariates: One row of them, such as `table.iloc[[3]]`, if it was fitted with covariates.
         stretches: As in the estimator's `explain`.
         output: The position of the target to follow, if there are several.
         ax: Where to draw. By default, in a new figure.
@@ -114,24 +116,27 @@ def plot_explanation(
     from gpsig.estimators import SignatureGPClassifier
     from gpsig.estimators.inspection import as_seen
 
-    all_effects = estimator.explain([path], stretches=stretches, times=times).reshape(stretches, -1)
+    all_effects = estimator.explain([path], stretches=stretches, times=times, covariates=covariates)
+    all_effects = all_effects.reshape(stretches, -1)
     outputs = all_effects.shape[1]
     output = check_integer("output", output, least=-outputs, most=outputs - 1)
     if isinstance(estimator, SignatureGPClassifier):
-        title = _predicted_class(estimator, path, times)
+        title = _predicted_class(
+            estimator.classes_, estimator.predict_proba([path], times=times, covariates=covariates)[0]
+        )
         quantity = "log-odds"
     else:
-        title = _predicted_target(estimator, path, times, output)
+        mean, std = estimator.predict([path], return_std=True, times=times, covariates=covariates)
+        title = f"Predicted {mean.ravel()[output]:.6g}, with standard deviation {std.ravel()[output]:.2g}"
         quantity = "predicted target"
 
-    seen = as_seen(estimator, path, times)
-    spacing, xlabel = _time_axis(seen)
-    # Each point stands for half a step on either side of it.
-    edges = (np.linspace(0, len(seen.values), stretches + 1) - 0.5) * spacing
+    seen = as_seen(estimator, path, times, covariates)
+    clock, xlabel = _time_axis(seen)
+    edges = _stretch_edges(clock, stretches)
 
     ax = one_axes(ax)
     colours = _shade_stretches(ax, edges, all_effects[:, output])
-    _draw_channels(ax, estimator, seen, spacing)
+    _draw_channels(ax, estimator, seen, clock)
     ax.figure.colorbar(colours, ax=ax, label=f"effect on the {quantity}")
     ax.set(xlabel=xlabel, ylabel="standardised value", xlim=(edges[0], edges[-1]))
     ax.set_title(title, parse_math=False)
@@ -144,6 +149,7 @@ def plot_reliability(
     labels: LabelsLike,
     *,
     times: TimesLike | None = None,
+    covariates: CovariatesLike | None = None,
     bins: int = 10,
     ax: Axes | None = None,
 ) -> Axes:
@@ -157,6 +163,7 @@ def plot_reliability(
         paths: Paths that it was not fitted to.
         labels: Their true labels. A Series is matched by id, if the paths have ids.
         times: Their times, if it was fitted with times.
+        covariates: Theirs, if it was fitted with covariates.
         bins: The number of equal ranges of probability.
         ax: Where to draw. By default, in a new figure.
 
@@ -185,11 +192,12 @@ def plot_reliability(
             f"plot_reliability needs a classifier, and a {type(estimator).__name__} gives no probabilities. "
             "To check a regressor, count the targets inside the intervals from predict(paths, return_std=True)."
         )
-    # Other classifiers than gpsig's take no times.
-    probabilities = estimator.predict_proba(paths) if times is None else estimator.predict_proba(paths, times=times)
+    # Other classifiers than gpsig's take neither.
+    given = {name: value for name, value in {"times": times, "covariates": covariates}.items() if value is not None}
+    probabilities = estimator.predict_proba(paths, **given)
     true_labels = read_labels(labels, len(probabilities), ids_as_seen(estimator, paths, times))
     confidence = probabilities.max(axis=1)
-    is_correct = estimator.classes_[probabilities.argmax(axis=1)] == true_labels
+    is_correct = are_correct(estimator.classes_[probabilities.argmax(axis=1)], true_labels, estimator.classes_)
 
     bin_of_path = np.minimum(confidence * bins, bins - 1).astype(int)
     each_bin = [bin_of_path == position for position in np.unique(bin_of_path)]
@@ -218,9 +226,8 @@ def _shade_stretches(ax: Axes, edges: np.ndarray, effects: np.ndarray) -> Scalar
     return colours
 
 
-def _draw_channels(ax: Axes, estimator: Estimator, seen: SeenPath, spacing: float) -> None:
+def _draw_channels(ax: Axes, estimator: Estimator, seen: SeenPath, clock: np.ndarray) -> None:
     """A line for each of the most relevant channels, with a legend if there are several."""
-    clock = np.arange(len(seen.values)) * spacing
     ranking = _greatest_first(estimator.channel_relevance_[seen.channels])
     names = estimator.channel_names_
     lines = []
@@ -234,27 +241,28 @@ def _draw_channels(ax: Axes, estimator: Estimator, seen: SeenPath, spacing: floa
             text.set_parse_math(False)
 
 
-def _time_axis(seen: SeenPath) -> tuple[float, str]:
-    """The spacing of the points as drawn, and the axis' label."""
-    if seen.spacing is None:
-        return 1, "step"
+def _time_axis(seen: SeenPath) -> tuple[np.ndarray, str]:
+    """Where the points are drawn, and the axis' label."""
+    if seen.times is None:
+        return np.arange(len(seen.values)), "step"
     if not seen.dated:
-        return seen.spacing, "time since the start"
-    duration = seen.spacing * len(seen.values)
+        return seen.times, "time since the start"
     for unit, seconds in SECONDS_IN.items():
-        if duration >= LEAST_UNITS * seconds:
-            return seen.spacing / seconds, f"{unit} since the start"
-    return seen.spacing, "seconds since the start"
+        if seen.times[-1] >= LEAST_UNITS * seconds:
+            return seen.times / seconds, f"{unit} since the start"
+    return seen.times, "seconds since the start"
 
 
-def _predicted_class(classifier: SignatureGPClassifier, path: Numbers, times: TimesLike | None) -> str:
-    (probabilities,) = classifier.predict_proba([path], times=times)
-    return f"Predicted {classifier.classes_[probabilities.argmax()]}, with probability {probabilities.max():.2f}"
+def _stretch_edges(clock: np.ndarray, stretches: int) -> np.ndarray:
+    """The times between equal runs of points. Each point stands for half a step on either side of it."""
+    count = len(clock)
+    step = clock[-1] / (count - 1) if clock[-1] > 0 else 1
+    extended = np.concatenate([[-step], clock, [clock[-1] + step]])
+    return np.interp(np.linspace(0, count, stretches + 1) - 0.5, np.arange(-1, count + 1), extended)
 
 
-def _predicted_target(regressor: SignatureGPRegressor, path: Numbers, times: TimesLike | None, output: int) -> str:
-    mean, std = regressor.predict([path], return_std=True, times=times)
-    return f"Predicted {mean.ravel()[output]:.6g}, with standard deviation {std.ravel()[output]:.2g}"
+def _predicted_class(classes: np.ndarray, probabilities: np.ndarray) -> str:
+    return f"Predicted {classes[probabilities.argmax()]}, with probability {probabilities.max():.2f}"
 
 
 def _wilson_interval(is_correct: np.ndarray) -> tuple[float, float]:

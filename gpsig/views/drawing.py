@@ -1,10 +1,12 @@
 """Drawing banks of random patterns that suit the training series."""
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from gpsig.data.ragged import RaggedPaths
-from gpsig.views.patterns import GROUP_SIZE, TAPS, Bank, Patterns, as_shapes, blurred
+from gpsig.views.loops import GROUP_SIZE
+from gpsig.views.patterns import TAPS, Bank, Patterns, as_shapes, blurred
 from gpsig.views.series import slopes
 
 TIME_SCALES = 8  # at most
@@ -52,7 +54,7 @@ def _draw_bank(
     value_snippets, slope_snippets = _draw_snippets(series, dilation, blur, generator)
     filters = _draw_filters(reads_channel, generator)
     responses = torch.stack([value_snippets, slope_snippets, value_snippets]).flatten(2) @ filters
-    spread = responses.std(1, keepdim=True) + LEAST_SPREAD
+    spread = (responses - responses.mean(1, keepdim=True)).square().mean(1, keepdim=True).sqrt() + LEAST_SPREAD
 
     flat_variance = FLAT_FRACTION * value_snippets.var(2).mean(0)[:, None] + LEAST_FLAT_VARIANCE
     return Bank(
@@ -109,7 +111,8 @@ def _draw_thresholds(responses: Tensor, generator: torch.Generator) -> Tensor:
     offsets = _uniform(generator, FILTER_SETS, THRESHOLDS, responses.shape[2])
     fractions = (torch.arange(THRESHOLDS)[:, None] + offsets) / THRESHOLDS
     ranks = (fractions * SAMPLED_SNIPPETS).long()
-    return responses.sort(1).values.gather(1, ranks)
+    ordered = np.sort(responses.mT.contiguous().numpy())  # many times faster than Torch's
+    return torch.from_numpy(ordered).mT.gather(1, ranks)
 
 
 def _uniform(generator: torch.Generator, *shape: int) -> Tensor:

@@ -31,8 +31,7 @@ class Features(NamedTuple):
 def compute_features(
     series: PaddedPaths, names: Sequence[str], banks: Sequence[Bank], typical_length: int
 ) -> dict[str, Features]:
-    """The named views of `series`. Their sizes depend only on the typical training length and on the channels."""
-    series = series[:]  # without the padding that only other series needed
+    """The named views of `series`, as it is. Their sizes depend only on the typical length and on the channels."""
     needed = windows_needed(names)
     pools = [pool(bank, series, needed) for bank in banks] if needed else []
     features = {}

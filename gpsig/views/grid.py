@@ -1,70 +1,117 @@
-"""The even grid of times onto which paths with times of their own are interpolated."""
+"""The even grid onto which paths with times of their own are brought, in such a way that every sample counts."""
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 
 from gpsig.data.padded import PaddedPaths
 from gpsig.data.plausibility import longest_believable_wait
 from gpsig.data.ragged import RaggedPaths
 from gpsig.data.resampling import at_times
 
-MOST_GROWTH = 16  # the grid gives a path at most this many times its own, or the mean, number of points
+SHORT_WAIT = 0.5  # of the spacing; training paths with a shorter one come in bursts
+USUAL_GROWTH = 4  # long waits are shortened until the training paths have at most so many points for each sample
+MOST_GROWTH = 16  # the grid gives any path at most this many times its own, or the mean, number of points
 
 
 @dataclass(frozen=True)
 class Grid:
-    """What the training paths' times fix.
+    """What the training paths' times fix. A *wait* is the time from one sample to the next.
 
     Attributes:
-        spacing: The mean time between two points.
-        longest_wait: Any longer time between two points is shortened to this.
-        mean_length: The mean number of points in a path.
+        spacing: The time between two points of the grid.
+        has_bursts: Whether a wait below the spacing is lengthened to it, as a wait of 0 always is.
+        long_wait: Beyond this, a wait grows only as its logarithm.
+        longest_wait: Any longer one is taken for a wrong timestamp, and counts as this.
+        mean_length: The mean number of samples in a path.
     """
 
     spacing: float
+    has_bursts: bool
+    long_wait: float
     longest_wait: float
     mean_length: float
 
     @classmethod
     def learn(cls, timed: RaggedPaths) -> Grid:
         """From paths whose channel 0 is the time."""
-        clock = timed.points[:, 0]
-        durations = clock[timed.ends] - clock[timed.starts]
-        longest_wait = longest_believable_wait(timed)
-        is_usual = durations <= longest_wait  # so that one wrong timestamp does not set the spacing
-        steps = (timed.lengths[is_usual] - 1).sum().clamp(min=1)
-        spacing = float(durations[is_usual].sum() / steps)
+        waits = timed.with_points(timed.points[:, :1]).increments()
+        waits = waits[waits > 0].sort().values
         mean_length = float(timed.lengths.double().mean())
-        return cls(spacing if spacing > 0 else 1.0, longest_wait, mean_length)
+        if len(waits) == 0:
+            return cls(1.0, False, 1.0, torch.inf, mean_length)
+        lower_quartile = float(waits[len(waits) // 4])
+        median = float(waits[(len(waits) - 1) // 2])
+        spacing = max(lower_quartile, median / 2)
+        longest_wait = longest_believable_wait(timed)
+        grid = cls(spacing, bool(waits[0] < SHORT_WAIT * spacing), longest_wait, longest_wait, mean_length)
+        affordable = USUAL_GROWTH * len(timed.points) * spacing
+        while grid.long_wait > spacing and grid._shortened(waits).sum() > affordable:
+            grid = replace(grid, long_wait=max(spacing, grid.long_wait / 2))
+        return grid
 
     def resample(self, timed: RaggedPaths) -> RaggedPaths:
         """The other channels of paths whose channel 0 is the time, at even steps from each one's start to its end."""
         chunks = timed.chunks()
         return chunks.join_paths([self._resample_chunk(chunk) for chunk in chunks])
 
+    def times_of_points(self, timed: PaddedPaths) -> Tensor:
+        """`(n, points)`: the true time since its path's start of each point that `resample` makes."""
+        clock = self._clock(timed)
+        _, _, times = self._ticks(clock, timed.lengths)
+        elapsed = timed.points[..., :1] - timed.points[:, :1, :1]
+        return at_times(elapsed, clock, times)[..., 0]
+
     def _resample_chunk(self, timed: PaddedPaths) -> RaggedPaths:
-        clock = self._elapsed(timed.points[..., 0])
-        durations = clock[:, -1]
-        steps = self._count_steps(durations, timed.lengths)
-        step_numbers = torch.arange(int(steps.max()) + 1, dtype=clock.dtype)
-        fractions = (step_numbers / steps[:, None].clamp(min=1)).clamp(max=1)
-        points = at_times(timed.points[..., 1:], clock, fractions * durations[:, None])
-        return RaggedPaths.from_padded(PaddedPaths(points, steps + 1))
+        clock = self._clock(timed)
+        durations = clock[:, -1:]
+        steps, step, times = self._ticks(clock, timed.lengths)
+        values = timed.points[..., 1:]
+        points = at_times(values, clock, times)
 
-    def _elapsed(self, clock: Tensor) -> Tensor:
-        """`(n, length)` times since each path's start, with waits that are too long shortened."""
-        waits = clock.diff(prepend=clock[:, :1])
-        shortened = waits.clamp(max=self.longest_wait).cumsum(1)
-        # A sum of waits collects rounding errors, so it serves only where it must.
-        is_believable = (waits <= self.longest_wait).all(1, keepdim=True)
-        return torch.where(is_believable, clock - clock[:, :1], shortened)
+        # The line through the points misses what happens between them. Each takes the mean of that over its own step.
+        edges = torch.cat([times - step / 2, durations], dim=1).clamp(min=0).minimum(durations)
+        edges = edges.where(torch.arange(edges.shape[1]) <= steps, durations)
+        missed = _integrals(values, clock, edges) - _integrals(points, times, edges)
+        widths = edges.diff(dim=1)[..., None]
+        points = points + missed / widths.where(widths > 0, 1.0)
+        return RaggedPaths.from_padded(PaddedPaths(points, steps[:, 0] + 1))
 
-    def _count_steps(self, durations: Tensor, lengths: Tensor) -> Tensor:
-        """`(n,)`: each path's number of steps on the grid. A path of several points keeps both its ends."""
-        least = (lengths > 1).double()
-        most = MOST_GROWTH * lengths.double().clamp(min=self.mean_length)
-        return (durations / self.spacing).round().clamp(least, most).long()
+    def _clock(self, timed: PaddedPaths) -> Tensor:
+        """`(n, length)` times since each path's start, with ties and bursts spread out and long waits shortened."""
+        waits = timed.points[..., 0].diff(dim=1)
+        if waits.shape[1]:
+            # A path that is sampled densely throughout is no burst, and keeps its pace.
+            own_median = waits.where(waits > 0, torch.nan).nanmedian(1, keepdim=True).values
+            least = own_median.nan_to_num(self.spacing).clamp(max=self.spacing)
+            is_short = waits < least if self.has_bursts else waits == 0
+            is_own = timed.steps()[1:] < timed.lengths[:, None]
+            waits = self._shortened(torch.where(is_short & is_own, least, waits))
+        return pad(waits.cumsum(1), (1, 0))
+
+    def _shortened(self, waits: Tensor) -> Tensor:
+        waits = waits.clamp(max=self.longest_wait)
+        return waits.where(waits <= self.long_wait, self.long_wait * (1 + (waits / self.long_wait).log()))
+
+    def _ticks(self, clock: Tensor, lengths: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        """Each path's `(n, 1)` number of steps, their size, and its `(n, points)` times. It keeps both its ends."""
+        durations = clock[:, -1:]
+        least = (lengths > 1).double()[:, None]
+        most = MOST_GROWTH * lengths.double().clamp(min=self.mean_length)[:, None]
+        steps = (durations / self.spacing).round().clamp(least, most).long()
+        step = durations / steps.clamp(min=1)
+        return steps, step, (torch.arange(int(steps.max()) + 1) * step).minimum(durations)
+
+
+def _integrals(points: Tensor, clock: Tensor, edges: Tensor) -> Tensor:
+    """`(n, bins, channels)`: the area under the lines through points at `clock`, between `(n, bins + 1)` edges."""
+    areas = (points[:, 1:] + points[:, :-1]) / 2 * clock.diff(dim=1)[..., None]
+    so_far = pad(areas.cumsum(1), (0, 0, 1, 0))
+    before = torch.searchsorted(clock.contiguous(), edges, right=True) - 1
+    path = torch.arange(len(points))[:, None]
+    heights = (points[path, before] + at_times(points, clock, edges)) / 2
+    return (so_far[path, before] + heights * (edges - clock[path, before])[..., None]).diff(dim=1)

@@ -18,7 +18,6 @@ from torch.nn.functional import pad
 from gpsig.data.padded import PaddedPaths
 
 TAPS = 9
-GROUP_SIZE = 8  # shapes that compete to be the closest to a snippet
 
 
 class Patterns(IntEnum):

@@ -3,28 +3,29 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from enum import Enum, auto
+from enum import IntEnum
 from typing import NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from gpsig.data.padded import PaddedPaths
-from gpsig.views.patterns import GROUP_SIZE, Bank, Patterns
+from gpsig.runtime.compiling import compiled
+from gpsig.views import loops
+from gpsig.views.patterns import Bank, Patterns
 from gpsig.views.series import slopes
 
-SNIPPETS_AT_ONCE = 4096  # so that their responses stay in cache, however long a series is
-RAMP = 0.1  # a count rises from this far below its threshold to this far above, so that rounding cannot flip it
-SHARPNESS = 12  # of the softmax that picks a group's closest shape
+SNIPPETS_AT_ONCE = 2048  # so that their responses stay in cache, however long a series is
 
 
-class Statistic(Enum):
+class Statistic(IntEnum):
     """What is kept of a pattern's responses in a window."""
 
-    COUNT = auto()  # how often they exceed each of its thresholds
-    ENERGY = auto()  # their mean absolute value
-    MAXIMUM = auto()
-    WINS = auto()  # how often it is the closest shape of its group
+    COUNT = loops.COUNT  # how often they exceed each of its thresholds
+    ENERGY = loops.ENERGY  # their mean absolute value
+    MAXIMUM = loops.MAXIMUM
+    WINS = loops.WINS  # how often it is the closest shape of its group
 
 
 class Pooled(NamedTuple):
@@ -39,86 +40,36 @@ def pool(bank: Bank, series: PaddedPaths, wanted: Mapping[Pooled, int]) -> dict[
 
     There is a feature for each pattern or, for counts, for each threshold and pattern.
     """
-    paths_at_once = max(1, SNIPPETS_AT_ONCE * bank.stride // series.points.shape[1])
-    results: dict[Pooled, Tensor] = {}
-    for start in range(0, len(series), paths_at_once):
-        part = slice(start, start + paths_at_once)
-        for pooled, features in _pool_few(bank, series[part], wanted).items():
-            # Filled in place: small results kept between large temporaries would fragment the heap.
-            if start == 0:
-                results[pooled] = features.new_empty(len(series), *features.shape[1:])
-            results[pooled][part] = features
-    return results
-
-
-def _pool_few(bank: Bank, series: PaddedPaths, wanted: Mapping[Pooled, int]) -> dict[Pooled, Tensor]:
-    """`pool` for a few short series, or for one long one, which is taken a block of snippets at a time."""
     series = series.with_points(series.points[..., bank.channels])
-    pattern_sets = {pooled.patterns for pooled in wanted}
-    # For each set of patterns, whether it reads the slopes. Those that read the values share their snippets.
-    reads_slopes = {patterns: patterns is Patterns.SLOPES for patterns in pattern_sets}
-    snippets = {sloped: bank.snippets(slopes(series) if sloped else series) for sloped in set(reads_slopes.values())}
-    centres = series.steps()[:: bank.stride]
-    window_counts = set(wanted.values())
-
-    means: dict[Pooled, Tensor] = {}
-    maxima: dict[Pooled, Tensor] = {}
-    for start in range(0, len(centres), SNIPPETS_AT_ONCE):
-        block = slice(start, start + SNIPPETS_AT_ONCE)
-        copies = {sloped: each[:, block].contiguous() for sloped, each in snippets.items()}
-        responses = {patterns: bank.respond(copies[sloped], patterns) for patterns, sloped in reads_slopes.items()}
-        windows = {count: _Windows(count, series.lengths, centres[block], bank.stride) for count in window_counts}
-        for pooled, count in wanted.items():
-            mean = _mean(pooled, responses[pooled.patterns], windows[count], bank)
-            means[pooled] = mean if start == 0 else means[pooled] + mean
-            if pooled.statistic is Statistic.MAXIMUM:
-                maximum = windows[count].maximum(responses[pooled.patterns])
-                maxima[pooled] = maximum if start == 0 else maxima[pooled].maximum(maximum)
-    # The mean stands in for the maximum of a window in which no snippet is centred.
-    return means | {pooled: maximum.maximum(means[pooled]) for pooled, maximum in maxima.items()}
+    results = {pooled: _empty(bank, pooled.statistic, len(series), windows) for pooled, windows in wanted.items()}
+    for patterns in {pooled.patterns for pooled in wanted}:
+        own_results = {pooled.statistic: result for pooled, result in results.items() if pooled.patterns is patterns}
+        snippets = bank.snippets(slopes(series) if patterns is Patterns.SLOPES else series)
+        _pool_set(bank, patterns, snippets, series.lengths.contiguous().numpy(), own_results)
+    return {pooled: torch.from_numpy(result) for pooled, result in results.items()}
 
 
-def _mean(pooled: Pooled, responses: Tensor, windows: _Windows, bank: Bank) -> Tensor:
-    """What these `(n, snippets, patterns)` responses add to the mean that a statistic takes in each window."""
-    match pooled.statistic:
-        case Statistic.COUNT:
-            thresholds = bank.thresholds[pooled.patterns]
-            counts = [windows.mean((responses - threshold).clamp_(-RAMP, RAMP)) for threshold in thresholds]
-            return torch.cat(counts, dim=2)
-        case Statistic.ENERGY:
-            return windows.mean(responses.abs())
-        case Statistic.WINS:
-            grouped = (SHARPNESS * responses).unflatten(2, (GROUP_SIZE, -1))
-            return windows.mean(grouped.softmax(2).flatten(2))
-        case Statistic.MAXIMUM:
-            return windows.mean(responses)
+def _empty(bank: Bank, statistic: Statistic, paths: int, windows: int) -> np.ndarray:
+    _, thresholds, patterns = bank.thresholds.shape
+    features = thresholds * patterns if statistic is Statistic.COUNT else patterns
+    return np.full((paths, windows, features), -np.inf if statistic is Statistic.MAXIMUM else 0.0)
 
 
-class _Windows:
-    """Pools `(n, snippets, features)` responses over equal parts of each series, leaving out its padding.
-
-    Args:
-        count: The number of windows.
-        lengths: `(n,)`, the series' lengths.
-        centres: `(snippets,)`, the step on which each snippet is centred. It stands for `stride` steps from there.
-        stride: The steps between two snippets.
-    """
-
-    def __init__(self, count: int, lengths: Tensor, centres: Tensor, stride: int) -> None:
-        lengths = lengths[:, None]
-        edges = torch.arange(count + 1).to(centres) * lengths / count
-        steps_in_window = (edges[..., None] - centres).clamp(0, stride).diff(dim=1)
-        self.count = count
-        self.weights = steps_in_window * count / lengths[..., None]
-        # One spare window takes the snippets in the padding.
-        self.window_of_snippet = (centres.long() * count // lengths).clamp(max=count)[..., None]
-
-    def mean(self, responses: Tensor) -> Tensor:
-        return self.weights @ responses
-
-    def maximum(self, responses: Tensor) -> Tensor:
-        """Minus infinity for a window in which no snippet is centred."""
-        paths, _, features = responses.shape
-        maxima = responses.new_full((paths, self.count + 1, features), -torch.inf)
-        maxima.scatter_reduce_(1, self.window_of_snippet.expand_as(responses), responses, "amax")
-        return maxima[:, :-1]
+def _pool_set(
+    bank: Bank, patterns: Patterns, snippets: Tensor, lengths: np.ndarray, results: dict[Statistic, np.ndarray]
+) -> None:
+    """Fill the statistics of one set of patterns, from a few short series or a part of a long one at a time."""
+    pool_block = compiled(loops.pool_block)
+    thresholds = bank.thresholds[min(patterns, Patterns.LEVELS)].contiguous().numpy()  # shapes have none, and read none
+    scratch = np.empty((2, thresholds.shape[1]))
+    paths_at_once = max(1, SNIPPETS_AT_ONCE // snippets.shape[1])
+    for first_path in range(0, len(lengths), paths_at_once):
+        part = slice(first_path, first_path + paths_at_once)
+        unpadded = snippets[part, : -(-int(lengths[part].max()) // bank.stride)]
+        for number, block in enumerate(unpadded.split(SNIPPETS_AT_ONCE, dim=1)):
+            responses = bank.respond(block.contiguous(), patterns).numpy()
+            step = number * SNIPPETS_AT_ONCE * bank.stride
+            for statistic, result in results.items():
+                pool_block(
+                    int(statistic), responses, thresholds, lengths[part], step, bank.stride, scratch, result[part]
+                )

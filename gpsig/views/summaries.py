@@ -1,4 +1,4 @@
-"""The features that are computed from a series directly: its outline, its profile, its spectrum and its quantiles.
+"""The features that are computed from a series directly: its outline, its spectrum, its size and the like.
 
 Each function takes series and a typical training series' length, and returns `(n, points, parts, channels)`. The
 parts are lags, windows, frequency bands or quantiles. The sizes depend only on the typical length and the channels.
@@ -10,7 +10,7 @@ from torch.nn.functional import pad
 
 from gpsig.data.padded import PaddedPaths
 from gpsig.data.resampling import bin_means, interpolate, window_means
-from gpsig.views.series import slopes
+from gpsig.views.series import level_and_spread, slopes
 
 MOST_NUMBERS = 4096  # in one view of one series: more channels mean fewer points
 
@@ -30,6 +30,8 @@ QUANTILES = 8  # from the least value to the greatest
 MOST_DIFFERENCES = 2
 SPLITS = (1, 2, 4)  # the whole series, its halves and its quarters
 MOST_CHANNELS_TO_SPLIT = 24
+
+LAST_STEPS = 4  # in the ending
 
 
 def outline(series: PaddedPaths, typical_length: int) -> Tensor:
@@ -73,6 +75,23 @@ def quantiles(series: PaddedPaths, typical_length: int) -> Tensor:
         for parts in splits:
             found += [_quantiles_of_part(series, part, parts) for part in range(parts)]
     return torch.cat(found, dim=1)[:, None]
+
+
+def size(series: PaddedPaths, typical_length: int) -> Tensor:
+    """One point: the level, the extremes, the spread of the values and of the slopes, and the length, as logarithms."""
+    level, spread = level_and_spread(series)
+    _, slope_spread = level_and_spread(slopes(series))
+    least, greatest = series.points.aminmax(dim=1, keepdim=True)
+    length = (series.lengths.double() / typical_length)[:, None, None].expand_as(level)
+    signed = torch.cat([level, least, greatest], dim=1).asinh()
+    positive = torch.cat([spread, slope_spread, length], dim=1).log()
+    return torch.cat([signed, positive], dim=1)[:, None]
+
+
+def ending(series: PaddedPaths, typical_length: int) -> Tensor:
+    """One point: the last few values, from which a forecast starts."""
+    steps_back = torch.arange(1, LAST_STEPS + 1, dtype=torch.float64)
+    return interpolate(series.points, series.lengths[:, None] - steps_back)[:, None]
 
 
 def _affordable(wanted: int, *, numbers_each: int, least: int = 2) -> int:

@@ -1,7 +1,7 @@
 """Every view, declared in one row of one table. All that differs between views follows from `VIEWS`.
 
-A stored estimator computes its training paths' views again when it is loaded, so a change to a row changes what
-existing files predict. Add a row instead.
+A stored estimator computes its training paths' views again when it is loaded. So raise `RECIPE` with any change to what
+a view, or the kernel on it, computes. A file of another recipe is then fitted again. A new row is no such change.
 """
 
 from collections.abc import Callable, Iterable
@@ -13,6 +13,8 @@ from gpsig.data.padded import PaddedPaths
 from gpsig.views import summaries
 from gpsig.views.patterns import Patterns
 from gpsig.views.pooling import Pooled, Statistic
+
+RECIPE = 2
 
 Summary: TypeAlias = Callable[[PaddedPaths, int], Tensor]  # a function in `summaries`
 
@@ -39,6 +41,7 @@ class View(NamedTuple):
     Attributes:
         source: A summary, which makes the whole path, or a pooled statistic, to which the later fields apply.
         geometry: How large the path starts out.
+        of_shape: Whether it sees each series without its own level and spread.
         windows: The number of equal parts of the series, each of which gives a point.
         running: Whether each point sums up the series so far, and not only its own window.
         thinning: Only every so many of the features is kept, since a longer path costs more for each.
@@ -47,6 +50,7 @@ class View(NamedTuple):
 
     source: Summary | Pooled
     geometry: Geometry
+    of_shape: bool = False
     windows: int = 1
     running: bool = False
     thinning: int = 1
@@ -80,6 +84,8 @@ VIEWS: dict[str, View] = {
     "profile": View(summaries.profile, ONE_STEP),
     "spectrum": View(summaries.spectrum, ONE_STEP),
     "quantiles": View(summaries.quantiles, ONE_STEP),
+    "size": View(summaries.size, ONE_STEP),
+    "ending": View(summaries.ending, ONE_STEP),
     "running counts": View(COUNTS, RUNNING, windows=2, running=True),
     "running slope counts": View(SLOPE_COUNTS, RUNNING, windows=2, running=True),
     "running peaks": View(PEAKS, RUNNING, windows=2, running=True),
@@ -94,6 +100,18 @@ VIEWS: dict[str, View] = {
     "fine peaks": View(PEAKS, WINDOWED, windows=12, thinning=3),
     "fine energy": View(ENERGY, WINDOWED, windows=12, thinning=3, compress=_log),
 }
+VIEWS["shape outline"] = VIEWS["outline"]._replace(of_shape=True)
+VIEWS |= {
+    name.replace("running", "shape"): view._replace(of_shape=True) for name, view in VIEWS.items() if view.running
+}
+
+# Those that pay for their time in benchmarks/views.py.
+DEFAULT_VIEWS = (
+    *("outline", "slopes", "profile", "spectrum", "quantiles", "size", "ending", "running energy", "shape outline"),
+    *("shape counts", "shape slope counts", "shape energy", "shape slope energy", "shape closeness", "shape wins"),
+)
+# A real target can depend on just how large a response is, and on where. These two pay only for a regressor.
+REGRESSION_VIEWS = (*DEFAULT_VIEWS, "running peaks", "coarse slope energy")
 
 
 def windows_needed(names: Iterable[str]) -> dict[Pooled, int]:

@@ -4,13 +4,15 @@ import numpy as np
 import pandas as pd
 import pytest
 from numpy.testing import assert_allclose
+from sklearn import config_context
 from sklearn.metrics import r2_score
 from sklearn.model_selection import GridSearchCV, GroupKFold, cross_val_score
 from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import FunctionTransformer
 from sklearn.utils.estimator_checks import parametrize_with_checks
 
-from gpsig import MaternKernel, SignatureGPRegressor
+from gpsig import MaternKernel, SignatureGPClassifier, SignatureGPRegressor
+from gpsig.estimators import training
 from tests.support.estimator_data import classifier, ramps, regressor, waves
 
 INAPPLICABLE = {
@@ -24,6 +26,26 @@ INAPPLICABLE = {
 )
 def test_scikit_learns_checks(estimator, check):
     check(estimator)
+
+
+@parametrize_with_checks(
+    [SignatureGPClassifier(), SignatureGPRegressor(steps=1)], expected_failed_checks=lambda _: INAPPLICABLE
+)
+def test_scikit_learns_checks_on_the_default_views(monkeypatch, estimator, check):
+    monkeypatch.setattr(training, "PATTERNS", 16)  # for speed
+    check(estimator)
+
+
+def test_a_search_hands_weights_groups_and_covariates_to_each_fold():
+    paths, change = ramps(60)
+    site = np.array(["north", "south"] * 30)
+    targets = change + 3 * (site == "south")
+    groups = np.arange(60) // 4
+    with config_context(enable_metadata_routing=True):
+        model = regressor().set_fit_request(sample_weight=True, groups=True, covariates=True)
+        model.set_score_request(sample_weight=False, covariates=True)
+        params = {"sample_weight": 1 + groups % 2, "groups": groups, "covariates": site}
+        assert cross_val_score(model, paths, targets, cv=GroupKFold(2), params=params).min() > 0.75
 
 
 def test_a_grid_search_over_a_pipeline_of_ragged_paths():

@@ -111,7 +111,7 @@ def test_short_paths_are_never_padded_to_a_long_one(monkeypatch, tmp_path, timed
     model.save(tmp_path / "model.pt")
     model.load(tmp_path / "model.pt").explain(paths, stretches=1, times=times)
     assert 50_000 <= max(padded_sizes) <= 100 * 50_000 / 8
-    assert (tmp_path / "model.pt").stat().st_size < 2 * sum(path.nbytes for path in paths)
+    assert (tmp_path / "model.pt").stat().st_size < 2 * sum(path.nbytes + timed * 8 * len(path) for path in paths)
 
 
 @pytest.mark.parametrize(
@@ -122,13 +122,17 @@ def test_short_paths_are_never_padded_to_a_long_one(monkeypatch, tmp_path, timed
         [1, "one", 2.5],
         [(0, 1), (1, 0), (1, 1)],
         list(Colour),
+        list(enum.IntEnum("Level", "LOW MIDDLE HIGH")),
+        list(enum.StrEnum("Side", "LEFT CENTRE RIGHT")),
         list(pd.date_range("2020", periods=3).to_numpy()),
     ],
 )
 def test_labels_come_back_as_they_were_given(names):
     labels = [names[label] for label in Y]
     model = classifier().fit(X, labels)
-    assert list(model.predict(X)) == labels
+    predicted = list(model.predict(X))
+    assert predicted == labels
+    assert isinstance(predicted[0], type(labels[0]))
     assert model.score(X, labels) == 1
 
 
@@ -149,6 +153,26 @@ def test_a_shifted_path_keeps_its_shape(shift):
     model = classifier(views=["running energy"]).fit(*waves(length=40))  # a view that is blind to the level
     paths = waves(6, length=40, seed=1)[0]
     assert_allclose(model.predict_proba(paths + shift), model.predict_proba(paths), atol=1e-6)
+
+
+@pytest.mark.parametrize("factor", [1e4, 1e30])
+def test_one_huge_path_flattens_no_other(factor):
+    paths, change = ramps(40)
+    paths[0] *= factor
+    assert regressor().fit(paths, change).score(*ramps(seed=1)) > 0.85
+
+
+def test_the_order_of_the_training_paths_changes_nothing(fitted):
+    assert_allclose(classifier().fit(X[::-1], Y[::-1]).predict_proba(TEST), fitted.predict_proba(TEST), atol=1e-9)
+
+
+def test_another_default_device_is_not_used(fitted):
+    with torch.device("meta"):
+        model = classifier(device="cpu").fit(X, Y)
+        found = [model.predict_proba(TEST), model.explain(TEST, stretches=2), model.channel_relevance_]
+    expected = [fitted.predict_proba(TEST), fitted.explain(TEST, stretches=2), fitted.channel_relevance_]
+    for own, other in zip(found, expected, strict=True):
+        assert_allclose(own, other)
 
 
 @pytest.mark.parametrize("fit", [lambda x: classifier().fit(x, Y), lambda x: ExactPathGP(x, Y)])
@@ -213,6 +237,26 @@ def test_a_constant_target_is_predicted(count):
         (lambda m: classifier(steps=-1).fit(X, Y), "steps must be"),
         (lambda m: classifier(device="abacus").fit(X, Y), "device='abacus'"),
         (lambda m: classifier(static_kernel=RBFKernel(ard_num_dims=2)).fit(X, Y), "no ard_num_dims"),
+        (lambda m: m.score(X, Y.astype(str)), "such as '0', can never equal the classes, such as 0"),
+        (lambda m: m.fit(X, Y, sample_weight=1 - Y), "weight of path 2 is negative"),
+        (lambda m: m.fit(X, Y, sample_weight=0 * Y), "weight is zero"),
+        (lambda m: m.fit(X, Y, sample_weight=Y == 1), "only one class"),
+        (lambda m: m.fit(X, Y, groups=Y[1:]), "30 paths but 29 groups"),
+        (lambda m: m.predict(X, covariates=Y), "trained without covariates"),
+        (lambda m: classifier().fit(X, Y, covariates=X[:, 0]).predict(X), "Pass covariates="),
+        (lambda m: classifier(class_weight="even").fit(X, Y), "class_weight must be"),
+        (lambda m: classifier(class_weight={"1": 2}).fit(X, Y), "names '1', which is not one of"),
+        (lambda m: classifier(class_weight={1: -2}).fit(X, Y), r"class_weight\[1\] must be at least 0"),
+        (lambda m: regressor().fit(X, np.c_[Y, Y + np.nan]), "Output 1 is missing for every path"),
+        (lambda m: classifier(static_channels=[1]).fit(X, Y), "Channel 1 changes along path 0"),
+        (lambda m: classifier(static_channels=["b"]).fit(frames(X), Y), "Channel 'b' changes along path 0"),
+        (lambda m: classifier(static_channels=["c"]).fit(frames(X), Y), r"names \['c'\], which are not"),
+        (lambda m: classifier(static_channels=["b"]).fit(X, Y), "not tables"),
+        (lambda m: classifier(static_channels=[2]).fit(X, Y), "among the 2 channels"),
+        (lambda m: classifier(static_channels=[0, 1]).fit(X, Y), "no channel"),
+        (lambda m: classifier(static_channels="b").fit(X, Y), "must be a list"),
+        (lambda m: classifier(static_channels=["b"], time_channel=0).fit(X, Y), "all names or all positions"),
+        (lambda m: classifier(static_channels=[1]).fit(X, Y, covariates=Y), "leave out covariates="),
         (lambda m: m.explain(X, stretches=0), "stretches must be"),
     ],
 )

@@ -9,9 +9,8 @@ from scipy.signal import lfilter
 from scipy.special import expit
 from sklearn.metrics import log_loss
 
-from gpsig import SignatureGPClassifier, plots
-from gpsig.estimators import training
-from gpsig.models import ExactPathGP, VariationalPathGP
+from gpsig import SignatureGPClassifier, plots, signature_gram
+from gpsig.estimators import kernel, training, tuning
 from tests.support.estimator_data import classifier, ramps, regressor, waves
 
 
@@ -53,7 +52,7 @@ def test_intervals_hold_their_share_whether_exact_or_variational(monkeypatch, mo
         monkeypatch.setattr(training, name, value)
     paths, targets = ramps(2000, noise=0.3)
     model = regressor().fit(paths[:1200], targets[:1200])
-    assert type(model.model_) is (ExactPathGP if most_exact > 1200 else VariationalPathGP)
+    assert len(model._fitted.series) == (1200 if most_exact > 1200 else 96)
     mean, std = model.predict(paths[1200:], return_std=True)
     assert np.sqrt(np.mean((mean - targets[1200:]) ** 2)) < 0.35
     assert 0.85 < np.mean(np.abs(mean - targets[1200:]) < 1.645 * std) < 0.95
@@ -73,9 +72,37 @@ def test_views_are_dropped_to_stay_within_the_budget(monkeypatch):
     paths, labels = waves(60)
     monkeypatch.setattr(training, "CELLS", 60**2 / 2 * 500)
     model = classifier(views=None).fit(paths, labels)
-    assert 250 < sum(part.cost for part in model.model_.covar_module.parts.values()) <= 500
+    assert 250 < sum(part.cost for part in model._fitted.prior.kernel.parts.values()) <= 500
     assert sum(model.view_weights_.values()) == pytest.approx(1)
     assert model.score(*waves(seed=1)) == 1
+
+
+@pytest.mark.parametrize(("steps", "most_exact"), [(0, 8000), (0, 50), (1, 8000)])
+def test_no_pair_is_solved_twice_under_one_kernel(monkeypatch, steps, most_exact):
+    for name, value in {"MOST_EXACT": most_exact, "INDUCING": 32, "SAMPLE": 24}.items():
+        monkeypatch.setattr(training, name, value)
+    monkeypatch.setattr(kernel, "PATHS_AT_ONCE", 16)
+    monkeypatch.setattr(tuning, "TUNING_PATHS", 16)
+    monkeypatch.setattr(tuning, "TUNED_VIEWS", 1)
+    pairs = []
+
+    def counting(x, y, *arguments, **options):
+        pairs.append(len(x) * (len(x) + 1) // 2 if y is None else len(x) * len(y))
+        return signature_gram(x, y, *arguments, **options)
+
+    monkeypatch.setattr(kernel, "signature_gram", counting)
+    regressor(steps=steps).fit(*ramps(60))
+    for_each_view = 60 * 61 // 2 if most_exact > 60 else 32 * 33 // 2 + 28 * 32
+    before_and_in_a_step = 2 * 16 * 17 // 2
+    assert sum(pairs) == 2 * for_each_view + steps * before_and_in_a_step
+
+
+def test_a_variational_fit_joins_no_process_group(monkeypatch):
+    for name, value in {"MOST_EXACT": 50, "INDUCING": 32, "SAMPLE": 32}.items():
+        monkeypatch.setattr(training, name, value)
+    # A group that is only claimed: any call that communicates would raise.
+    monkeypatch.setattr(torch.distributed, "is_initialized", lambda: True)
+    assert regressor().fit(*ramps(100)).score(*ramps(seed=1)) > 0.9
 
 
 def test_a_rare_class_reaches_the_inducing_paths(monkeypatch):
@@ -91,8 +118,9 @@ def test_a_rare_class_reaches_the_inducing_paths(monkeypatch):
 def test_hundreds_of_channels_make_rows_of_bounded_width():
     paths, labels = waves(12, length=100, channels=600, noise=0.01)
     model = classifier(views=None).fit(paths, labels)
-    narrow = classifier(views=None).fit(paths[..., :2], labels)
-    assert model.model_.train_inputs[0].shape[1] < 2 * narrow.model_.train_inputs[0].shape[1]
+    narrow = classifier(views=None).fit(paths[..., :300], labels)
+    wide_size, narrow_size = (sum(map(torch.numel, each._fitted.inputs.rows.values())) for each in (model, narrow))
+    assert wide_size < 1.5 * narrow_size
     assert model.score(paths, labels) == 1
 
 
@@ -142,7 +170,7 @@ def test_a_gpu_gives_the_cpus_answers_and_its_files_open_on_either(monkeypatch, 
         monkeypatch.setattr(training, name, value)
     (paths, labels), test = waves(90), waves(seed=1)[0]
     on_gpu = classifier(views=None, steps=2, device="cuda").fit(torch.tensor(paths).cuda(), labels)
-    assert on_gpu.model_.train_inputs[0].is_cuda
+    assert on_gpu._fitted.posterior.factors[0].root.is_cuda
     expected = on_gpu.predict_proba(test)
     assert_allclose(classifier(views=None, steps=2).fit(paths, labels).predict_proba(test), expected, atol=1e-3)
     on_gpu.save(tmp_path / "model.pt")

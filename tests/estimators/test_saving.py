@@ -3,6 +3,7 @@
 import datetime as dt
 import enum
 from decimal import Decimal
+from unittest.mock import patch
 
 import numpy as np
 import pandas as pd
@@ -14,8 +15,9 @@ from numpy.testing import assert_allclose
 from sklearn.base import clone
 
 from gpsig import MaternKernel, SignatureGPClassifier, SignatureGPRegressor
-from gpsig.estimators import training
+from gpsig.estimators import base, training
 from gpsig.runtime.migrations import current_version
+from gpsig.views.table import VIEWS
 from tests.support.estimator_data import classifier, ramps, regressor, waves
 from tests.support.folders import STORED
 from tests.support.stored_estimators import SAMPLES, predictions
@@ -24,9 +26,10 @@ from tests.support.stored_estimators import SAMPLES, predictions
 EXPECTED = {
     ("dated_classifier", 1): [[0.9971536062, 0.0011530506, 0.0016933432], [0.0008414335, 0.9797713324, 0.0193872341]],
     ("variational_regressor", 1): [[0.2350312704, 1.6497261217], [2.0272228525, 1.9559301101]],
-    ("dated_classifier", 2): [[0.9971529413, 0.0011537089, 0.0016933498], [0.0008442131, 0.9797280786, 0.0194277083]],
-    ("variational_regressor", 2): [[0.2356103455, 1.6495162004], [2.0278695191, 1.9569554113]],
+    ("dated_classifier", 2): [[0.9979016872, 0.0009042333, 0.0011940795], [2.49818e-05, 0.9995442269, 0.0004307913]],
+    ("variational_regressor", 2): [[0.5404380748, 1.6632096457], [3.2637462472, 3.1672560708]],
 }
+REFITTED = "computed other views.*fitted again"
 
 
 def inverse_multiquadric(u, v):
@@ -89,12 +92,14 @@ def test_a_saved_classifier_keeps_all_that_it_learned(monkeypatch, tmp_path, mos
     assert_allclose(loaded.explain(paths[:1], stretches=2), model.explain(paths[:1], stretches=2), atol=1e-8)
 
 
-def test_the_earliest_samples_still_give_their_answers():
-    paths = waves(3, seed=1)[0]
-    probabilities = SignatureGPClassifier.load(STORED / "classifier.pt").predict_proba(paths)
-    assert_allclose(probabilities.diagonal(), [0.9788919, 0.9690426, 0.7895248], atol=1e-6)
-    mean, std = SignatureGPRegressor.load(STORED / "regressor.pt").predict(paths, return_std=True)
-    assert_allclose([mean, std], [[-0.0197199, 0.8869895, 1.7802606], [0.7187103, 1.5087884, 0.617199]], atol=1e-6)
+def test_the_earliest_samples_are_fitted_again_and_give_like_answers():
+    paths, classes = waves(3, seed=1)
+    with pytest.warns(UserWarning, match=REFITTED):
+        probabilities = SignatureGPClassifier.load(STORED / "classifier.pt").predict_proba(paths)
+    assert (probabilities.diagonal() > 0.6).all()
+    with pytest.warns(UserWarning, match=REFITTED):
+        mean, std = SignatureGPRegressor.load(STORED / "regressor.pt").predict(paths, return_std=True)
+    assert (abs(mean - classes) < 2 * std).all() and (np.diff(mean) > 0).all()
     with pytest.raises(ValueError, match=r"holds a gpsig\.regressor"):
         SignatureGPClassifier.load(STORED / "regressor.pt")
 
@@ -120,6 +125,27 @@ def test_labels_survive_saving(tmp_path, names):
     assert list(SignatureGPClassifier.load(tmp_path / "model.pt").predict(paths)) == list(labels)
 
 
+@pytest.mark.parametrize("most_exact", [8000, 20])
+def test_weights_covariates_and_missing_targets_survive_saving(monkeypatch, tmp_path, most_exact):
+    for name, value in {"MOST_EXACT": most_exact, "INDUCING": 16, "SAMPLE": 16}.items():
+        monkeypatch.setattr(training, name, value)
+    paths, change = ramps(30)
+    table = pd.DataFrame(paths).add_prefix("t").assign(site=list("abc") * 10, dose=np.arange(30))
+    targets = np.c_[np.where(np.arange(30) % 4, change, np.nan), paths[:, 3]]
+    weights, groups = 1 + np.arange(30) % 3, np.arange(30) // 2
+    model = regressor(static_channels=["site", "dose"]).fit(table, targets, weights, groups=groups)
+    model.save(tmp_path / "model.pt")
+    loaded = SignatureGPRegressor.load(tmp_path / "model.pt")
+    assert_allclose(loaded.predict(table, return_std=True), model.predict(table, return_std=True), atol=1e-8)
+
+
+def test_class_weights_survive_saving(tmp_path):
+    paths, classes = waves(12)
+    days = [dt.date(2020, 1, 1 + position) for position in classes]
+    classifier(class_weight={days[0]: 3}).fit(paths, days).save(tmp_path / "model.pt")
+    assert SignatureGPClassifier.load(tmp_path / "model.pt").class_weight == {days[0]: 3}
+
+
 def test_labels_of_the_users_own_class_are_refused_and_no_file_is_left(tmp_path):
     colours = list(enum.Enum("Colour", "RED GREEN BLUE"))
     model = classifier(views=["profile"]).fit(waves(12)[0], colours * 4)
@@ -128,18 +154,47 @@ def test_labels_of_the_users_own_class_are_refused_and_no_file_is_left(tmp_path)
     assert not list(tmp_path.iterdir())
 
 
-@pytest.mark.parametrize("version", [1, 2])
 @pytest.mark.parametrize("name", SAMPLES)
-def test_each_versions_samples_predict_as_they_did_when_written(name, version):
+def test_the_samples_of_this_recipe_predict_as_they_did_when_written(name):
+    """If this fails, a view or its kernel has changed: raise `RECIPE`, and write new samples."""
     sample = SAMPLES[name]
-    file = STORED / f"{name}_v{version}.pt"
-    assert torch.load(file)["version"] == version
-    model = type(sample.estimator).load(file, static_kernel=sample.estimator.static_kernel)
-    assert_allclose(predictions(model, sample), EXPECTED[name, version], atol=1e-8)
+    model = type(sample.estimator).load(STORED / f"{name}_v2.pt")
+    assert_allclose(predictions(model, sample), EXPECTED[name, 2], atol=1e-8)
 
 
-def test_a_migrated_file_keeps_its_labels_its_columns_and_its_unit_of_time():
-    model = SignatureGPClassifier.load(STORED / "dated_classifier_v1.pt")
+def test_the_samples_between_them_hold_every_view():
+    assert {view for sample in SAMPLES.values() for view in sample.estimator.views} == set(VIEWS)
+
+
+@pytest.mark.parametrize("name", SAMPLES)
+def test_a_file_of_another_recipe_is_fitted_again_to_all_its_data(monkeypatch, name):
+    sample = SAMPLES[name]
+    monkeypatch.setattr(base, "RECIPE", base.RECIPE + 1)
+    with (
+        patch.multiple(training, **sample.constants),
+        pytest.warns(UserWarning, match=f"{REFITTED} to its 15 training"),
+    ):
+        model = type(sample.estimator).load(STORED / f"{name}_v2.pt")
+    assert_allclose(predictions(model, sample), EXPECTED[name, 2], atol=1e-3)
+
+
+def test_a_first_version_file_gives_back_its_training_data():
+    sample = SAMPLES["variational_regressor"]
+    with pytest.warns(UserWarning, match=f"{REFITTED} to the 6 inducing paths"):
+        model = SignatureGPRegressor.load(
+            STORED / "variational_regressor_v1.pt", static_kernel=sample.estimator.static_kernel
+        )
+    for position in range(6):
+        held = model._data[torch.tensor([position])]
+        (original,) = [n for n, path in enumerate(sample.paths) if np.allclose(path[:7], held.paths.points[:7])]
+        assert_allclose(held.paths.points, sample.paths[original])
+        assert held.targets.item() == pytest.approx(sample.y[original])
+
+
+def test_a_migrated_file_keeps_its_answers_its_labels_its_columns_and_its_unit_of_time():
+    with pytest.warns(UserWarning, match=f"{REFITTED} to its 15 training paths"):
+        model = SignatureGPClassifier.load(STORED / "dated_classifier_v1.pt")
+    assert_allclose(predictions(model, SAMPLES["dated_classifier"]), EXPECTED["dated_classifier", 1], atol=0.15)
     assert model.classes_.tolist() == [dt.date(2020, 1, day) for day in (1, 2, 3)]
     assert model.channel_names_ == ["a", "b"]
     with pytest.raises(ValueError, match="units cannot be matched"):

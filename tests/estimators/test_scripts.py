@@ -6,7 +6,7 @@ import runpy
 import numpy as np
 import pytest
 
-from gpsig.estimators import training
+from gpsig.estimators import mixture, training
 from tests.support.estimator_data import ramps, waves
 from tests.support.folders import ROOT
 
@@ -37,3 +37,15 @@ def test_the_benchmark_prints_a_table_for_each_task(run, tmp_path):
     printed = run("benchmarks/accuracy.py", tmp_path, "--no-minirocket")
     assert "| Waves | 1.000 |" in printed
     assert float(re.search(r"\| Ramps \| ([\d.]+)", printed)[1]) < 0.5
+
+
+def test_the_benchmark_of_the_views_has_a_row_for_each(run, monkeypatch, tmp_path):
+    paths, labels = waves(16)
+    np.savez(tmp_path / "Waves", train_x=paths, train_y=labels, classes=np.arange(3))
+    monkeypatch.syspath_prepend(ROOT / "benchmarks")
+    monkeypatch.setattr("simulated.PROBLEMS", [lambda rng: waves(16, noise=0.1)])
+    monkeypatch.setattr("gpsig.views.table.DEFAULT_VIEWS", ("outline", "shape energy"))
+    monkeypatch.setitem(mixture.SEARCH_OPTIONS, "maxiter", 1)
+    printed = run("benchmarks/views.py", tmp_path)
+    for label in "default", "default, RBF", "without outline", "without shape energy":
+        assert float(re.search(rf"^{label} \| ([\d.]+)", printed, re.M)[1]) > 0.8

@@ -28,3 +28,17 @@ def ramps(count=40, length=10, seed=0, noise=0.1):
     rng = np.random.default_rng(seed)
     paths = rng.normal(size=(count, length)).cumsum(1) / length**0.5
     return paths, paths[:, -1] - paths[:, 0] + noise * rng.normal(size=count)
+
+
+def tones(count, length):
+    """Noisy sines of random phase, and their pitch in radians a step."""
+    rng = np.random.default_rng(0)
+    pitch = rng.uniform(0.3, 0.9, count)
+    phases = pitch[:, None] * np.arange(length) + rng.uniform(0, 2 * np.pi, (count, 1))
+    return np.sin(phases) + 0.3 * rng.normal(size=phases.shape), pitch
+
+
+def coverage(model, paths, targets):
+    """The share of each output's targets that lie inside a regressor's 90 % intervals."""
+    mean, std = model.predict(paths, return_std=True)
+    return np.mean(np.abs(mean - targets) < 1.645 * std, axis=0)

@@ -9,6 +9,8 @@ import pandas as pd
 from gpytorch.kernels import LinearKernel, RBFKernel, RQKernel, ScaleKernel
 
 from gpsig.estimators import training
+from gpsig.views.pooling import Pooled
+from gpsig.views.table import VIEWS
 from tests.support.estimator_data import classifier, regressor, waves
 from tests.support.folders import STORED
 
@@ -36,7 +38,7 @@ _SHARED = RBFKernel()
 SAMPLES = {
     "dated_classifier": Sample(
         classifier(
-            views=["profile", "running wins"],
+            views=[name for name, view in VIEWS.items() if isinstance(view.source, Pooled)],
             static_kernel=ScaleKernel(RQKernel()) + LinearKernel(),
             time_channel="when",
             steps=1,
@@ -46,10 +48,14 @@ SAMPLES = {
         {"PATTERNS": 8},
     ),
     "variational_regressor": Sample(
-        regressor(views=["profile", "spectrum"], static_kernel=_SHARED + _SHARED * LinearKernel(), steps=1),
+        regressor(
+            views=[name for name, view in VIEWS.items() if not isinstance(view.source, Pooled)],
+            static_kernel=_SHARED + _SHARED * LinearKernel(),
+            steps=1,
+        ),
         _PATHS,
         _CLASSES.astype(float),
-        {"MOST_EXACT": 10, "INDUCING": 6},
+        {"MOST_EXACT": 10, "INDUCING": 6, "SAMPLE": 6},
     ),
 }
 

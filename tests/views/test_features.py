@@ -1,19 +1,22 @@
 """The table of views, and each view's path beside a plain NumPy or SciPy calculation."""
 
 import re
+from dataclasses import replace
 
 import numpy as np
 import pytest
 import torch
 from numpy.testing import assert_allclose
 from scipy.signal import periodogram
+from scipy.stats import zscore
 
 from gpsig.data.ragged import RaggedPaths
-from gpsig.views import pooling, summaries
+from gpsig.views import loops, pooling, summaries
 from gpsig.views.drawing import TIME_SCALES, draw_banks
 from gpsig.views.features import BANDS, compute_features
 from gpsig.views.patterns import TAPS, Patterns
 from gpsig.views.pooling import Pooled
+from gpsig.views.series import shapes_of
 from gpsig.views.table import COMPRESSION_OFFSET, VIEWS, windows_needed
 from tests.support.folders import ROOT
 
@@ -51,7 +54,7 @@ def test_the_table_keeps_to_what_pooling_assumes():
     assert TIME_SCALES <= BANDS
 
 
-@pytest.mark.parametrize("name", VIEWS)
+@pytest.mark.parametrize("name", [name for name, view in VIEWS.items() if not view.of_shape])
 def test_a_view_ignores_padding_and_the_other_views(name):
     short = torch.from_numpy(VALUES[0, :29, None])
     beside_a_longer = RaggedPaths.from_list([short, SERIES.points])
@@ -73,6 +76,23 @@ def test_quantiles():
     whole, first_half, second_half = path_of("quantiles").reshape(-1, summaries.QUANTILES)[:3]
     assert_allclose(whole, np.quantile(VALUES[0], levels))
     assert_allclose([first_half, second_half], np.quantile(VALUES[0].reshape(2, -1), levels, axis=1).T)
+
+
+def test_the_size_and_the_ending():
+    values = VALUES[0]
+    changes = np.diff(values)
+    spreads = [values.std(), np.r_[changes[0], changes].std(), 1]
+    expected = np.r_[np.arcsinh([values.mean(), values.min(), values.max()]), np.log(spreads)]
+    assert_allclose(path_of("size")[0], expected)
+    assert_allclose(path_of("ending")[0], values[:-5:-1])
+
+
+def test_a_shape_is_the_same_at_any_level_and_size_and_a_constant_has_none():
+    first = torch.from_numpy(VALUES[0, :20, None])
+    series = RaggedPaths.from_list([1e-4 * first + 1, 1e6 * first, SERIES.points, 0 * first + 0.3])
+    shapes = shapes_of(series.padded()).points[:, :20, 0]
+    assert_allclose(shapes[:2], [zscore(VALUES[0, :20])] * 2, atol=1e-6)
+    assert_allclose(shapes[3], 0, atol=1e-6)
 
 
 def test_the_spectrum_is_a_tapered_periodogram_in_bands():
@@ -100,9 +120,9 @@ def test_energy():
 
 def test_counts_lie_between_the_sharp_counts_at_either_end_of_their_ramp():
     excess = responses(Patterns.VALUES, 1)[0, :, None] - BANK.thresholds[Patterns.VALUES].numpy()
-    fractions = path_of("running counts")[-1] / (2 * pooling.RAMP) + 0.5
-    assert (fractions >= (excess > pooling.RAMP).mean(0).ravel() - 1e-12).all()
-    assert (fractions <= (excess > -pooling.RAMP).mean(0).ravel() + 1e-12).all()
+    fractions = path_of("running counts")[-1] / (2 * loops.RAMP) + 0.5
+    assert (fractions >= (excess > loops.RAMP).mean(0).ravel() - 1e-12).all()
+    assert (fractions <= (excess > -loops.RAMP).mean(0).ravel() + 1e-12).all()
 
 
 def test_closeness_is_the_least_mean_squared_distance_to_a_shape():
@@ -113,8 +133,20 @@ def test_closeness_is_the_least_mean_squared_distance_to_a_shape():
     assert_allclose(path_of("running closeness", backwards)[-1] ** 2 - COMPRESSION_OFFSET, distances.min(0))
 
 
-def test_a_groups_wins_sum_to_one():
-    assert_allclose((path_of("coarse wins") ** 2 - COMPRESSION_OFFSET).sum(1), 1)
+def test_a_groups_win_is_shared_among_its_closest_shapes():
+    closeness = BANK.respond(BANK.snippets(SERIES[:1].padded()), Patterns.SHAPES)[0].numpy()
+    shares = (closeness - closeness.max(1, keepdims=True) + loops.LOSING_MARGIN).clip(0) ** 2
+    expected = (shares / shares.sum(1, keepdims=True)).reshape(4, -1, loops.GROUP_SIZE).mean(1)
+    assert_allclose(path_of("coarse wins") ** 2 - COMPRESSION_OFFSET, expected, atol=1e-12)
+
+
+def test_a_snippet_counts_in_every_window_that_its_stride_overlaps():
+    strided = replace(BANK, stride=5)
+    each_step = np.abs(responses(Patterns.VALUES, 1)[0, ::5]).repeat(5, axis=0)[:LENGTH]
+    energy = Pooled(Patterns.VALUES, pooling.Statistic.ENERGY)
+    assert_allclose(
+        pooling.pool(strided, SERIES.padded(), {energy: 4})[energy][0], each_step.reshape(4, 12, -1).mean(1)
+    )
 
 
 @pytest.mark.parametrize("name", ["running counts", "fine peaks", "coarse wins"])

@@ -1,4 +1,4 @@
-"""From paths to series: standardising, outliers and the even grid."""
+"""From paths to series: standardising and the even grid."""
 
 import numpy as np
 import pytest
@@ -13,7 +13,7 @@ PATHS = np.random.default_rng(0).normal([5, -1e3], [0.1, 40], size=(20, 30, 2))
 
 def series_of(paths, times=None):
     _, reading = Schema.learn(paths, times)
-    return Preparation.learn(reading).series(reading)
+    return Preparation.learn(reading.paths, timed=times is not None).series(reading.paths)
 
 
 def test_channels_are_standardised_and_a_constant_one_is_left_out():
@@ -21,19 +21,50 @@ def test_channels_are_standardised_and_a_constant_one_is_left_out():
 
 
 @pytest.mark.parametrize("glitch", [1e3, 1e30])
-def test_a_glitch_is_compressed_and_sets_no_scale(glitch):
+def test_a_glitch_is_kept_and_sets_no_scale(glitch):
     spoiled = PATHS.copy()
     spoiled[0, 0, 0] = glitch
     points = series_of(spoiled).points
-    assert 40 < points[0, 0] < 100
+    assert_allclose(points[0, 0], (glitch - 5) / 0.1, rtol=0.05)
     assert_allclose(points[1:], series_of(PATHS).points[1:], atol=0.05)
 
 
-def test_paths_with_times_are_interpolated_at_the_mean_spacing():
-    times = [np.array([10, 11, 14, 16.0]), np.array([0, 3, 4.0])]  # 5 steps in 10 units of time
-    paths = [np.array([1, 4, -2, 0.0]), np.array([3, 1, 7.0])]
-    series = series_of(paths, times)
-    values = np.concatenate(paths)
-    expected = np.r_[np.interp([10, 12, 14, 16], times[0], paths[0]), np.interp([0, 2, 4], times[1], paths[1])]
-    assert series.lengths.tolist() == [4, 3]
-    assert_allclose(series.points[:, 0], (expected - values.mean()) / values.std(), atol=1e-12)
+@pytest.mark.parametrize(
+    "times", [1.7e9 + 60 * np.arange(30), np.arange(30) // 10, np.zeros(30)], ids=["even", "tied", "equal"]
+)
+def test_even_and_tied_times_leave_the_samples_as_they_are(times):
+    assert_allclose(series_of(PATHS, times).points, series_of(PATHS).points, atol=1e-10)
+
+
+def test_missing_samples_are_the_line_between_their_neighbours():
+    times = np.delete(np.arange(34.0), [3, 10, 11, 12])
+    expected = np.interp(np.arange(34), times, zscore(PATHS[0, :, 0]))
+    assert_allclose(series_of(PATHS[:1, :, 0], times).points[:, 0], expected, atol=1e-10)
+
+
+RNG = np.random.default_rng(0)
+UNEVEN = {
+    "bursts": np.arange(30) // 10 * 3600 + np.arange(30) % 10,
+    "one burst": np.r_[np.arange(13), 12 + np.arange(1, 6) / 1000, np.arange(13, 25)],
+    "random": RNG.exponential(size=30).cumsum(),
+    "jittered": np.arange(30) + RNG.uniform(-0.2, 0.2, 30),
+    "pairs": np.arange(30) // 2 + np.arange(30) % 2 * 1e-6,
+}
+
+
+@pytest.mark.parametrize("name", UNEVEN)
+def test_every_sample_shows_in_a_series_of_bounded_length(name):
+    spikes = np.eye(30)
+    series = series_of(spikes, UNEVEN[name])
+    heights = series.padded().points.amax((1, 2)) * spikes.std() + spikes.mean()
+    assert (heights > 0.4).all()
+    assert series.longest <= 8 * 30
+
+
+def test_a_later_spike_between_two_points_of_the_grid_keeps_its_area():
+    _, training = Schema.learn(PATHS[..., 0], np.arange(30))
+    preparation = Preparation.learn(training.paths, timed=True)
+    times = np.sort(np.r_[np.arange(30), 7.1, 7.2, 7.3])
+    flat, spiked = (Schema.learn([height * (times == 7.2)], times)[1].paths for height in (0.0, 1.0))
+    difference = (preparation.series(spiked).points - preparation.series(flat).points)[:, 0] * PATHS[..., 0].std()
+    assert_allclose(difference, 0.1 * (np.arange(30) == 7), atol=1e-10)

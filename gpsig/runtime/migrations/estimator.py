@@ -1,6 +1,5 @@
 """Earlier versions of the estimator format."""
 
-import math
 from collections.abc import Callable
 from typing import Any, TypeAlias
 
@@ -11,15 +10,18 @@ Content: TypeAlias = dict[str, Any]
 
 
 def _to_version_2(content: Content) -> Content:
-    """Version 1 named things after the attributes that held them, and padded the training series to one length."""
+    """Version 1 held views of recipe 1, which are no longer computed. What is kept is all that a new fit needs."""
+    options = _options(content["options"])
+    fitted = content["fitted"]
+    schema = _schema(content["reader"], content["longest"])
     return {
-        "options": _options(content["options"]),
-        "schema": _schema(content["reader"], content["longest"]),
-        "preparation": _preparation(content["reader"]),
-        "gp": _gp(content["fitted"]),
-        "view_weights": content["view_weights"],
-        "n_features_in": content["longest"],
-        "readout": _readout(content["outputs"]),
+        "options": options,
+        "reader": {"schema": schema, "static": [], "covariates": None},
+        "labels": _labels(content["outputs"]),
+        "data": _data(fitted, content["reader"], content["outputs"]),
+        "only_inducing": not fitted["exact"],
+        "seed": 0 if options["random_state"] is None else None,  # so that it loads alike every time
+        "recipe": 1,
     }
 
 
@@ -54,80 +56,36 @@ def _schema(reader: Content, longest: int) -> Content:
     }
 
 
-def _preparation(reader: Content) -> Content:
-    grid = None
-    if reader["step"] is not None:
-        grid = {
-            "spacing": reader["step"],
-            "longest_wait": reader.get("longest_gap", math.inf),  # the earliest files shortened no wait
-            "mean_length": reader["mean_length"],
-        }
-    return {"bulk": reader["bulk"], "mean": reader["centre"], "spread": reader["scale"], "grid": grid}
-
-
-def _gp(fitted: Content) -> Content:
+def _data(fitted: Content, reader: Content, outputs: Content) -> Content:
+    """The training paths and their targets, back in their own units."""
     padded = fitted["series"]["values"]
     lengths = fitted["series"]["lengths"]
-    is_own_point = torch.arange(padded.shape[1]) < lengths[:, None]
-    weights = dict(zip(fitted["views"], fitted["weights"], strict=True))
+    steps = torch.arange(padded.shape[1]).expand(len(lengths), -1)
+    is_own_point = steps < lengths[:, None]
+    # The series lacked the channels that never varied.
+    varied = reader["scale"] > 0
+    points = reader["centre"].repeat(int(lengths.sum()), 1)
+    if varied.any():
+        points[:, varied] += padded[is_own_point] * reader["scale"][varied]
+    timed = reader["step"] is not None
+    if timed:
+        points = torch.cat([reader["step"] * steps[is_own_point, None].double(), points], dim=1)
+    columns = fitted["columns"]
     return {
-        "points": padded[is_own_point],
+        "points": points,
         "lengths": lengths,
-        "outputs": fitted["columns"],
-        "typical_length": fitted["length"],
-        "banks": [_bank(bank) for bank in fitted["banks"]],
-        "views": {name: _view(view) for name, view in fitted["views"].items()},
-        "view_kernels": {name: _view_kernel(fitted["kernel"], name, weight) for name, weight in weights.items()},
-        "log_channel_scales": fitted["kernel"]["log_channels"],
-        "noise": fitted["noise"],
-        "posterior": None if fitted["exact"] else _posterior(fitted["posterior"]),
+        "timed": timed,
+        "targets": columns.argmax(1) if "classes" in outputs else outputs["centre"] + outputs["scale"] * columns,
+        "weights": columns.new_ones(len(lengths)),
+        "covariates": columns.new_zeros(len(lengths), 0),
+        "groups": None,
     }
 
 
-def _bank(bank: Content) -> Content:
-    new_names = {"owners": "pattern_channels", "floor": "flat_variance", "shares": "channel_weights"}
-    return {new_names.get(name, name): value for name, value in bank.items()}
-
-
-def _view(view: Content) -> Content:
-    return {
-        "centre": view["centre"],
-        "spread": view["spread"],
-        "gain": view["gain"],
-        "channels": view["owners"],
-        "bands": view["bands"],
-    }
-
-
-def _view_kernel(parameters: Content, name: str, weight: float) -> Content:
-    own = _under(f"parts.{name}.", parameters)
-    return {
-        "weight": weight,
-        "amplitude": own["lift.raw_outputscale"],  # despite its name, this was the value in use
-        "log_overall_scale": own["scaling.log_overall"],
-        "log_time_scale": own["scaling.log_time"],
-        "log_band_scales": own["scaling.log_bands"],
-        "static_kernel": _under("lift.base_kernel.", own),
-    }
-
-
-def _under(prefix: str, parameters: Content) -> Content:
-    """The parameters whose names start with `prefix`, under the rest of their names."""
-    return {name.removeprefix(prefix): value for name, value in parameters.items() if name.startswith(prefix)}
-
-
-def _posterior(state: Content) -> Content:
-    return {
-        "inducing_rows": state["raw_inducing_points"] * state["units"],
-        "mean": state["mean"],
-        "precision_root": state["precision_root"],
-    }
-
-
-def _readout(outputs: Content) -> Content:
+def _labels(outputs: Content) -> Content:
     if "classes" in outputs:
-        return {"classes": _classes(outputs["classes"]), "factor": outputs["factor"], "offsets": outputs["offsets"]}
-    return {"mean": outputs["centre"], "scale": outputs["scale"], "widening": outputs["widening"], "names": None}
+        return {"classes": _classes(outputs["classes"])}
+    return {"shape": tuple(outputs["centre"].shape), "names": None}
 
 
 def _classes(classes: Content) -> np.ndarray:

@@ -1,0 +1,118 @@
+"""The training data as it was read, from which an estimator can be fitted, or fitted again."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn.functional import one_hot
+
+from gpsig.data.copies import find_originals, first_occurrences
+from gpsig.data.ragged import RaggedPaths
+from gpsig.data.relatives import Relatives, find_relatives
+
+LEADING_EXAMPLES = 4  # of each class or output come first, so that any sample holds even a rare one
+# A held-out path counts for at most so many times this quantile of the weights in its class.
+HEAVIEST = 10
+USUAL_WEIGHT_QUANTILE = 0.75
+
+
+@dataclass(frozen=True)
+class TrainingSet:
+    """Paths, and what comes with each. All is on the CPU.
+
+    Attributes:
+        paths: In their own units.
+        timed: Whether channel 0 of the paths is the time.
+        targets: `(n,)` integers, the positions of classes; or `(n, outputs)` real targets, with NaN for missing ones.
+        weights: `(n,)`, all above 0.
+        covariates: `(n, k)`, as `CovariateSchema` reads them. With none, k is 0.
+        groups: `(n,)` integers, if the user gave groups.
+    """
+
+    paths: RaggedPaths
+    timed: bool
+    targets: Tensor
+    weights: Tensor
+    covariates: Tensor
+    groups: Tensor | None
+
+    def __len__(self) -> int:
+        return len(self.paths)
+
+    def __getitem__(self, index: Tensor) -> TrainingSet:
+        groups = None if self.groups is None else self.groups[index]
+        return TrainingSet(
+            self.paths[index], self.timed, self.targets[index], self.weights[index], self.covariates[index], groups
+        )
+
+    @property
+    def has_classes(self) -> bool:
+        return self.targets.ndim == 1
+
+    def without_copies(self) -> TrainingSet:
+        """Copies that all agree in their target become one path, with the sum of their weights.
+
+        Copies that disagree show how large the noise is, and stay apart.
+        """
+        groups = [None] * len(self) if self.groups is None else self.groups.tolist()
+        covariates = (row.tobytes() for row in self.covariates.numpy())
+        originals = torch.from_numpy(
+            first_occurrences(zip(find_originals(self.paths), groups, covariates, strict=True))
+        )
+        targets = self.targets.reshape(len(self), -1).double().nan_to_num(torch.inf)
+        disagrees = (targets != targets[originals]).any(1)
+        is_disputed = torch.isin(originals, originals[disagrees])
+        originals = torch.arange(len(self)).where(is_disputed, originals)
+        kept = originals.unique()
+        return replace(self[kept], weights=originals.bincount(self.weights)[kept])
+
+    def shuffled(self, generator: torch.Generator) -> TrainingSet:
+        """In a random order, with a few paths of every class or output, and a few heavy ones, at the front."""
+        # Sorting first makes the fit the same for any order in which the paths came.
+        paths = self._without_time()
+        landmarks = paths.points[torch.stack([paths.starts, paths.starts + paths.lengths // 2, paths.ends], dim=1)]
+        positions = torch.from_numpy(np.lexsort(landmarks.flatten(1).T.numpy()))
+        positions = positions[torch.randperm(len(self), generator=generator)]
+
+        is_of_kind = one_hot(self.targets).bool() if self.has_classes else ~self.targets.isnan()
+        is_heavy = self.weights > self.capped_weights()
+        is_of_kind = torch.cat([is_of_kind, is_heavy[:, None]], dim=1)[positions]
+        ranks = is_of_kind.cumsum(0).clamp_(max=LEADING_EXAMPLES + 1).masked_fill_(~is_of_kind, LEADING_EXAMPLES + 1)
+        return self[positions[ranks.amin(1).argsort(stable=True)]]
+
+    def capped_weights(self) -> Tensor:
+        """`(n,)` weights, of which none is far above those of its class. One path must not decide a calibration."""
+        usual = self._over_each_class(
+            self.weights, lambda own: own.quantile(USUAL_WEIGHT_QUANTILE, interpolation="lower")
+        )
+        return self.weights.minimum(HEAVIEST * usual)
+
+    def relative_weights(self) -> Tensor:
+        """`(n,)` weights over the usual one in their class.
+
+        These say how precise each observation is. A whole class's weight says only how much the class matters.
+        """
+        return self.weights / self._over_each_class(self.capped_weights(), torch.mean)
+
+    def relatives(self) -> Relatives | None:
+        """The user's groups, or else the windows of one series and the near-copies that the paths' values show."""
+        if self.has_classes:
+            return find_relatives(self._without_time(), classes=self.targets, groups=self.groups)
+        return find_relatives(self._without_time(), self.targets, groups=self.groups)
+
+    def _over_each_class(self, values: Tensor, statistic: Callable[[Tensor], Tensor]) -> Tensor:
+        """`(n,)`: for each path, a statistic of the values in its class. Real targets are all of one."""
+        if not self.has_classes:
+            return statistic(values).expand_as(values)
+        results = torch.empty_like(values)
+        for position in self.targets.unique():
+            is_member = self.targets == position
+            results[is_member] = statistic(values[is_member])
+        return results
+
+    def _without_time(self) -> RaggedPaths:
+        return self.paths.with_points(self.paths.points[:, 1:]) if self.timed else self.paths

@@ -1,0 +1,94 @@
+"""Every sample counts, related paths do not vouch for each other, and confidence falls with distance."""
+
+import numpy as np
+import pytest
+from numpy.lib.stride_tricks import sliding_window_view
+from numpy.testing import assert_allclose
+from scipy.signal import lfilter
+
+from gpsig.estimators import training
+from tests.support.estimator_data import classifier, coverage, ramps, regressor, tones
+
+
+@pytest.fixture(autouse=True)
+def few_patterns(monkeypatch):
+    monkeypatch.setattr(training, "PATTERNS", 96)
+
+
+def test_a_path_that_came_hundreds_of_times_is_evidence():
+    rng = np.random.default_rng(0)
+    busy = rng.poisson(0.4, (120, 20))
+    paths, labels = np.r_[np.zeros((300, 20)), busy[:80]], np.r_[np.zeros(300), np.arange(80) % 2]
+    model = classifier(views=None).fit(paths, labels)
+    assert model.predict_proba(paths[:1])[0, 0] > 0.9
+    assert model.predict_proba(busy[80:])[:, 0].mean() == pytest.approx(0.5, abs=0.15)
+
+
+@pytest.mark.parametrize("times", [np.arange(60) // 20, np.arange(60) // 20 * 3600 + np.arange(60) % 20])
+def test_tied_and_bursty_times_keep_a_pitch(times):
+    paths, pitch = tones(80, 60)
+    model = classifier(views=None).fit(paths[:30], pitch[:30] > 0.6, times=times)
+    assert model.score(paths[30:], pitch[30:] > 0.6, times=times) > 0.85
+
+
+def test_a_spike_in_every_path_keeps_its_height():
+    rng = np.random.default_rng(0)
+    paths, height = rng.normal(0, 0.01, (80, 200)), rng.uniform(1, 10, 80)
+    paths[np.arange(80), rng.integers(200, size=80)] += height
+    assert regressor(views=["quantiles", "size"]).fit(paths[:50], height[:50]).score(paths[50:], height[50:]) > 0.99
+
+
+def test_both_shape_and_size_are_seen_across_six_decades():
+    paths, pitch = tones(160, 40)
+    decades = np.random.default_rng(1).uniform(-4, 2, 160)
+    paths *= 10 ** decades[:, None]
+    labels = (pitch > 0.6) + 2 * (decades > -1)
+    assert classifier(views=None).fit(paths[:80], labels[:80]).score(paths[80:], labels[80:]) > 0.8
+
+
+def test_jittered_copies_leave_the_intervals_honest():
+    paths, change = ramps(330, noise=0.5)
+    copies = paths[:30].repeat(3, axis=0) + np.random.default_rng(1).normal(0, 0.002, (90, 10))
+    assert coverage(regressor().fit(copies, change[:30].repeat(3)), paths[30:], change[30:]) > 0.82
+
+
+def test_sliding_windows_forecast_about_as_well_as_the_last_value():
+    series = lfilter([1], [1, -0.9], np.random.default_rng(0).normal(size=(301, 330)))[:, 100:]
+    train, test = sliding_window_view(series[0], 30), series[1:, :30]
+    predicted = regressor(views=None, steps=12).fit(train[:, :20], train[:, 20]).predict(test[:, :20])
+    assert np.std(predicted - test[:, 20]) < 1.25 * np.std(test[:, 19] - test[:, 20])
+    # Far ahead, the errors of neighbouring windows are nearly the same.
+    assert coverage(regressor(views=None).fit(train[:, :20], train[:, 29]), test[:, :20], test[:, 29]) > 0.8
+
+
+@pytest.mark.parametrize("most_exact", [8000, 100])
+def test_groups_calibrate_for_a_new_group(monkeypatch, most_exact):
+    for name, value in {"MOST_EXACT": most_exact, "INDUCING": 96, "SAMPLE": 96, "HELD_OUT_ONE_IN": 3}.items():
+        monkeypatch.setattr(training, name, value)
+    rng = np.random.default_rng(0)
+    groups = np.arange(800) // 8
+    # A patient's recordings are alike, and their target has nothing to do with them.
+    paths = rng.normal(size=(100, 12))[groups] + rng.normal(0, 0.6, (800, 12))
+    targets = rng.normal(size=100)[groups] + rng.normal(0, 0.05, 800)
+    model = regressor(views=["profile"]).fit(paths[:320], targets[:320], groups=groups[:320])
+    assert coverage(model, paths[320:], targets[320:]) > 0.82
+    assert model.score(paths[320:], targets[320:]) > -0.3
+
+
+def test_paths_like_none_in_training_get_the_classes_shares_and_the_targets_spread():
+    paths, pitch = tones(100, 30)
+    strange = np.r_[np.zeros((1, 30)), 100 * np.random.default_rng(1).normal(size=(4, 30)).cumsum(1)]
+    is_high = pitch > 0.68
+    model = classifier(views=None).fit(paths[:50], is_high[:50])
+    assert_allclose(model.predict_proba(strange)[:, 1], is_high[:50].mean(), atol=0.1)
+    assert model.predict_proba(paths[50:]).max(1).mean() > 0.85
+    model = regressor(views=None).fit(paths[:50], pitch[:50])
+    assert model.predict(strange, return_std=True)[1].min() > 0.9 * pitch[:50].std()
+    assert model.predict(paths[50:], return_std=True)[1].mean() < 0.3 * pitch.std()
+
+
+def test_half_finished_paths_get_little_confidence_and_longer_ones_keep_it():
+    paths, pitch = tones(70, 120)
+    model = classifier(views=["spectrum", "shape energy"]).fit(paths[:40, :60], pitch[:40] > np.median(pitch[:40]))
+    assert model.predict_proba(paths[40:, :30]).max() < 0.7
+    assert model.predict_proba(paths[40:]).max(1).mean() > 0.85
