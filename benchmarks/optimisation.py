@@ -108,14 +108,15 @@ def regrets(name, best, runs):
     return (best - np.array(merits)) / abs(best)
 
 
-def compare(folder, names, methods, seeds):
-    """Make the runs that are not yet kept, draw their regret, and return its quartiles."""
+def compare(folder, names, methods, seeds, *, kept_only):
+    """Make the runs that are not yet kept, or else do without them. Draw their regret, and return its quartiles."""
     folder.mkdir(parents=True, exist_ok=True)
     keys = {method: method for method in methods} | {"signature": f"signature_{optimiser_checksum()}"}
     runs = {pair: [] for pair in itertools.product(names, methods)}
     for seed, name, method in tqdm(list(itertools.product(seeds, names, methods)), unit="run"):
         file = folder / f"{name}-{keys[method]}-{seed}.json"
-        runs[name, method].append(kept(file, partial(run, name, method, seed)))
+        if file.exists() or not kept_only:
+            runs[name, method].append(kept(file, partial(run, name, method, seed)))
 
     shape = (-(-len(names) // COLUMNS), min(len(names), COLUMNS))
     figure, axes = plt.subplots(*shape, figsize=(3.2 * shape[1], 3.2 * shape[0]), layout="constrained", squeeze=False)
@@ -123,19 +124,22 @@ def compare(folder, names, methods, seeds):
     rows = []
     for ax, name in zip(axes.flat, names, strict=False):
         best = kept(folder / f"{name}-best.json", partial(best_merit, name))
-        for method in methods:
+        for colour, method in enumerate(methods):
+            if not runs[name, method]:
+                continue
             regret = regrets(name, best, runs[name, method])
             low, median, high = np.quantile(regret, [0.25, 0.5, 0.75], axis=0)
-            ax.semilogy(counts, median[counts - 1], label=LABELS[method])
-            ax.fill_between(counts, low[counts - 1], high[counts - 1], alpha=0.2)
+            ax.semilogy(counts, median[counts - 1], f"C{colour}", label=LABELS[method])
+            ax.fill_between(counts, low[counts - 1], high[counts - 1], color=f"C{colour}", alpha=0.2, linewidth=0)
             seconds = np.median([one["cpu_seconds"] for one in runs[name, method]])
             rows.append(
-                {"problem": name, "method": method, "seeds": len(seeds), "best": f"{best:.6g}"}
+                {"problem": name, "method": method, "seeds": len(regret), "best": f"{best:.6g}"}
                 | {f"median_at_{EARLY}": median[:EARLY][-1], "median": median[-1]}
                 | {"lower_quartile": low[-1], "upper_quartile": high[-1], "cpu_seconds": seconds}
             )
         ax.set(title=name, xlabel="evaluations", ylabel="relative regret")
-    figure.legend(*axes[0, 0].get_legend_handles_labels(), loc="outside lower center", ncols=4, frameon=False)
+    lines = {line.get_label(): line for ax in axes.flat for line in ax.lines}
+    figure.legend(handles=lines.values(), loc="outside lower center", ncols=4, frameon=False)
     figure.savefig(folder / "regret.png", dpi=90)
     return rows
 
@@ -168,12 +172,13 @@ def main(arguments=None):
     parser.add_argument("--methods", nargs="+", default=list(SEARCHES), choices=SEARCHES)
     parser.add_argument("--seeds", nargs="+", type=int, default=range(10))
     parser.add_argument("--output", type=Path, default=Path("output/optimisation"), help="runs found here are reused")
+    parser.add_argument("--kept-only", action="store_true", help="report the finished runs, and start none")
     parser.add_argument("--record", action="store_true", help="write the figures to benchmarks/results")
     options = parser.parse_args(arguments)
     if options.task == "timing":
         rows = [time_ask(name) for name in options.problems]
     else:
-        rows = compare(options.output, options.problems, options.methods, options.seeds)
+        rows = compare(options.output, options.problems, options.methods, options.seeds, kept_only=options.kept_only)
     print(pd.DataFrame(rows).to_string(index=False, float_format="{:.3g}".format))
     if options.record:
         record(f"optimisation_{options.task}", rows)

@@ -14,10 +14,13 @@ from botorch.utils.multi_objective.pareto import is_non_dominated
 from torch import Tensor
 
 from gpsig.bo.belief import AnalyticModel, Belief
+from gpsig.bo.domain import Domain
 from gpsig.bo.search import Acquisition
 
 FAILURE_DEVIATIONS = 2  # a failed plan is taken to score this many standard deviations below its prediction
 BELIEVED_NOISE = 1e-6  # the variance with which a pending plan is taken to score as predicted
+SMOOTHNESS = 3  # the log prior that a jump across a whole range costs
+FADING_TRIALS = 20  # from here on, that falls with the square of the trials
 REFERENCE_MARGIN = 0.1  # with no lower limit, the reference point is this part of the front's extent below its worst
 
 
@@ -47,6 +50,21 @@ def log_chance_of_success(belief: Belief) -> Acquisition:
     """The model's noise absorbs failures that come by chance, so only those with a pattern steer the search."""
     halfway = (belief.scores.min() + belief.scores.max()).item() / 2
     return log_chance_within(belief, halfway, None)
+
+
+def log_smoothness_prior(domain: Domain, leaders: Tensor, trial_count: int) -> Acquisition:
+    """A prior belief that the best plan differs smoothly from one of the `leaders`. It fades as the trials grow.
+
+    The model is least sure of jagged changes, so they draw the search, but they are too many for a few trials to learn.
+    """
+    weight = SMOOTHNESS * min(1, FADING_TRIALS / trial_count) ** 2
+    leading_changes = domain.split(leaders)[0].diff(dim=-2)
+
+    def log_prior(rows: Tensor) -> Tensor:
+        differences = domain.split(rows)[0].diff(dim=-2) - leading_changes
+        return -weight * differences.square().sum((-2, -1)).amin(-1)
+
+    return log_prior
 
 
 def with_failures(belief: Belief, failed_rows: Tensor) -> Belief:

@@ -45,8 +45,7 @@ class Strategy:
         if function is None:
             return None
         tried = self._tried(trials)
-        leaders = trials.leaders()
-        centres = domain.read(trials.paths[leaders], trials.codes[leaders])
+        centres = _leading_rows(trials, domain)
         candidates = restart_candidates(domain, centres, seed=seed, multiple=self._candidate_multiple)
         if self._candidate_multiple > 1:
             on_card = self._acquisition(trials, domain, self._device) or function
@@ -108,6 +107,8 @@ class Strategy:
         success = self.beliefs.of_success(trials, device)
         if success is not None:
             factors.append(acquisition.log_chance_of_success(success))
+        leaders = domain.as_whole(_leading_rows(trials, domain)).to(device)
+        factors.append(acquisition.log_smoothness_prior(self._whole, leaders, len(trials)))
         return lambda rows: torch.stack([factor(rows.to(device)) for factor in factors]).sum(0).to(rows.device)
 
     def _beliefs(self, trials: Trials, device: torch.device) -> dict[int, Belief]:
@@ -146,3 +147,8 @@ class Strategy:
         limits = torch.tensor([self._goals.low[outcome], self._goals.high[outcome]])
         low, high = belief.warp.scores(limits).tolist()
         return low if limits[0].isfinite() else None, high if limits[1].isfinite() else None
+
+
+def _leading_rows(trials: Trials, domain: Domain) -> Tensor:
+    leaders = trials.leaders()
+    return domain.read(trials.paths[leaders], trials.codes[leaders])

@@ -14,6 +14,7 @@ from scipy.stats import norm
 
 from gpsig.bo import Optimizer, PathSpace, Plan, acquisition, maximize, problems
 from gpsig.bo.belief import AnalyticModel
+from gpsig.bo.domain import Domain
 from gpsig.bo.warp import Warp, knots
 
 SPACE = PathSpace([(0, 1)], 4, settings={"strain": ["A", "B", "C"], "dose": (0, 2)})
@@ -344,3 +345,11 @@ def test_an_objective_that_has_never_varied_leaves_the_search_to_chance():
     optimizer, paths = Optimizer(PLAIN, **GOALS), PLAIN.sample(11)
     optimizer.tell(paths[:10], {"titre": 0, "impurity": paths[:10].mean((1, 2))})
     assert_array_equal(optimizer.ask(), paths[10])
+
+
+def test_a_jagged_change_costs_more_than_a_smooth_one_and_less_as_trials_grow():
+    domain = Domain(PLAIN.limits, PLAIN.setting_codes)
+    leaders = torch.tensor([[0, 0.5, 0, 0.5], [1, 1, 0, 0]], dtype=torch.float64)
+    rows = torch.tensor([[0.2, 0.7, 0.2, 0.7], [1, 1, 0, 0.5]], dtype=torch.float64)[:, None]
+    assert_allclose(acquisition.log_smoothness_prior(domain, leaders, 10)(rows), [0, -3 / 4], atol=1e-12)
+    assert_allclose(acquisition.log_smoothness_prior(domain, leaders, 40)(rows), [0, -3 / 16], atol=1e-12)
