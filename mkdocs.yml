@@ -29,6 +29,7 @@ nav:
   - Guides:
       - Preparing paths: paths.md
       - Choosing kernels: kernels.md
+      - Levels, features and losses: family.md
       - Kernel gallery: gallery.md
       - Classifier and regressor: estimators.md
       - Exact and variational models: models.md

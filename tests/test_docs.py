@@ -52,3 +52,11 @@ def test_the_table_of_options(option, transform):
     x, y = walks(3, 8, 2), walks(4, 8, 2)
     expected = pysiglib.sig_kernel_gram(x, y, **{option: True}, **CONVERGED)
     assert_all_close([signature_gram(transform(x), transform(y), normalize=option == "normalize")], [expected], 1e-6)
+
+
+def test_pysiglib_adds_time_after_lead_lag():
+    pysiglib = pytest.importorskip("pysiglib")
+    x, y = walks(3, 8, 2), walks(4, 8, 2)
+    expected = pysiglib.sig_kernel_gram(x, y, time_aug=True, lead_lag=True, **CONVERGED)
+    transform = torch.nn.Sequential(LeadLag(), TimeGrid(2 * 8 - 1))
+    assert_all_close([signature_gram(transform(x), transform(y))], [expected], 1e-6)
