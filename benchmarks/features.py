@@ -84,12 +84,12 @@ def fit_transform(count, length):
 
 def scale(count, length):
     seconds, megabytes = peak_memory(fit_transform, count, length)
-    data_megabytes = count * (4 * length + COMPONENTS) * 8 / 1e6
+    data_megabytes = count * (2 * 4 * length + COMPONENTS) * 8 / 1e6
     return {
         "paths": count,
         "length": length,
         "seconds": seconds,
-        "MB beyond input and result": megabytes - data_megabytes,
+        "MB beyond the input, its copy and the result": megabytes - data_megabytes,
     }
 
 

@@ -17,7 +17,7 @@ from gpsig.models import ExactPathGP
 MOST_TRAINING = 300
 MOST_TEST = 1000
 MOST_POINTS = 64
-KERNELS = {"full": {}, "depth 4, order 1": {"depth": 4, "order": 1}, "depth 4, order 2": {"depth": 4}}
+KERNELS = {"full": {}, "truncated": {"depth": 4, "order": 1}}
 
 
 def shortened(path):

@@ -44,8 +44,8 @@ class SignatureFeatures(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseE
     A path's features have a squared norm of at most 1. What they lack of 1 says how unlike the landmarks the path is.
 
     k is the kernel that `ExactPathGP` starts from: channels are standardised, and paths without times get their step
-    number as one more. Time is linear in the number of paths and in their length, and beside the input and the result
-    memory stays flat.
+    number as one more. Time is linear in the number of paths and in their length. Beside the result and one copy of the
+    input, memory stays flat.
 
     Args:
         n_components: The number of features, and of landmarks. With fewer training paths, there is one for each.

@@ -25,6 +25,9 @@ from gpsig.transforms import ChannelScaler, Features, StepClock
 
 SCALING_SAMPLE = 4096  # paths from which the channels are standardised
 START_LOG_NORM = 3.0  # the median log k(x, x) at which the lift's amplitude starts
+# Where the truncated kernel's lengthscales start, as a part of their prior's mode. Its low levels are nearly constant,
+# and from so smooth a kernel a fit may take every target for noise.
+TRUNCATED_START = 0.5
 CLOCK_VARIANCE = 0.1  # where the linear lift of an added clock starts, beside a user's static kernel
 
 # The standard deviations of the logarithms of parameters, under their priors.
@@ -162,6 +165,9 @@ def default_parts(paths: RaggedPaths, row_format: RowFormat, options: ModelOptio
     signature = started_kernel(
         few, static_kernel=static_kernel, clock_added=adds_clock, order=options.order, depth=options.depth
     )
+    if options.depth is not None and static_kernel is None:
+        lift: Kernel = signature.static_kernel
+        lift.lengthscale = TRUNCATED_START * lift.lengthscale
     return DefaultParts(features, signature, paths.channels, static_kernel, options.add_time)
 
 
