@@ -7,13 +7,11 @@ from typing import Self
 
 import numpy as np
 import torch
-from scipy.sparse import issparse
 from sklearn.base import BaseEstimator, ClassNamePrefixFeaturesOutMixin, TransformerMixin
-from sklearn.utils import Tags, check_array, check_random_state
+from sklearn.utils import Tags, check_random_state
 from sklearn.utils.validation import check_is_fitted
 from torch import Tensor
 
-from gpsig.data.arrays import REAL_KINDS
 from gpsig.data.clocks import step_clock, with_clock
 from gpsig.data.padded import PaddedPaths, pad_paths
 from gpsig.data.plausibility import warn_of_swapped_axes
@@ -21,6 +19,7 @@ from gpsig.data.ragged import RaggedPaths
 from gpsig.data.resampling import window_means
 from gpsig.data.schema import Schema
 from gpsig.data.typing import PathsLike, TimesLike
+from gpsig.estimators.reader import Reader
 from gpsig.kernels.dense import dense_gram
 from gpsig.kernels.lifts import StaticKernel, check_static_kernel
 from gpsig.kernels.parameters import AMPLITUDE_SAMPLE
@@ -139,7 +138,7 @@ class SignatureFeatures(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseE
             MemoryError: If the result cannot fit in memory.
         """
         check_is_fitted(self)
-        return self._features(self._schema.read(_checked(X), times).paths)
+        return self._features(self._reader.read(X, times, None).reading.paths)
 
     def fit_transform(self, X: PathsLike, y: object = None, *, times: TimesLike | None = None) -> np.ndarray:
         """`fit` and then `transform`, reading the paths once."""
@@ -160,7 +159,10 @@ class SignatureFeatures(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseE
         check_static_kernel(self.static_kernel)
         device = read_device(self.device)
         first = bool(self.channels_first)
-        schema, reading = Schema.learn(_checked(X), times, time_channel=self.time_channel, channels_first=first)
+        reader, (reading, _) = Reader.learn(
+            X, times, None, static=[], time_channel=self.time_channel, channels_first=first
+        )
+        schema = reader.schema
         warn_of_swapped_axes(reading, f"If they are, pass channels_first={not first}.")
         paths = reading.paths
         components = min(components, len(paths))
@@ -188,7 +190,7 @@ class SignatureFeatures(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseE
         self._landmark_rows = landmarks.flatten(1)
         self._kernel = kernel
         self._scaler = scaler
-        self._schema = schema
+        self._reader = reader
         self._length = length
         self._n_features_out = components
         self.component_indices_ = positions[:components].copy()
@@ -204,7 +206,7 @@ class SignatureFeatures(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseE
         features = np.empty(shape)
         chunks = paths.chunks(most_paths=max(1, PAIRS_AT_ONCE // shape[1]), most_numbers=NUMBERS_AT_ONCE)
         for positions, chunk in zip(chunks.positions, chunks, strict=True):
-            outlines = _outlines(chunk.to(self._whitening.device), self._length, self._schema)
+            outlines = _outlines(chunk.to(self._whitening.device), self._length, self._reader.schema)
             gram = dense_gram(self._kernel, self._scaler(outlines).flatten(1), self._landmark_rows)
             features[positions.numpy()] = (gram @ self._whitening).numpy(force=True)
         return features
@@ -218,9 +220,3 @@ def _outlines(paths: PaddedPaths, length: int, schema: Schema) -> Tensor:
         return paths.points
     is_long = paths.lengths[:, None, None] > length
     return torch.where(is_long, window_means(paths, length), paths.points[:, :length])
-
-
-def _checked(X: PathsLike) -> PathsLike:
-    if issparse(X) or (type(X) is np.ndarray and X.dtype.kind in REAL_KINDS):
-        check_array(X, ensure_all_finite=False, allow_nd=True)
-    return X

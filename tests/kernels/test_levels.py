@@ -176,6 +176,7 @@ def test_a_model_learns_which_level_matters_and_is_stored(model_class, effort, o
 def test_the_default_kernel_takes_a_depth():
     kernel = gpsig.default_kernel(walks(5, 4, 2), depth=3).base_kernel
     assert kernel.weights.tolist() == pytest.approx([1] * 4) and type(kernel.static_kernel) is RBFKernel
+    assert kernel.static_kernel.lengthscale.tolist() == [pytest.approx([3**0.5 / 2] * 3)]
     model = ExactPathGP(walks(5, 4, 2), torch.rand(5), covariates=torch.rand(5, 1), **FAST).fit(steps=1, verbose=False)
     assert not any(isinstance(part, gpsig.SignatureKernel) for part in model.modules())
     with pytest.raises(ValueError, match="depth would be ignored"):
