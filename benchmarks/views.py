@@ -76,7 +76,7 @@ def cross_validate(grams, classes, simulated):
     return np.mean([fold_scores(unit_grams, torch.from_numpy(classes).long(), *fold) for fold in folds], axis=0)
 
 
-def variants():
+def variants(each_view):
     """For each row of the table, its kernel and its views."""
     default = list(DEFAULT_VIEWS)
     rows = {
@@ -89,7 +89,9 @@ def variants():
         "outline and slopes, RBF": ("RBF", PLAIN),
         "all": ("signature", list(VIEWS)),
     }
-    return rows | {f"without {name}": ("signature", [own for own in default if own != name]) for name in default}
+    if each_view:
+        rows |= {f"without {name}": ("signature", [own for own in default if own != name]) for name in default}
+    return rows
 
 
 def problems(folder):
@@ -106,15 +108,17 @@ def problems(folder):
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("folder", type=Path)
+    parser.add_argument("--brief", action="store_true", help="leave out the rows that drop one view each")
     parser.add_argument("--record", action="store_true", help="write benchmarks/results/views.json")
     arguments = parser.parse_args()
     if not any(arguments.folder.glob("*.npz")):
         parser.error(f"{arguments.folder} must hold a NAME.npz for each set")
 
-    scores = {label: {} for label in variants()}
+    chosen = variants(each_view=not arguments.brief)
+    scores = {label: {} for label in chosen}
     for name, simulated, paths, classes in problems(arguments.folder):
         grams = solve_grams(paths)
-        for label, (kernel, views) in variants().items():
+        for label, (kernel, views) in chosen.items():
             scores[label][name, simulated] = cross_validate([grams[kernel][view] for view in views], classes, simulated)
         print(name, "accuracy {:.3f}, log-loss {:.3f}".format(*scores["default"][name, simulated]), flush=True)
 
@@ -128,7 +132,8 @@ def main():
         rows.append(row | {"worst hit": max(losses, key=losses.get), "its added log-loss": max(losses.values())})
         print(" | ".join(value if isinstance(value, str) else f"{value:.3f}" for value in rows[-1].values()))
     if arguments.record:
-        record("views", rows, command="python benchmarks/views.py FOLDER --record")
+        brief = " --brief" if arguments.brief else ""
+        record("views", rows, command=f"python benchmarks/views.py FOLDER{brief} --record")
 
 
 if __name__ == "__main__":
