@@ -41,6 +41,8 @@ LABELS = {
 }
 EVALUATIONS = 60
 EARLY = 25
+STARTS = 4
+MANY_STARTS = 32  # the swing has a local optimum for each way of timing its flips
 FRONT_POINTS = 20
 FRONT_FILLING = 100  # points on each straight piece of the best front
 COLUMNS = 4
@@ -95,7 +97,7 @@ def best_merit(name):
     problem = getattr(problems, name)()
     goals = goals_of(problem)
     if len(goals.objectives) == 1:
-        return problem.solve()[1]
+        return problem.solve(starts=MANY_STARTS if name == "swing" else STARTS)[1]
     front = np.array([[trial.outcomes[own] for own in goals.names] for trial in problem.solve_front(FRONT_POINTS)])
     return merit(goals, np.linspace(front[:-1], front[1:], FRONT_FILLING).reshape(-1, len(goals.names)))
 

@@ -21,6 +21,7 @@ FAILURE_DEVIATIONS = 2  # a failed plan is taken to score this many standard dev
 BELIEVED_NOISE = 1e-6  # the variance with which a pending plan is taken to score as predicted
 SMOOTHNESS = 3  # the log prior that a jump across a whole range costs
 FADING_TRIALS = 20  # from here on, that falls with the square of the trials
+LEAST_VOLUME = 1e-100  # nearer to 0, the gradient of its logarithm could overflow
 REFERENCE_MARGIN = 0.1  # with no lower limit, the reference point is this part of the front's extent below its worst
 
 
@@ -38,7 +39,7 @@ def log_improvement(model: Model, means: Tensor, floors: list[float | None]) -> 
     reference = [own if floor is None else floor for own, floor in zip((worst - margins).tolist(), floors, strict=True)]
     partitioning = FastNondominatedPartitioning(means.new_tensor(reference), front)
     improvement = ExpectedHypervolumeImprovement(model, reference, partitioning)  # type: ignore[arg-type]
-    return lambda rows: improvement(rows).clamp(min=torch.finfo(rows.dtype).tiny).log()
+    return lambda rows: improvement(rows).clamp(min=LEAST_VOLUME).log()
 
 
 def log_chance_within(belief: Belief, low: float | None, high: float | None) -> Acquisition:

@@ -1,6 +1,7 @@
 """Named outcomes with limits, several objectives, settings, half-run batches, and what the model can be asked."""
 
 import io
+from types import SimpleNamespace
 
 import numpy as np
 import pandas as pd
@@ -13,7 +14,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 from scipy.stats import norm
 
 from gpsig.bo import Optimizer, PathSpace, Plan, acquisition, maximize, problems
-from gpsig.bo.belief import AnalyticModel
+from gpsig.bo.belief import AnalyticModel, Moments
 from gpsig.bo.domain import Domain
 from gpsig.bo.warp import Warp, knots
 
@@ -119,6 +120,16 @@ def test_the_hypervolume_factor_is_the_mean_gain_in_area(learned):
     sides = (np.random.default_rng(0).normal(mean, np.sqrt(variance), (400_000, 2)) - floor).clip(0)
     gains = sides.prod(1) - np.minimum(sides, corner - floor).prod(1)
     assert factor(row[None]).exp().item() == pytest.approx(gains.mean(), rel=0.01)
+
+
+def test_the_hypervolume_factor_has_a_gradient_however_hopeless_a_plan_is():
+    def posterior(X, posterior_transform):
+        return Moments(X, torch.full_like(X, 1e-4))
+
+    model = SimpleNamespace(num_outputs=2, posterior=posterior)
+    rows = torch.linspace(0.6, 0.7, 2000, dtype=torch.float64)[:, None, None].repeat(1, 1, 2)
+    factor = acquisition.log_improvement(model, torch.ones(1, 2, dtype=torch.float64), [0, 0])
+    assert torch.autograd.grad(factor(rows.requires_grad_()).sum(), rows)[0].isfinite().all()
 
 
 def test_a_belief_is_the_exact_gps_posterior(learned):
