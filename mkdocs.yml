@@ -25,6 +25,7 @@ validation:
 nav:
   - Start:
       - Install: index.md
+      - The ideas: ideas.md
       - A first GP: first-gp.md
   - Guides:
       - Preparing paths: paths.md
