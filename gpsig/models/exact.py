@@ -1,71 +1,40 @@
 """Exact GP regression on paths."""
 
-import math
-from collections.abc import Callable, Iterable
-from contextlib import nullcontext
 from datetime import timedelta
-from typing import Any, NamedTuple, Self
+from typing import Any, Self
 
 import torch
-from gpytorch import settings
-from gpytorch.distributions import MultivariateNormal
 from gpytorch.kernels import Kernel
 from gpytorch.likelihoods import FixedNoiseGaussianLikelihood, GaussianLikelihood
 from gpytorch.means import Mean
 from gpytorch.models import ExactGP
 from torch import Tensor, nn
 
-from gpsig.data.ends import without_marks
 from gpsig.data.padded import PaddedPaths
 from gpsig.data.prefixes import gap_positions
 from gpsig.data.ragged import RaggedPaths
-from gpsig.data.relatives import Relatives, find_relatives, read_groups
+from gpsig.data.relatives import read_groups
 from gpsig.data.targets import Targets, check_outputs_are_observed, read_targets
 from gpsig.data.typing import CovariatesLike, LabelsLike, Numbers, PathsLike, TimesLike
-from gpsig.kernels.base import rows_held_fixed
 from gpsig.kernels.lifts import StaticKernel
-from gpsig.models import entries, held_out, kronecker
-from gpsig.models.base import Factorised
 from gpsig.models.checks import check_own_kernel
 from gpsig.models.covariates import kernel_on_rows
 from gpsig.models.defaults import default_parts, with_outputscale
-from gpsig.models.fantasies import ConditionablePathGP
-from gpsig.models.fitting import Search
-from gpsig.models.gaussian import LeaveOneOut
+from gpsig.models.exact_posterior import ExactPosterior
+from gpsig.models.exact_training import train
+from gpsig.models.footprints import FITTING, PREDICTING, growth_of, require_room
 from gpsig.models.options import ModelOptions
 from gpsig.models.outputs import gaussian_outputs, without_lone_output_axis
-from gpsig.models.pairs import Gram, SolvedRows
-from gpsig.models.priors import LogPrior
 from gpsig.models.processes import own_rank
 from gpsig.models.rows import Inputs, RowFormat
 from gpsig.models.running import check_takes_prefixes, options_for_prefixes, training_until
-from gpsig.models.saving import ROWS_TRIED, StorablePathGP
-from gpsig.models.scarcity import correlate_like, has_too_few_paths, uncorrelated
-from gpsig.models.sharing import join_processes, shared_gram
-from gpsig.models.signal_and_noise import needs_splitting, sample_positions, split_outputs
-from gpsig.models.widening import widen
+from gpsig.models.saving import ROWS_TRIED
+from gpsig.models.sharing import join_processes
 from gpsig.models.windows import for_any_windows
-from gpsig.runtime.memory import require_memory
 from gpsig.runtime.options import check_integer, check_number
 
 
-class Footprint(NamedTuple):
-    """What a job holds at its peak, as measured with the default kernel.
-
-    Attributes:
-        matrices: The number of `n × n` matrices.
-        row_copies: The number of copies of the padded rows, as wide as the kernel's transform makes them.
-    """
-
-    matrices: int
-    row_copies: int
-
-
-PREDICTING = Footprint(matrices=4, row_copies=8)
-FITTING = Footprint(matrices=10, row_copies=13)
-
-
-class ExactPathGP(ConditionablePathGP, StorablePathGP, ExactGP):  # type: ignore[misc]
+class ExactPathGP(ExactPosterior):
     """Exact GP regression on paths, with one or many outputs that share one Gram matrix.
 
     With `K` the kernel between the `n` training paths, `σ²` the noise and `m` the mean, a path `x` gets
@@ -122,11 +91,6 @@ class ExactPathGP(ConditionablePathGP, StorablePathGP, ExactGP):  # type: ignore
     """
 
     _STORED_KIND = "exact model"
-    train_inputs: tuple[Tensor]
-    groups: Tensor | None
-    # `(..., n, outputs)` variances that came with conditioning, and NaN for paths that have the likelihood's.
-    _told_noise: Tensor | None = None
-    _gaps: Tensor | None = None  # `(count, 3)`: the path, the step and the channel of each value that was filled in
 
     def __init__(
         self,
@@ -173,14 +137,14 @@ class ExactPathGP(ConditionablePathGP, StorablePathGP, ExactGP):  # type: ignore
         """All that the constructor does once its input has been read."""
         paths = training.paths
         shape = torch.Size([len(paths), paths.longest, paths.channels])
-        _require_room(PREDICTING, shape, paths.points)
+        require_room(PREDICTING, shape, paths.points)
         growth = 1.0
         parts = None
         kernel = options.covar_module
         if kernel is None:
             parts = default_parts(paths, row_format, options)
-            growth = _growth(parts.features, paths)
-            _require_room(PREDICTING, shape, paths.points, growth)
+            growth = growth_of(parts.features, paths)
+            require_room(PREDICTING, shape, paths.points, growth)
             kernel = with_outputscale(kernel_on_rows(parts, training, row_format, options, applies_features=True))
             kernel = for_any_windows(kernel, paths, row_format, options)
         else:
@@ -204,8 +168,8 @@ class ExactPathGP(ConditionablePathGP, StorablePathGP, ExactGP):  # type: ignore
         A first fit of several outputs starts their signals and noises from the data, unless you have set them.
         With under 8 paths for each output, the correlations come from the leave-one-out errors, after the search.
         So they do for related paths, whose likelihood is that of each path given the earlier ones unrelated to it.
-        In both cases, and with covariates, the learned variances are then raised, to allow for how few independent
-        paths they rest on.
+        In both cases the learned variances are then raised, to allow for how few independent paths they rest on. So
+        they are under the default kernel, with covariates or with under 75 paths.
 
         Args:
             steps: The most gradient steps to take.
@@ -231,23 +195,11 @@ class ExactPathGP(ConditionablePathGP, StorablePathGP, ExactGP):  # type: ignore
         steps = check_integer("steps", steps, least=0)
         lr = check_number("lr", lr, above=0)
         (rows,) = self.train_inputs
-        _require_room(FITTING, self._format.split(rows)[0].shape, rows, self._growth)
+        require_room(FITTING, self._format.split(rows)[0].shape, rows, self._growth)
         if distributed:
             join_processes(self, *self._observed_data())
             verbose = verbose and own_rank() == 0
-        relatives = self._relatives() if steps > 0 else None
-        is_scarce = steps > 0 and not self.batch_shape and has_too_few_paths(self, relatives)
-        self.train()
-        try:
-            with uncorrelated(self) if is_scarce else nullcontext():
-                self._climb(steps, lr, verbose, distributed, relatives)
-        finally:
-            self.eval()
-        if is_scarce:
-            correlate_like(self, self._held_out_errors(relatives))
-        has_many_parameters = steps > 0 and self._default_parts is not None and self._format.covariates is not None
-        if (is_scarce or has_many_parameters or relatives is not None) and not self.batch_shape:
-            widen(self, self._held_out_errors(relatives), relatives)
+        train(self, steps, lr, verbose, distributed)
         return self
 
     @torch.no_grad()
@@ -312,213 +264,6 @@ class ExactPathGP(ConditionablePathGP, StorablePathGP, ExactGP):  # type: ignore
         model._gaps = gap_positions(reading)
         return model.fit(steps=steps, lr=lr, verbose=verbose)
 
-    def __call__(self, inputs: PathsLike, *, covariates: CovariatesLike | None = None) -> MultivariateNormal:
-        """The joint distribution of the function: the prior in training mode, and otherwise the posterior.
-
-        Args:
-            inputs: `n` paths, or `(..., n, width)` packed rows. Gradients flow back to tensors.
-            covariates: Those of the paths, unless `inputs` holds the rows that the model's `pack` makes.
-
-        Returns:
-            A normal distribution over `(..., n)` values, or `(..., n, outputs)` for several outputs.
-
-        Raises:
-            RuntimeError: In training mode, for anything but the training paths.
-
-        Examples:
-            >>> import torch
-            >>> from gpsig.models import ExactPathGP
-            >>> model = ExactPathGP([[0, 1], [0, -1]], [1.0, -1.0]).eval()
-            >>> path = torch.tensor([0.0, 0.2], requires_grad=True)
-            >>> model([path]).mean.sum().backward()
-            >>> bool(path.grad[-1] > 0)  # a higher end would raise the prediction
-            True
-        """
-        rows, _ = self._read_rows(inputs, covariates)
-        if not self.training:
-            return self.forward(rows) if settings.prior_mode.on() else self._latent(rows)
-        # A training step reads the whole Gram, so nothing is gained by putting it off.
-        rows = self.transform_inputs(self._as_training_rows(rows))
-        gram = self._gram(rows)
-        return self._prior(rows, lambda: gram, lambda: gram.diagonal(dim1=-2, dim2=-1))
-
-    def set_train_data(
-        self, inputs: Tensor | Iterable[Tensor] | None = None, targets: Tensor | None = None, strict: bool = True
-    ) -> None:
-        """Replace the training data, and keep the hyperparameters, the scales and, for as many paths, the groups.
-
-        Args:
-            inputs: `(n, width)` packed rows.
-            targets: `(n,)` for one output, and otherwise `(n, outputs)`.
-            strict: Whether they must have the shape, the dtype and the device of those that they replace.
-
-        Examples:
-            >>> import torch
-            >>> from gpsig.models import ExactPathGP
-            >>> model = ExactPathGP([[0, 1, 2], [0, -1, -2]], [10.0, 20.0])
-            >>> model.set_train_data(targets=torch.tensor([20.0, 10.0], dtype=torch.float64))
-            >>> round(model.predict([[0, 1, 2]])[0].item())
-            20
-        """
-        ExactGP.set_train_data(self, inputs, targets, strict)
-        if inputs is not None:
-            self._gaps = None
-        if self._told_noise is not None and self._told_noise.shape[-2] != self.train_inputs[0].shape[-2]:
-            self._told_noise = None
-        if self.groups is not None and len(self.groups) != self.train_inputs[0].shape[-2]:
-            self.groups = None
-
-    @property
-    def batch_shape(self) -> torch.Size:
-        """The shape of the batch of models that this one stands for. It is empty except for fantasies.
-
-        Examples:
-            >>> from gpsig.models import ExactPathGP
-            >>> ExactPathGP([[0, 1], [0, -1]], [1.0, -1.0]).batch_shape
-            torch.Size([])
-        """
-        return self._with_output_axis(self.train_targets).shape[:-2]
-
-    def _as_training_rows(self, rows: Tensor) -> Tensor:
-        """The rows of a call in training mode. Those that `gpsig.pack` made lack the marks of the model's own."""
-        (own,) = self.train_inputs
-        if rows is own or settings.debug.off() or torch.equal(rows, own):
-            return rows
-        if torch.equal(rows, self._format.without_marks(own)):
-            return own
-        raise RuntimeError("In training mode the model takes only its training rows. Call eval() or predict().")
-
-    def _entries_per_path(self) -> int:
-        count = self.train_inputs[0].shape[-2]
-        if self.output_covariance is not None:
-            count += self.num_outputs * int(self.train_targets.isnan().sum())
-        return count * self.batch_shape.numel()
-
-    def _wants_one_width(self, paths: RaggedPaths) -> bool:
-        # Training paths are recognised, and their Gram reused, only at the training width. Padding no more paths than
-        # those to that width takes no more memory than the model holds already.
-        count, length, _ = self._format.split(self.train_inputs[0])[0].shape[-3:]
-        may_be_training_paths = len(paths) <= count and paths.longest == length
-        return may_be_training_paths or super()._wants_one_width(paths)
-
-    def _relatives(self) -> Relatives | None:
-        """Those among the training paths. Paths that came by conditioning are in no group."""
-        (rows,) = self.train_inputs
-        if self.groups is not None:
-            return Relatives.of_first_groups(self.groups, rows.shape[-2])
-        if self.batch_shape or rows.ndim > 2:
-            return None
-        points, _ = self._format.split(rows.detach().cpu())
-        return find_relatives(RaggedPaths.from_padded(without_marks(points)), self.train_targets)
-
-    @torch.no_grad()
-    def _held_out(self, relatives: Relatives | None) -> LeaveOneOut:
-        """Standardised, with an output axis."""
-        self._leave_training_mode()
-        factorised = self._factorised()
-        blocks = factorised.blocks
-        # A conditioned model holds several blocks, and the closed form needs a single factor.
-        block = blocks[0] if len(blocks) == 1 else self._as_one_block(factorised.gram)
-        return block.leave_one_out(relatives)
-
-    def _held_out_errors(self, relatives: Relatives | None) -> Tensor:
-        """In standard deviations."""
-        errors, variance = self._held_out(relatives)
-        return errors / variance.sqrt()
-
-    def _climb(self, steps: int, lr: float, verbose: bool, distributed: bool, relatives: Relatives | None) -> None:
-        if steps > 0 and relatives is None and needs_splitting(self):
-            self._split_outputs()
-            if distributed:  # each has rounded in its own way
-                join_processes(self, *self._observed_data())
-        learned = [parameter for parameter in self.parameters() if parameter.requires_grad]
-        if learned:
-            with rows_held_fixed(self.covar_module, self.train_inputs[0]):
-                self._search(learned, distributed, relatives).run(steps, lr, verbose)
-
-    @torch.no_grad()
-    def _split_outputs(self) -> None:
-        if not self.batch_shape:
-            chosen = sample_positions(self.train_targets)
-            rows = self.transform_inputs(self.train_inputs[0])[chosen]
-            residuals = self._standardised(self.train_targets[chosen]) - self._prior_mean(rows)
-            split_outputs(self, self._gram(rows), residuals)
-
-    def _search(self, learned: list[nn.Parameter], distributed: bool, relatives: Relatives | None) -> Search:
-        """A search whose loss is minus GPyTorch's `ExactMarginalLogLikelihood`, with its constants worked out once."""
-        (rows,) = self.train_inputs
-        targets = self._standardised(self._with_output_axis(self.train_targets)).detach()
-        log_prior = LogPrior(self)
-        constants = (self.target_scale * math.sqrt(2 * math.pi)).log().where(~targets.isnan(), 0)
-        constant_for_each_target = float(constants.mean())
-
-        def log_density() -> Tensor:
-            inputs = self.transform_inputs(rows)
-            gram = shared_gram(self._gram, inputs) if distributed else self._gram(inputs)
-            log_likelihood = self._log_likelihood(inputs, gram, targets, relatives)
-            total = log_likelihood.sum() if log_likelihood.ndim else log_likelihood
-            return log_prior.add_to(sum((term.loss() for term in ExactGP.added_loss_terms(self)), start=total))
-
-        return Search(
-            log_density, lambda total: constant_for_each_target - total / targets.numel(), learned, distributed
-        )
-
-    def _log_likelihood(self, rows: Tensor, gram: Tensor, targets: Tensor, relatives: Relatives | None) -> Tensor:
-        """That of `(..., n, outputs)` standardised targets, less its constant."""
-        noise = self._training_noise()
-        residuals = targets - self.mean_module(rows)[..., None]
-        signal = self._signal()
-        if signal is None:
-            covariance = gram + noise.expand(targets.shape[:-1]).diag_embed()
-            return held_out.log_density(covariance, residuals, relatives)
-        if relatives is not None:
-            return held_out.log_density_of_each_output(gram, signal, noise, residuals, relatives)
-        if self._told_noise is None and residuals.ndim == 2:
-            return kronecker.log_density(gram, signal, noise[0], residuals)
-        covariance = entries.with_outputs(gram, signal) + entries.block_diagonal(noise, rows.shape[-2])
-        return entries.log_density(covariance, residuals)
-
-    def _training_noise(self) -> Tensor:
-        """Standardised, as `observe` takes it."""
-        if isinstance(self.likelihood, FixedNoiseGaussianLikelihood):
-            return self.likelihood.noise / self.target_scale**2
-        return self._noise_of(self._told_noise)
-
-    def _factorise(self, gram: Gram) -> list[Any]:
-        if self.output_covariance is None or self._told_noise is None or self.batch_shape:
-            return [self._as_one_block(gram)]
-        # Correlated outputs are far cheaper to factor where all paths have the same noise.
-        (rows,) = self.train_inputs
-        targets = self._standardised(self.train_targets)
-        is_told = ~self._told_noise[:, 0].isnan()
-        usual = self._query(rows[~is_told], Factorised(gram, [])).observe(targets[~is_told], self._noise_of(None))
-        told = self._query(rows[is_told], Factorised(gram, [usual]))
-        return [usual, told.observe(targets[is_told], self._noise_of(self._told_noise[is_told]))]
-
-    def _as_one_block(self, gram: Gram) -> Any:
-        (rows,) = self.train_inputs
-        targets = self._standardised(self._with_output_axis(self.train_targets))
-        return self._query(rows, Factorised(gram, [])).observe(targets, self._training_noise())
-
-    def _solved_rows(self, gram: Gram, blocks: list[Any]) -> SolvedRows | None:
-        # The first block of a batch of models has a Gram for each.
-        return None if self.batch_shape else SolvedRows(gram, blocks[0].rows, blocks[0].gram_columns)
-
-    def _latent(self, rows: Tensor) -> MultivariateNormal:
-        return self._distribution(self._query(rows, self._factorised()))
-
-    def _observed_data(self) -> list[Tensor]:
-        told = [] if self._told_noise is None else [self._told_noise]
-        return [self.train_inputs[0], self.train_targets, *told]
-
-    def _held_data(self) -> list[object]:
-        return [self.train_inputs, *self._observed_data()]
-
-    def _observed_pairs(self) -> list[tuple[Tensor, Tensor]]:
-        # Under an input transform, the training rows change with the model's mode.
-        is_plain = not self.batch_shape and not hasattr(self, "input_transform")
-        return [(self.train_inputs[0], self._with_output_axis(self.train_targets))] if is_plain else []
-
     def _targets_as_given(self) -> Targets:
         return Targets(self._like_targets(self.train_targets.detach()), self.target_names)
 
@@ -542,69 +287,3 @@ class ExactPathGP(ConditionablePathGP, StorablePathGP, ExactGP):  # type: ignore
         self._told_noise = data["told_noise"]
         self.groups = data["groups"]
         self._gaps = data["gaps"]
-
-    def _remember(self, rows: Tensor, targets: Tensor, variances: Tensor | None) -> None:
-        self._remember_noise(targets.shape[-2], variances)
-        # In training mode, BoTorch holds the rows as they were before any input transform.
-        has_transform = hasattr(self, "input_transform")
-        if has_transform:
-            self.train()
-            rows = rows.detach()
-        (earlier,) = self.train_inputs
-        channels = self.schema.channels
-        width = max(rows.shape[-1], earlier.shape[-1])
-        if width > earlier.shape[-1]:
-            _require_room(PREDICTING, torch.Size([*earlier.shape[:-1], width // channels, channels]), earlier)
-        self.train_inputs = (_joined(self._format.padded(earlier, width), self._format.padded(rows, width)),)
-        self.train_targets = _joined(self._with_output_axis(self.train_targets), targets).squeeze(-1)
-        if has_transform:
-            self.eval()
-
-    def _remember_noise(self, count: int, variances: Tensor | None) -> None:
-        likelihood = self.likelihood
-        if isinstance(likelihood, FixedNoiseGaussianLikelihood):
-            total = likelihood.noise.mean().expand(count, 1) if variances is None else variances
-            # The likelihood adds any learned noise to the fixed one itself.
-            fixed = (total - likelihood.second_noise).detach()
-            likelihood.noise = _joined(likelihood.noise_covar.noise[..., None], fixed)[..., 0]
-        elif variances is not None or self._told_noise is not None:
-            untold = self.target_scale.new_tensor(torch.nan)
-            earlier = self._told_noise
-            if earlier is None:
-                earlier = untold.expand(self.train_inputs[0].shape[-2], self.num_outputs)
-            later = untold.expand(count, self.num_outputs) if variances is None else variances
-            self._told_noise = _joined(earlier, later)
-
-    def _apply(self, fn: Callable[[Tensor], Tensor]) -> Self:  # type: ignore[override]
-        if self._told_noise is not None:
-            self._told_noise = fn(self._told_noise)
-        (before,) = self.train_inputs
-        super()._apply(fn)
-        self.train_inputs = (self._format.moved(before, self.train_inputs[0]),)
-        return self
-
-
-def _joined(first: Tensor, second: Tensor) -> Tensor:
-    """The rows of two batches of matrices, whose batch shapes broadcast."""
-    batch = torch.broadcast_shapes(first.shape[:-2], second.shape[:-2])
-    return torch.cat([first.expand(*batch, -1, -1), second.expand(*batch, -1, -1)], dim=-2)
-
-
-@torch.no_grad()
-def _growth(features: nn.Module, paths: RaggedPaths) -> float:
-    """The numbers that `features` makes of each number in a padded row."""
-    longest = paths[paths.lengths.argmax(0, keepdim=True)].padded().points
-    return features(longest).numel() / longest.numel()
-
-
-def _require_room(footprint: Footprint, shape: torch.Size, like: Tensor, growth: float = 1.0) -> None:
-    """Refuse a job that would not fit, on padded paths of `(..., n, length, channels)` `shape`, stored as `like` is."""
-    count, length, _ = shape[-3:]
-    in_matrices = footprint.matrices * shape[:-2].numel() * count
-    in_rows = int(footprint.row_copies * growth * shape.numel())
-    job = f"An exact GP on {count:,} paths"
-    way_out = "Use VariationalPathGP."
-    if in_rows > in_matrices:
-        job += f", each padded to {length:,} points,"
-        way_out = "Thin the longest paths, or use VariationalPathGP."
-    require_memory((in_matrices + in_rows) * like.element_size(), like.device, job, way_out)

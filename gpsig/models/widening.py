@@ -17,7 +17,14 @@ from gpsig.models.held_out import count_independent
 
 # More than the kernel has, since new paths also reach beyond the few seen. Set on simulated walks, windows and groups.
 EFFECTIVE_PARAMETERS = 15
+FEW_PATHS = 5 * EFFECTIVE_PARAMETERS  # with more, intervals hold without the allowance
 MOST_OF_BOUND = 0.999  # of the upper bound of a user's constraint, which itself cannot be reached
+
+
+def has_many_parameters(model: PathGP) -> bool:
+    """Whether the default kernel needs the allowance, even for one output and independent paths."""
+    is_few = len(model.train_targets) < FEW_PATHS
+    return model._default_parts is not None and (is_few or model._format.covariates is not None)
 
 
 @torch.no_grad()

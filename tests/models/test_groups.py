@@ -105,7 +105,7 @@ def test_jittered_copies_do_not_pass_for_a_noiseless_target():
 
 def test_widening_keeps_the_means_and_does_not_pile_up(monkeypatch):
     wide = KINDS["missing targets"]().fit(steps=30, verbose=False)
-    monkeypatch.setattr("gpsig.models.exact.widen", lambda *arguments: None)
+    monkeypatch.setattr("gpsig.models.exact_training.widen", lambda *arguments: None)
     plain = KINDS["missing targets"]().fit(steps=30, verbose=False)
     monkeypatch.undo()
     mean, variance = wide.predict(PATHS[:, :4], observation_noise=True)
