@@ -16,6 +16,7 @@ from gpsig.runtime.postponing import StepRunner
 
 PATIENCE = 8  # steps in a row that each gain less than TOLERANCE, after which the fit has converged
 TOLERANCE = 1e-5
+RECOVERY = 1e-3  # a step that gains this much on the last is coming back from an overshoot, and is not counted
 STEP_AFTER_FAILURE = 0.25  # times the learning rate
 
 
@@ -62,6 +63,7 @@ class Search:
         values = self._best_values
         rprop = Rprop(values, lr)
         stalled_steps = 0
+        last_loss = math.inf
         with trange(steps, desc="Fitting", unit="step", disable=not verbose) as bar:
             for _ in bar:
                 try:
@@ -73,7 +75,11 @@ class Search:
                     lr *= STEP_AFTER_FAILURE
                     rprop = Rprop(values, lr)
                     continue
-                stalled_steps = 0 if loss < self._best_loss - TOLERANCE else stalled_steps + 1
+                if loss < self._best_loss - TOLERANCE:
+                    stalled_steps = 0
+                elif loss > last_loss - RECOVERY:
+                    stalled_steps += 1
+                last_loss = loss
                 if loss < self._best_loss:
                     self._best_loss = loss
                     self._best_values = values

@@ -2,6 +2,7 @@
 
 from copy import deepcopy
 
+import numpy as np
 import pytest
 import torch
 from gpytorch.likelihoods import FixedNoiseGaussianLikelihood
@@ -9,6 +10,7 @@ from gpytorch.mlls import ExactMarginalLogLikelihood
 from torch.testing import assert_close
 
 from gpsig.models import ExactPathGP
+from gpsig.models.fitting import Search
 from gpsig.transforms import Lags
 from tests.support.oracles import walks
 
@@ -60,3 +62,11 @@ def test_a_postponed_check_that_fails_changes_no_result(outputscale, monkeypatch
         "gpsig.runtime.postponing.StepRunner.__init__", lambda self, **_: setattr(self, "postpone", False)
     )
     assert_close(model.state_dict(), careful.fit(steps=3, verbose=False).state_dict(), rtol=0, atol=0)
+
+
+def test_a_search_outlasts_a_slow_return_from_an_overshoot():
+    losses = [0.0, *np.linspace(2, -1, 19)]
+    given = iter(losses)
+    value = torch.nn.Parameter(torch.zeros(()))
+    Search(lambda: value + 0, lambda _: next(given), [value], distributed=False).run(len(losses), 0.1, verbose=False)
+    assert next(given, None) is None and value.item() > 1
