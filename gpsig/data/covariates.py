@@ -48,6 +48,8 @@ class CovariateSchema:
 
     def read(self, covariates: CovariatesLike, count: int, ids: Ids = NO_IDS, *, scikit_learn: bool = False) -> Tensor:
         """Read those of later paths. A tensor of numbers keeps its device and its gradient."""
+        if isinstance(covariates, pd.Series) and self.names is not None and set(covariates.index) == set(self.names):
+            covariates = covariates.to_frame().T  # one row of a table
         values = self._encoded(_as_table(covariates, count, ids, scikit_learn), ids)
         if isinstance(covariates, Tensor) and not self.categorical:
             return covariates.double().reshape(values.shape)

@@ -14,6 +14,7 @@ from gpsig.data.times import as_seconds, holds_times
 from gpsig.runtime.options import check_integer
 
 ROUNDING = 1e-4  # of the usual interval: a point that is only this much later is on time
+NEARLY_ALL = 0.85  # of the training paths
 
 
 @dataclass(frozen=True)
@@ -37,7 +38,11 @@ class Horizon:
         seen = cls(latest).cut(training)
         intervals = _intervals(seen)
         leeway = float(intervals.max()) / 2 if len(intervals) else ROUNDING * usual_interval
-        return cls(latest, float(_clock(seen)[seen.paths.ends].min()) - leeway), seen
+        ends = _clock(seen)[seen.paths.ends]
+        has_arrived = ends >= ends.max() - leeway
+        # A few aborted runs do not teach what a short path means.
+        known_ends = ends[has_arrived] if has_arrived.double().mean() >= NEARLY_ALL else ends
+        return cls(latest, float(known_ends.min()) - leeway), seen
 
     def cut(self, reading: Reading) -> Reading:
         """The paths up to the horizon. Gaps are filled again, so that no later value shows through."""
@@ -61,8 +66,8 @@ class Horizon:
             end = f"{float(ends.min()):g}"
             where = {None: f"step {end}, counting from 0", False: f"time {end}", True: f"{end} seconds"}[seen.dated]
             raise ValueError(
-                f"Path {seen.ids.name(int(ends.argmin()))} has reached only {where}, which is less than any path "
-                "that this model has learned from. Call the full model's until with that time."
+                f"Path {seen.ids.name(int(ends.argmin()))} has reached only {where}, and this model has learned "
+                "from paths that went further. Call the full model's until with that time."
             )
 
 

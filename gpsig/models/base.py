@@ -232,10 +232,10 @@ class PathGP(GPyTorchModel):
         Examples:
             >>> from gpsig.models import ExactPathGP
             >>> model = ExactPathGP([[0, 1, 2], [0, -1, -2]], [10.0, 20.0], covariates=[["A", 0.5], ["B", 0.7]])
-            >>> model.pack([[3, 4]], covariates=[["B", 0.6]]).tolist()
-            [[3.0, 4.0, 1.0, 0.6]]
+            >>> model.pack([[3, 4, 5]], covariates=[["B", 0.6]]).tolist()
+            [[3.0, 4.0, 5.0, 1.0, 0.6]]
         """
-        return self._read(paths, times, covariates).rows().to(self.target_scale)
+        return self._rows_of(self._read(paths, times, covariates))
 
     @property
     def _supports_cache_root(self) -> bool:
@@ -288,7 +288,10 @@ class PathGP(GPyTorchModel):
         if isinstance(paths, Tensor) and covariates is None:
             return self._format.tensor_as_rows(paths.to(self.target_scale)), NO_IDS
         inputs = self._read(paths, covariates=covariates)
-        return inputs.rows().to(self.target_scale), inputs.ids
+        return self._rows_of(inputs), inputs.ids
+
+    def _rows_of(self, inputs: Inputs) -> Tensor:
+        return inputs.rows(self._format.length_for(inputs.paths)).to(self.target_scale)
 
     def _reads_fixed_columns(self) -> bool:
         """Whether the kernel or the mean might notice how far a row is padded."""
@@ -304,7 +307,7 @@ class PathGP(GPyTorchModel):
         if not self._wants_one_width(paths):
             return paths.chunks(most_paths=most_paths)
         parts = torch.arange(len(paths), device="cpu").split(most_paths)
-        return Chunks(paths, [(positions, paths.longest) for positions in parts])
+        return Chunks(paths, [(positions, self._format.length_for(paths)) for positions in parts])
 
     def _latents(self, inputs: Inputs, chunks: Chunks) -> Iterator[MultivariateNormal]:
         self._leave_training_mode()

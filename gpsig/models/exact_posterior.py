@@ -53,7 +53,8 @@ class ExactPosterior(ConditionablePathGP, StorablePathGP, ExactGP):  # type: ign
             >>> bool(path.grad[-1] > 0)  # a higher end would raise the prediction
             True
         """
-        rows, _ = self._read_rows(inputs, covariates)
+        is_own = inputs is self.train_inputs[0] and covariates is None
+        rows = self.train_inputs[0] if is_own else self._read_rows(inputs, covariates)[0]
         if not self.training:
             return self.forward(rows) if settings.prior_mode.on() else self._latent(rows)
         # A training step reads the whole Gram, so nothing is gained by putting it off.

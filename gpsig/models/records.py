@@ -12,6 +12,7 @@ from torch import Tensor
 
 from gpsig.data.columns import are_text
 from gpsig.data.schema import TIME_FORMS
+from gpsig.models.options import ModelOptions
 from gpsig.models.rows import RowFormat
 
 LAYOUT = "made_for.layout"
@@ -28,7 +29,10 @@ Layout = Mapping[str, object]
 
 
 def layout_of(
-    row_format: RowFormat, target_names: Sequence[Hashable] | None, classes: Sequence[Hashable] | None
+    row_format: RowFormat,
+    options: ModelOptions,
+    target_names: Sequence[Hashable] | None,
+    classes: Sequence[Hashable] | None,
 ) -> Layout:
     """What gives each of a model's parameters its meaning, by the name that a message gives it. None is unknown."""
     schema = row_format.schema
@@ -41,6 +45,7 @@ def layout_of(
         "the categories": None if covariates is None else [_spelled(labels) for labels in covariates.categories],
         "the targets' columns": target_names,
         "the classes": _spelled(classes),
+        "the order and the depth": f"{options.order} and {options.depth}" if options.covar_module is None else None,
     }
 
 

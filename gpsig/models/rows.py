@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import warnings
 from collections.abc import Callable, Iterator
 from dataclasses import asdict, dataclass, replace
-from typing import Any
+from typing import Any, cast
 
 import torch
 from gpytorch.kernels import Kernel
@@ -78,6 +79,7 @@ class RowFormat:
         has_step_clock: Whether the kernel adds one. Only then are ends marked, as `data.ends` describes.
         matrices_are_rows: For paths of one channel, where a matrix may hold either paths or packed rows: True if it
             holds rows, False if paths, and None if only a tensor holds rows, since that is what `pack` makes.
+        ends_stand_still: Whether the training paths had one length, and some ended by standing still.
         horizon: The time up to which paths are seen, for a model that `until` made.
     """
 
@@ -85,6 +87,7 @@ class RowFormat:
     covariates: CovariateSchema | None = None
     has_step_clock: bool = False
     matrices_are_rows: bool | None = None
+    ends_stand_still: bool = False
     horizon: Horizon | None = None
 
     @classmethod
@@ -118,6 +121,8 @@ class RowFormat:
             known, values = CovariateSchema.learn(covariates, len(reading.paths), reading.ids)
             row_format = replace(row_format, covariates=known)
         marked = row_format.marked(reading.paths, are_rows=row_format._are_rows(paths, times))
+        if marked.equally_long and not torch.equal(marked.points, reading.paths.points):
+            row_format = replace(row_format, matrices_are_rows=False, ends_stand_still=True)
         return row_format, reading, Inputs(marked, values, reading.ids)
 
     def read(
@@ -128,7 +133,11 @@ class RowFormat:
         dtype: torch.dtype,
         *modules: object,
     ) -> Inputs:
-        """Read later paths, or packed rows of paths alone. `modules` are as in `check_lengths`."""
+        """Read later paths, or packed rows. `modules` are as in `check_lengths`."""
+        if times is None and covariates is None and self._are_own_rows(paths):
+            points, values = self.split(self.tensor_as_rows(cast(Tensor, paths)).to(dtype))
+            return Inputs(RaggedPaths.from_padded(PaddedPaths(points)), values)
+        self._check_mixed_width(_matrix_width(paths))
         reading = self.schema.read_paths_or_rows(paths, times)
         values = read_later_covariates(self.covariates, covariates, len(reading.paths), reading.ids)
         if self.horizon is not None:
@@ -136,23 +145,33 @@ class RowFormat:
         check_lengths(reading, *modules)
         # A mark is too small to survive a later change of dtype.
         rounded = reading.paths.with_points(reading.paths.points.to(dtype))
-        return Inputs(self.marked(rounded, are_rows=self._are_rows(paths, times)), values, reading.ids)
+        are_rows = self._are_rows(paths, times)
+        if are_rows:
+            self._warn_of_still_ends(rounded.padded().points)
+        return Inputs(self.marked(rounded, are_rows=are_rows), values, reading.ids)
+
+    def length_for(self, paths: RaggedPaths) -> int:
+        """The length to pad to. Rows with covariates are never narrower than in training, so a lack shows."""
+        return paths.longest if self.covariates is None else max(paths.longest, self.schema.longest)
 
     def tensor_as_rows(self, tensor: Tensor) -> Tensor:
         """A tensor from GPyTorch or BoTorch as `(..., n, width)` rows. It may also hold paths."""
         holds_paths = tensor.shape[-1] == self.schema.channels and self.schema.longest > 1
         if self.covariates is None:
+            self._check_mixed_width(tensor.shape[-1])
             rows = self.schema.tensor_as_rows(tensor)
         else:
-            self._check_width(tensor.shape[-1], holds_paths)
+            self._check_covariates(tensor, self.covariates, holds_paths)
             rows = tensor if tensor.ndim > 1 else tensor[None]
+        if self.ends_stand_still and not holds_paths:
+            self._warn_of_still_ends(self.split(rows)[0])
         if self.horizon is None and not (holds_paths and self.has_step_clock):
             return rows
         points, covariates = self.split(rows)
         paths = RaggedPaths.from_padded(PaddedPaths(points.flatten(0, -3)))
         if self.horizon is not None:
             paths = self.horizon.cut(Reading(paths, NO_IDS, dated=self.schema.dated)).paths
-        padded = self.marked(paths, are_rows=not holds_paths).padded().points
+        padded = self.marked(paths, are_rows=not holds_paths).padded(self.length_for(paths)).points
         return joined(padded.unflatten(0, points.shape[:-2]), covariates)
 
     def marked(self, paths: RaggedPaths, *, are_rows: bool = False) -> RaggedPaths:
@@ -201,6 +220,7 @@ class RowFormat:
             "covariates": None if self.covariates is None else self.covariates.to_stored(),
             "has_step_clock": self.has_step_clock,
             "matrices_are_rows": self.matrices_are_rows,
+            "ends_stand_still": self.ends_stand_still,
             "horizon": None if self.horizon is None else asdict(self.horizon),
         }
 
@@ -212,6 +232,7 @@ class RowFormat:
             None if stored["covariates"] is None else CovariateSchema.from_stored(stored["covariates"]),
             stored["has_step_clock"],
             stored["matrices_are_rows"],
+            stored["ends_stand_still"],
             None if stored["horizon"] is None else Horizon(**stored["horizon"]),
         )
 
@@ -223,12 +244,52 @@ class RowFormat:
             return True
         return isinstance(paths, Tensor) if self.matrices_are_rows is None else self.matrices_are_rows
 
-    def _check_width(self, width: int, holds_paths: bool) -> None:
-        count = len(self.covariates or ())
-        if holds_paths or width <= count or (width - count) % self.schema.channels:
+    def _are_own_rows(self, paths: PathsLike) -> bool:
+        """Whether these are rows that hold their own times or covariates, as the model's `pack` makes them."""
+        if not isinstance(paths, Tensor) or paths.ndim != 2:
+            return False
+        if self.covariates is not None:
+            return True
+        holds_points = self.schema.timed and paths.shape[1] % self.schema.channels == 0 < paths.shape[1]
+        is_single_path = paths.shape[1] == self.schema.channels
+        return holds_points and not is_single_path and bool((paths[:, :: self.schema.channels].diff() >= 0).all())
+
+    def _check_mixed_width(self, width: int | None) -> None:
+        schema = self.schema
+        if schema.packed and schema.longest == 1 and width is not None and width % schema.channels:
             raise ValueError(
-                f"This model's rows hold a path of {self.schema.channels} channels and then {count} covariates, but "
-                f"these are {width} wide. Pass covariates= beside the paths, or make rows with the model's pack."
+                f"This model's rows have {schema.channels} columns, but these have {width}. Give each path the "
+                "training rows' length with gpsig.pack(paths, length=...), and the same columns beside it."
+            )
+
+    def _check_covariates(self, rows: Tensor, covariates: CovariateSchema, holds_paths: bool) -> None:
+        channels = self.schema.channels
+        path_width = rows.shape[-1] - len(covariates)
+        if holds_paths or path_width < channels * self.schema.longest or path_width % channels:
+            raise ValueError(
+                f"This model's rows hold at least {self.schema.longest} points of {channels} channels and then "
+                f"{len(covariates)} covariates, but these are {rows.shape[-1]} wide. Pass covariates= beside the "
+                "paths, or make rows with the model's pack."
+            )
+        for column in covariates.categorical if rows.is_cpu else ():  # a card would have to be waited for
+            codes = rows.detach()[..., path_width + column]
+            count = len(covariates.categories[column] or ())
+            if (codes != codes.round().clamp(0, count - 1)).any():
+                raise ValueError(
+                    f"Column {path_width + column} of these rows is a category, so it must hold whole numbers from 0 "
+                    f"to {count - 1}. Make rows with the model's pack, and optimise them with optimize_acqf_mixed."
+                )
+
+    def _warn_of_still_ends(self, points: Tensor) -> None:
+        """Rows are padded by definition. Here they more probably hold whole paths like the training ones."""
+        if not self.ends_stand_still or points.shape[-2] != self.schema.longest or not points.is_cpu:
+            return
+        if (points[..., -1, :] == points[..., -2, :]).all(-1).any():
+            warnings.warn(
+                "Some of these rows end in repeats, which count as padding, though some training paths of this length "
+                "end by standing still. If they are whole paths, make the rows with the model's pack. If an optimiser "
+                "makes them, make the model from packed rows too, or give it transform=TimeGrid(length).",
+                stacklevel=2,
             )
 
 

@@ -39,8 +39,10 @@ def training_until(
     padded = PaddedPaths(points) if came_as_rows else without_marks(points)
     whole = Reading(RaggedPaths.from_padded(padded), NO_IDS, schema.channel_names, dated=schema.dated)
     horizon, seen = Horizon.learn(time, with_gaps(whole, gaps))
+    if row_format.horizon is not None and horizon.time > row_format.horizon.time:
+        raise ValueError("This model holds its paths only up to an earlier time. Call until on the full model.")
     training = Inputs(row_format.marked(seen.paths, are_rows=came_as_rows), covariates)
-    return replace(row_format, horizon=horizon), seen, training
+    return replace(row_format, schema=replace(schema, longest=seen.paths.longest), horizon=horizon), seen, training
 
 
 def options_for_prefixes(options: ModelOptions) -> ModelOptions:

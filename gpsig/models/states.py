@@ -58,7 +58,7 @@ class StatefulPathGP(PathGP):
         return nn.Module.load_state_dict(self, state_dict, strict, assign)
 
     def _layout(self) -> records.Layout:
-        return records.layout_of(self._format, self.target_names, classes=None)
+        return records.layout_of(self._format, self._options, self.target_names, classes=None)
 
     def _follow_stored_clock(self, stored_names: Collection[str]) -> None:
         if self._default_parts is not None:

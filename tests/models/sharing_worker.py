@@ -3,6 +3,7 @@
 import sys
 from datetime import timedelta
 from pathlib import Path
+from unittest import mock
 
 import pytest
 import torch
@@ -41,7 +42,8 @@ def main(folder, rank):
     backend.BACKEND = backend.BACKEND._replace(
         solve=lambda tile: pairs.append(tile.pairs * (not tile.traced)) or solve(tile)
     )
-    model.fit(steps=1, distributed=True, verbose=False)
+    with mock.patch("gpsig.models.widening.FEW_PATHS", 0):  # or each would solve the Gram again, as to predict
+        model.fit(steps=1, distributed=True, verbose=False)
     results["pairs"] = sum(pairs)
 
     def fail(tile):

@@ -22,7 +22,7 @@ def grams(device):
 
 
 def exact_steps(device):
-    model = ExactPathGP(PATHS[:60], AREAS[:60]).to(device)
+    model = ExactPathGP(PATHS[:80], AREAS[:80]).to(device)
     return lambda count: model.fit(steps=count, verbose=False)
 
 

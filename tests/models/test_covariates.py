@@ -82,6 +82,8 @@ def test_every_route_gives_one_answer_whatever_the_units_and_the_order(make):
     assert_close(model.posterior(paths, covariates=facts.iloc[:, ::-1]).mean[:, 0], mean)
     assert_close(model.posterior(model.pack(paths, covariates=facts)[:, None]).mean.flatten(), mean)
     assert_close(model.predict(paths[:1], covariates=facts[:1].to_numpy())[0], mean[:1])
+    assert_close(model.predict(model.pack(paths[:2], covariates=facts[:2]))[0], mean[:2])
+    assert_close(model.predict(paths[:1], covariates=facts.iloc[0])[0], mean[:1])
     other = pd.DataFrame(
         {"dose": FACTS["dose"] * 1e-9 + 1e-3, "strain": FACTS["strain"].map(dict(zip("ABC", "zxy", strict=True)))}
     )
@@ -116,6 +118,11 @@ def test_covariates_that_are_forgotten_or_cannot_be_used(make):
         model.predict(PATHS[:2])
     with pytest.raises(ValueError, match="Pass covariates="):
         model.posterior(torch.ones(2, 5, 2))
+    with pytest.raises(ValueError, match="Pass covariates="):
+        model.posterior(pack(PATHS[:20]))
+    for code in 0.5, 3, -1:
+        with pytest.raises(ValueError, match="whole numbers from 0 to 2"):
+            model.posterior(model.train_inputs[0].index_fill(1, torch.tensor([12]), code))
     with pytest.raises(ValueError, match="would read as part of the path"):
         make(PATHS, Y, covariates=FACTS, covar_module=SignatureKernel(RBFKernel(), channels=2))
 
@@ -142,6 +149,8 @@ def test_rows_that_mix_a_path_with_another_column(make):
         model = solved(make(rows[:20], targets, covar_module=mixed_kernel(), **options))
         assert_close(model.predict(rows[20:25].numpy())[0], expected, rtol=0, atol=1e-3)
         assert_close(model.posterior(rows[20:25]).mean[:, 0], expected, rtol=0, atol=1e-3)
+        with pytest.raises(ValueError, match="rows have 13 columns, but these have 11"):
+            model.predict(rows[:2, 2:])
         with pytest.raises(ValueError, match="holds NaN"):
             model.predict(rows[:2].index_fill(1, torch.tensor([12]), torch.nan))
     apart = solved(make(rows[:20, :12], targets, channels=2, covariates=dose[:20], covar_module=mixed_kernel()))

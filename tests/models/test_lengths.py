@@ -88,7 +88,8 @@ def test_a_matrix_of_one_channel_is_read_as_the_training_paths_were():
     expected = from_array.predict(paths.tolist())
     assert_close(from_array.predict(paths), expected)
     assert_close(ExactPathGP(torch.tensor(paths), y).predict(torch.tensor(paths)), expected)
-    assert_close(from_array.predict(pack([[0, 1], [0, 0, 1, 2]])), from_array.predict([[0, 1], [0, 0, 1, 2]]))
+    always_moving = ExactPathGP(paths[1::2], y[1::2])
+    assert_close(always_moving.predict(pack([[0, 1], [0, 0, 1, 2]])), always_moving.predict([[0, 1], [0, 0, 1, 2]]))
     from_rows = ExactPathGP(paths, y, channels=1)
     assert_close(from_rows.predict(paths[:1]), from_rows.predict([[0, 1]]))
 
@@ -104,3 +105,17 @@ def test_gradients_pass_the_mark():
     model = ExactPathGP(COUNTS, Y).eval()
     path = torch.tensor([[0.0, 1.0], [1.0, 1.0], [1.0, 1.0]], dtype=torch.float64, requires_grad=True)
     assert torch.autograd.gradcheck(lambda path: model([path]).mean, path)
+
+
+def test_feeds_that_end_at_zero():
+    feeds = rng.uniform(size=(10, 6)) * [1, 1, 1, 0, 0, 0]
+    model = ExactPathGP(feeds, feeds.sum(1))
+    assert_close(model.predict(torch.tensor(feeds)), model.predict(feeds))
+    with pytest.warns(UserWarning, match="make the rows with the model's pack"):
+        model.posterior(pack(feeds))
+
+
+def test_predict_takes_the_rows_of_a_timed_model():
+    times = [np.arange(len(path)) for path in COUNTS]
+    model = ExactPathGP(COUNTS, Y, times=times)
+    assert_close(model.predict(model.pack(COUNTS, times=times)), model.predict(COUNTS, times=times))

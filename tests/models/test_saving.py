@@ -186,6 +186,7 @@ def test_a_state_is_refused_over_other_columns(make):
         ([frame[["v", "u"]] for frame in FRAMES], {"covariates": strains}, r"columns were \['u', 'v'\]"),
         (FRAMES, {"covariates": list("BC") * 7}, "the categories were"),
         (FRAMES, {"covariates": strains, "times": np.arange(5)}, "the times were absent"),
+        (FRAMES, {"covariates": strains, "order": 4}, "the order and the depth were 2 and None"),
     ]:
         model = make(paths, Y, **options)
         before = {name: value.clone() for name, value in model.state_dict().items()}

@@ -84,3 +84,18 @@ def test_what_is_refused():
     for options in {"transform": TimeGrid(8)}, {"mean_module": LinearMean(16)}:
         with pytest.raises(ValueError, match="Cut the paths yourself"):
             ExactPathGP(PATHS, Y, **options).until(3)
+
+
+def test_an_aborted_run_does_not_let_an_early_path_through():
+    hours = [np.arange(2.0), *[np.arange(8.0)] * 29]
+    early = ExactPathGP([PATHS[0, :2], *PATHS[1:]], Y, times=hours).until(5, **QUICK)
+    with pytest.raises(ValueError, match="has reached only time 3"):
+        early.predict(PATHS[:1, :4], times=np.arange(4))
+    assert early.train()(*early.train_inputs).mean.shape == (30,)
+
+
+def test_a_cut_model_cannot_see_further():
+    early = ExactPathGP(PATHS, Y).until(4, **QUICK)
+    with pytest.raises(ValueError, match="Call until on the full model"):
+        early.until(5)
+    assert_close(early.until(2, **QUICK).train_inputs[0], pack(PATHS[:, :3]))

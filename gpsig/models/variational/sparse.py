@@ -177,7 +177,7 @@ class SparseGP(ConditionablePathGP, StorablePathGP, ApproximateGP):  # type: ign
         return [] if self.batch_shape else [(added.rows, added.targets) for added in self._observations]
 
     def _layout(self) -> Layout:
-        return layout_of(self._format, self.target_names, self.classes)
+        return layout_of(self._format, self._options, self.target_names, self.classes)
 
     def _remember(self, rows: Tensor, targets: Tensor, variances: Tensor | None) -> None:
         if variances is None:
