@@ -4,7 +4,6 @@ The outcomes' models are independent, so the expected feasible improvement is a 
 in the objective or in the hypervolume, and of each limit's chance of being kept. Each factor is taken as a logarithm.
 """
 
-import torch
 from botorch.acquisition import LogExpectedImprovement
 from botorch.acquisition.analytic import LogProbabilityOfFeasibility
 from botorch.acquisition.multi_objective.analytic import ExpectedHypervolumeImprovement
