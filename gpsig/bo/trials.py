@@ -14,7 +14,7 @@ from gpsig.bo.matching import FLOAT32_ROUNDING, are_near, are_rounded
 from gpsig.bo.plans import PlansLike, Trial, read_plans
 from gpsig.bo.space import PathSpace
 from gpsig.data.path_format import PathFormat
-from gpsig.data.records import RecordsLike
+from gpsig.data.records import RecordsLike, check_one_order
 
 FEWEST_LEADERS = 3
 
@@ -135,6 +135,9 @@ class Trials:
         """The record with these results, and without the proposals that they answer."""
         batch, codes = read_plans(plans, settings, self.path_format, self.space.setting_codes)
         results = self.goals.read(values, len(codes), batch.ids)
+        check_one_order(
+            {"outcomes": values, "settings": settings}, [*self.goals.names, *self.space.settings], batch.ids
+        )
 
         trials = self
         in_space = np.empty(len(codes), dtype=bool)

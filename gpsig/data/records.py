@@ -2,14 +2,15 @@
 
 from collections.abc import Hashable, Mapping, Sequence
 from difflib import get_close_matches
+from itertools import combinations
 from typing import Any, TypeAlias
 
 import numpy as np
 import pandas as pd
 from torch import Tensor
 
-from gpsig.data.containers import as_pandas, is_frame
-from gpsig.data.ids import Ids
+from gpsig.data.containers import as_pandas, is_frame, is_pandas
+from gpsig.data.ids import Ids, holds_ids
 from gpsig.data.typing import SupportsArray
 
 # One dict, a list with one for each path, a dict of columns, or a table with a row for each path.
@@ -52,6 +53,34 @@ def read_records(data: Any, names: Sequence[str], ids: Ids, noun: str) -> list[d
     return [{} if row is None else dict(row) for row in rows]
 
 
+def check_one_order(given: Mapping[str, Any], names: Sequence[str], ids: Ids) -> None:
+    """Refuse tables and columns whose indexes disagree, where the paths have no ids that would put them in order.
+
+    Args:
+        given: Anything in `RecordsLike`, under what errors call it, in the plural.
+        names: The names that are expected. A Series that is labelled by them is one row.
+        ids: The paths' ids.
+    """
+    indexes = {}
+    for noun, data in given.items():
+        parts = (
+            {repr(name): part for name, part in data.items()} if isinstance(data, Mapping) else {f"the {noun}": data}
+        )
+        for label, part in parts.items():
+            part = as_pandas(part)
+            if is_frame(part) or (is_pandas(part) and not part.index.isin(names).any()):
+                indexes[label] = ids.align(part, noun).index
+    for (first, own), (second, other) in combinations(indexes.items(), 2):
+        are_ids = holds_ids(own) and holds_ids(other)
+        are_related = not set(own).isdisjoint(other) if are_ids else set(own) == set(other)
+        if are_related and len(own) == len(other) and own.tolist() != other.tolist():
+            raise ValueError(
+                f"The indexes of {first} and {second} differ in their ids or their order, and the paths have no ids "
+                "to match them to. Put each in the paths' order with .loc[ids], or give the paths ids. "
+                "To match by position, drop the indexes with .reset_index(drop=True)."
+            )
+
+
 def refuse_unknown(given: Sequence[Hashable], known: Sequence[str], noun: str, cure: str = "") -> None:
     """Raise if a name is not a known one, and say which known one it is most like."""
     for name in given:
@@ -63,6 +92,7 @@ def refuse_unknown(given: Sequence[Hashable], known: Sequence[str], noun: str, c
 
 def _rows_of_columns(columns: Mapping[Hashable, Any], ids: Ids, noun: str) -> list[dict[Hashable, Any]]:
     """A dict of single values is one row. Beside longer columns, a single value holds for every row."""
+    check_one_order({noun: columns}, [], ids)
     entries = {name: _entries(ids.align(column, noun)) for name, column in columns.items()}
     lengths = {name: len(column) for name, column in entries.items() if isinstance(column, list)}
     if len(set(lengths.values())) > 1:

@@ -181,6 +181,25 @@ def test_outcomes_and_settings_are_matched_by_id():
     assert optimizer.values.tolist() == [1, 2, 3] and optimizer.to_frame()["strain"].tolist() == ["B", "A", "C"]
 
 
+@pytest.mark.parametrize("paths", [PATHS, pd.DataFrame(PATHS[..., 0])])
+@pytest.mark.parametrize("other_ids", [["z", "y", "x"], ["x", "y", "w"]])
+def test_indexes_that_disagree_are_not_paired_by_position(paths, other_ids):
+    optimizer = Optimizer(SPACE, **GOALS)
+    outcomes, settings = (table.set_axis(["x", "y", "z"]) for table in (OUTCOMES, SETTINGS))
+    for values, given in [
+        (outcomes, settings.set_axis(other_ids)),
+        (dict(outcomes) | {"impurity": outcomes["impurity"].set_axis(other_ids)}, settings),
+        (OUTCOMES.to_dict("list"), dict(settings) | {"dose": settings["dose"].set_axis(other_ids)}),
+        (dict(outcomes), dict(settings.set_axis(other_ids))),
+    ]:
+        with pytest.raises(ValueError, match="differ in their ids or their order"):
+            optimizer.tell(paths, values, settings=given)
+    with pytest.raises(ValueError, match="the outcomes and the settings"):
+        Optimizer(SPACE).tell(PATHS, OUTCOMES["titre"], settings=SETTINGS[::-1])
+    optimizer.tell(paths, outcomes, settings=dict(settings))
+    assert optimizer.values.tolist() == [1, 2, 3]
+
+
 @pytest.mark.parametrize(
     ("values", "settings", "message"),
     [
