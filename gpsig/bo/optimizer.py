@@ -1,6 +1,7 @@
 """Ask for paths, run them, tell the results."""
 
 import warnings
+from dataclasses import replace
 from types import EllipsisType
 from typing import Any, Self
 
@@ -17,7 +18,7 @@ from gpsig.bo.goals import Constraints, Goals, Objectives
 from gpsig.bo.learning import can_be_modelled
 from gpsig.bo.limits import TOLERANCE
 from gpsig.bo.model import OutcomeModel, predict
-from gpsig.bo.plans import Plan, PlansLike, Prediction, Trial, as_plans, read_plans
+from gpsig.bo.plans import Plan, PlansLike, Prediction, Trial, as_plans, holds_plans, read_plans
 from gpsig.bo.saving import Files, Run
 from gpsig.bo.space import PathSpace
 from gpsig.bo.strategy import FIT_ERRORS, Strategy
@@ -244,7 +245,12 @@ class Optimizer:
 
     @cpu_by_default
     def ask(
-        self, q: int | None = None, *, prefix: Numbers | None = None, settings: RecordsLike | None = None
+        self,
+        q: int | None = None,
+        *,
+        prefix: Numbers | None = None,
+        settings: RecordsLike | None = None,
+        replaces: PlansLike | None = None,
     ) -> NDArray | Plan | list[Plan]:
         """Propose plans that satisfy the space's limits. They are pending until told or cancelled.
 
@@ -254,15 +260,18 @@ class Optimizer:
         Args:
             q: How many plans to run side by side. Each takes those already pending into account.
             prefix: `(steps so far, channels)`: what a half-run batch has had. The proposal begins with it, and goes on
-                within what is left of the limits. It replaces the pending proposal that the batch was following.
-            settings: Fixes some or all of the settings. A `prefix` needs those that its batch is running with.
+                within what is left of the limits.
+            settings: Fixes some or all of the settings. A `prefix` needs them all, as its batch is running with them.
+            replaces: The pending proposal that the half-run batch was following, which is withdrawn, or `[]` for none.
+                By default it is the one that begins with `prefix`. If none of those pending does, there is a warning.
 
         Returns:
             One `(steps, channels)` path, or `(q, steps, channels)` if `q` is given. If the space has settings, one
             `Plan` or a list of `q`.
 
         Raises:
-            ValueError: If no way to go on from `prefix` keeps the limits, or a setting is not of the space.
+            ValueError: If no way to go on from `prefix` keeps the limits, if several pending proposals begin with it
+                and `replaces` does not say which is meant, or if a setting is not of the space.
 
         Examples:
             >>> from gpsig.bo import Optimizer, PathSpace
@@ -279,10 +288,20 @@ class Optimizer:
         count = 1 if q is None else check_integer("q", q, least=1)
         trials = self._trials
         domain = self._whole
+        if replaces is not None and prefix is None:
+            raise ValueError("replaces goes with a prefix. To withdraw a proposal that has not begun, `cancel` it.")
         if prefix is not None or settings is not None:
             start, fixed = self._read_what_is_fixed(prefix, settings)
             domain = Domain(self.space.limits, self.space.setting_codes, prefix=start, fixed=fixed)
-            trials = trials.without_running(start, fixed)
+            if replaces is not None:
+                trials = trials.without_proposals(replaces, None if holds_plans(replaces) else settings)
+            elif len(start) and len(trials.pending):
+                trials = trials.without_running(start, fixed)
+                if len(trials.pending) == len(self._trials.pending):
+                    _warn(
+                        "No pending proposal has this prefix and these settings, so none is replaced. If the batch "
+                        "strayed from one, `cancel` that. Pass replaces=plan to name it, or replaces=[] for none."
+                    )
         for _ in range(count):
             (path,), (codes,) = domain.write(self._propose(trials, domain)[None])
             trials = trials.with_proposal(path, codes)
@@ -368,7 +387,9 @@ class Optimizer:
             >>> len(optimizer.pending)
             1
         """
-        self._trials = self._trials.without_proposals(paths, settings)
+        trials = self._trials.without_proposals(paths, settings)
+        withdrawn_count = len(self._trials.pending) - len(trials.pending)
+        self._trials = replace(trials, cancelled_count=trials.cancelled_count + withdrawn_count)
 
     @cpu_by_default
     def save(self, file: FileName) -> None:
@@ -431,10 +452,13 @@ class Optimizer:
     def _read_what_is_fixed(self, prefix: Numbers | None, settings: RecordsLike | None) -> tuple[NDArray, NDArray]:
         """The `(known steps, channels)` start of the path, and the settings' codes, with NaN for each free one."""
         start = self._trials.path_format.read_start([] if prefix is None else prefix)
-        if len(start) and self.space.settings and settings is None:
+        (fixed,) = self.space.setting_codes.read(settings, 1, allow_missing=True)
+        self.space.setting_codes.refuse_outside(fixed)
+        left_out = [name for name, code in zip(self.space.settings, fixed, strict=True) if np.isnan(code)]
+        if len(start) and left_out:
             raise ValueError(
-                f"Say which of {list(self.space.settings)} this batch is running with, as in settings=plan.settings. "
-                "Any that you leave out are chosen anew."
+                f"A running batch's settings cannot be chosen anew. Say what {left_out} it is running with, as in "
+                "settings=plan.settings."
             )
         conflict = self.space.limits.after(start).conflict(tolerance=TOLERANCE)
         if conflict is not None:
@@ -442,8 +466,6 @@ class Optimizer:
                 "No path can go on from this prefix. With what is left of the budgets, and with the next step's bounds "
                 f"narrowed by any rate or direction: {conflict}."
             )
-        (fixed,) = self.space.setting_codes.read(settings, 1, allow_missing=True)
-        self.space.setting_codes.refuse_outside(fixed)
         return start, fixed
 
     def _beliefs(self) -> dict[str, Belief]:

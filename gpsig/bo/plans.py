@@ -87,13 +87,18 @@ def read_plans(
     """The paths and the `(n, settings)` codes of one plan or several, or of paths with their settings beside them."""
     if _is_plan(plans):
         plans = [plans]
-    if isinstance(plans, list | tuple) and plans and all(map(_is_plan, plans)):
+    if holds_plans(plans):
         if given_settings is not None:
             raise ValueError("These plans have their own settings. To give others, pass the plans' paths.")
         given_settings = [own_settings for _, own_settings, *_ in plans]
         plans = [path for path, *_ in plans]
     batch = path_format.read(plans)
     return batch, settings.read(given_settings, len(batch.paths), batch.ids)
+
+
+def holds_plans(plans: object) -> bool:
+    """Whether this is one plan or several, which have their own settings, and not bare paths."""
+    return _is_plan(plans) or (isinstance(plans, list | tuple) and len(plans) > 0 and all(map(_is_plan, plans)))
 
 
 def _is_plan(entry: object) -> bool:

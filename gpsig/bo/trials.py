@@ -171,14 +171,18 @@ class Trials:
             if len(matches) == 0:
                 raise ValueError(f"Path {batch.ids.name(position)} is not pending. `pending` lists the paths that are.")
             trials = trials._without(matches[:1])
-        return replace(trials, cancelled_count=self.cancelled_count + len(codes))
+        return trials
 
     def without_running(self, prefix: NDArray, codes: NDArray) -> Self:
-        """The record without the proposal that a run with this start follows, unless two fit it equally well."""
-        matches = self._matches(prefix, codes) if len(prefix) else np.empty(0, dtype=int)
-        distances = self._distances(prefix, codes)[matches] if len(matches) > 1 else None
-        if distances is not None and distances[0] == distances[1]:
-            return self
+        """The record without any proposal that a run with this start follows. An exact fit comes before a near one."""
+        matches = self._matches(prefix, codes)
+        exact = matches[self._distances(prefix, codes)[matches] == 0]
+        matches = exact if len(exact) else matches
+        if len(np.unique(self.pending[matches], axis=0)) > 1:
+            raise ValueError(
+                f"The pending proposals {sorted(matches.tolist())} all begin like this prefix. Say which one the batch "
+                "was following with replaces=plan, or pass replaces=[] for none."
+            )
         return self._without(matches[:1])
 
     def _without(self, proposals: NDArray) -> Self:
@@ -189,7 +193,7 @@ class Trials:
         )
 
     def _matches(self, path: NDArray, codes: NDArray, *, must_be_rounded: bool = False) -> NDArray:
-        """The proposals that a path, or its start, may stand for, from the nearest on. A NaN code matches any."""
+        """The proposals that a path, or its start, may stand for, from the nearest on."""
         settings = self.space.setting_codes
         matches = np.ones(len(self.pending), dtype=bool)
         parts: list[tuple[NDArray, NDArray, NDArray, NDArray | bool]] = [
@@ -197,7 +201,7 @@ class Trials:
             (codes[None], self.pending_codes[:, None], settings.width, settings.is_category),
         ]
         for run, proposals, width, must_be_equal in parts:
-            is_equal = (np.isclose(run, proposals, rtol=FLOAT32_ROUNDING, atol=0) | np.isnan(run)).all(1)
+            is_equal = np.isclose(run, proposals, rtol=FLOAT32_ROUNDING, atol=0).all(1)
             is_alike = are_rounded(run, proposals, width)
             if not must_be_rounded:
                 is_alike |= are_near(run, proposals, width)
@@ -209,4 +213,4 @@ class Trials:
         """`(m,)`: each proposal's largest difference, as a part of the range."""
         in_path = np.abs(self.pending[:, : len(path)] - path) / self.space.limits.width
         in_settings = np.abs(self.pending_codes - codes) / self.space.setting_codes.width
-        return np.maximum(in_path.max(axis=(1, 2)), np.fmax.reduce(in_settings, axis=1, initial=0))
+        return np.maximum(in_path.max(axis=(1, 2)), in_settings.max(axis=1, initial=0))

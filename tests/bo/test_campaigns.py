@@ -310,20 +310,52 @@ def test_a_new_plan_for_a_running_batch_replaces_its_old_one():
     assert_array_equal([pending.path for pending in optimizer.pending], [other.path, plan.path])
 
 
+def test_a_running_batch_needs_all_its_settings():
+    with pytest.raises(ValueError, match=r"Say what \['dose'\]"):
+        Optimizer(SPACE).ask(prefix=[0.5], settings={"strain": "B"})
+
+
+def test_plans_that_begin_alike_are_told_apart_by_the_user():
+    optimizer = Optimizer(PathSpace([(0, 4)], 6, start=0))
+    paths = optimizer.ask(3)
+    with pytest.raises(ValueError, match=r"\[0, 1, 2\] all begin like this prefix"):
+        optimizer.ask(prefix=[0])
+    revised = optimizer.ask(prefix=[0], replaces=paths[1])
+    unplanned = optimizer.ask(prefix=[0], replaces=[])
+    assert_array_equal(optimizer.pending, [paths[0], paths[2], revised, unplanned])
+
+
+def test_a_batch_that_strayed_names_its_plan_or_gets_a_warning():
+    optimizer = Optimizer(SPACE)
+    running = optimizer.ask()
+    strayed = {"prefix": (running.path[:2] + 0.5) % 1, "settings": running.settings}
+    with pytest.warns(UserWarning, match="none is replaced"):
+        first = optimizer.ask(**strayed)
+    second = optimizer.ask(**strayed, replaces=running)
+    third = optimizer.ask(**strayed, replaces=first.path)
+    with pytest.raises(ValueError, match="not pending"):
+        optimizer.ask(**strayed, replaces=running)
+    with pytest.raises(ValueError, match="goes with a prefix"):
+        optimizer.ask(replaces=third)
+    assert_array_equal([plan.path for plan in optimizer.pending], [second.path, third.path])
+    optimizer.ask(**strayed, replaces=[])
+    assert len(optimizer.pending) == 3
+
+
 def test_a_prefix_with_no_way_on_is_refused():
     space = PathSpace([(0, 1)], 4, total=2, rate=0.5, settings={"dose": (0, 1)})
     optimizer = Optimizer(space)
     for options, message in [
-        ({"prefix": [1, 1], "settings": {}}, "total=0, but the lowest path uses 0.5"),
-        ({"prefix": [0] * 4, "settings": {}}, "fewer than 4 steps"),
-        ({"prefix": [0, np.nan], "settings": {}}, "NaN"),
-        ({"prefix": [0]}, r"Say which of \['dose'\]"),
+        ({"prefix": [1, 1], "settings": {"dose": 1}}, "total=0, but the lowest path uses 0.5"),
+        ({"prefix": [0] * 4, "settings": {"dose": 1}}, "fewer than 4 steps"),
+        ({"prefix": [0, np.nan], "settings": {"dose": 1}}, "NaN"),
+        ({"prefix": [0]}, r"Say what \['dose'\]"),
         ({"settings": {"dose": 2}}, "'dose' must be in"),
     ]:
         with pytest.raises(ValueError, match=message):
             optimizer.ask(**options)
     with pytest.warns(UserWarning, match="prefix breaks a limit"):
-        plan = optimizer.ask(prefix=[0, 0.9], settings={})
+        plan = optimizer.ask(prefix=[0, 0.9], settings={"dose": 1})
     with pytest.warns(UserWarning, match="outside"):
         optimizer.tell(plan, 1)
     assert plan.path[2] >= 0.4 and plan.path.sum() <= 2 and not optimizer.feasible.any()
