@@ -30,7 +30,13 @@ def observed_lengths(paths: RaggedPaths, ids: Ids, channel_names: Sequence[Hasha
             raise ValueError(f"Path {ids.name(path)} is empty: all its values are missing. Drop it.")
         name = repr(channel_names[channel]) if channel_names else channel
         raise ValueError(f"Path {ids.name(path)} has no value in channel {name}. Fill that channel, or drop the path.")
-    lengths_so_far = (paths.steps() + 1) * present.any(1)
+    return lengths_to_last(paths, present.any(1))
+
+
+def lengths_to_last(paths: RaggedPaths, is_present: Tensor) -> Tensor:
+    """`(n,)`: each path's length up to the last true entry of a mask over all points, or 0 if it has none."""
+    owners = paths.owners()
+    lengths_so_far = (paths.steps() + 1) * is_present
     return owners.new_zeros(len(paths)).scatter_reduce_(0, owners, lengths_so_far, "amax").cpu()
 
 

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from gpsig.data.clocks import with_clock
 from gpsig.data.collecting import Collected, Layout, collect
-from gpsig.data.gaps import fill_gaps, observed_lengths, refuse_first, truncated
+from gpsig.data.gaps import fill_gaps, lengths_to_last, observed_lengths, refuse_first, truncated
 from gpsig.data.ids import Ids
 from gpsig.data.ragged import RaggedPaths
 from gpsig.data.times import Times, read_times
@@ -43,6 +43,7 @@ def read_paths(
     channels_first: bool = False,
     column_names: Sequence[Hashable] | None = None,
     step_names: Sequence[Hashable] | None = None,
+    static_positions: Sequence[int] = (),
 ) -> Reading:
     """Read anything that `gpsig.pack` takes, in memory that is in proportion to its points.
 
@@ -53,11 +54,15 @@ def read_paths(
         channels_first: Whether each path is `(channels, length)`.
         column_names: Those of earlier paths, whose order tables are to follow.
         step_names: Those of an earlier wide table, likewise.
+        static_positions: Channels that hold a constant, which may run on through a path's padding.
     """
     time_name = times if isinstance(times, str) else None
     timed = times is not None or time_position is not None
     found = collect(paths, Layout(time_name, timed, channels_first, column_names, step_names))
     column_names = found.channel_names
+    if static_positions:
+        ignored = static_positions if time_position is None else [*static_positions, time_position]
+        found = found._replace(paths=_with_blank_padding(found.paths, static_positions, ignored))
     if time_position is not None:
         found = _take_time_channel(found, time_position)
     elif times is not None and time_name is None:
@@ -86,6 +91,20 @@ def completed(reading: Reading) -> Reading:
         return reading._replace(paths=paths, gaps=None)
     filled = fill_gaps(paths, paths.points[:, 0] if is_timed else paths.steps().double())
     return reading._replace(paths=filled, gaps=paths.points.isnan())
+
+
+def _with_blank_padding(paths: RaggedPaths, static: Sequence[int], ignored: Sequence[int]) -> RaggedPaths:
+    """The paths with NaN in their static channels, after the last value of any channel that is not ignored."""
+    count = paths.channels
+    is_static, is_ignored = (
+        torch.tensor([channel in chosen or channel - count in chosen for channel in range(count)])
+        for chosen in (static, ignored)
+    )
+    lengths = lengths_to_last(paths, ~paths.points[:, ~is_ignored].isnan().all(1))
+    own_length = lengths.to(paths.points.device)[paths.owners()]
+    # A path with no such value stays as it is, so that the error names the channel that it lacks.
+    is_padding = (paths.steps() >= own_length) & (own_length > 0)
+    return paths.with_points(paths.points.masked_fill(is_padding[:, None] & is_static.to(is_padding), torch.nan))
 
 
 def _take_time_channel(found: Collected, position: int) -> Collected:

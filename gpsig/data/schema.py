@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable
+from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -59,6 +59,7 @@ class Schema:
         time_channel: str | int | None = None,
         channels_first: bool = False,
         channels: int | None = None,
+        static_positions: Sequence[int] = (),
     ) -> tuple[Schema, Reading]:
         """Read training paths.
 
@@ -68,6 +69,7 @@ class Schema:
             time_channel: In place of `times`, the name or the position of the channel that holds them.
             channels_first: Whether each path is `(channels, length)`.
             channels: The number of channels that the user says there are, counting any time.
+            static_positions: As in `read_paths`.
         """
         dimensions = dimensions_of(paths)
         paths = as_pandas(paths)
@@ -84,7 +86,7 @@ class Schema:
             time_channel = times
         elif times is not None and time_channel is not None:
             raise _two_sources_of_times(time_channel)
-        reading = _read(paths, times, time_channel, channels_first)
+        reading = _read(paths, times, time_channel, channels_first, static_positions)
         schema = cls(
             channels or reading.paths.channels,
             reading.paths.longest,
@@ -111,7 +113,9 @@ class Schema:
         time_name = self.column_names[self.time_channel]
         return [name for name in self.column_names if name != time_name]
 
-    def read(self, paths: PathsLike, times: TimesLike | None = None) -> Reading:
+    def read(
+        self, paths: PathsLike, times: TimesLike | None = None, *, static_positions: Sequence[int] = ()
+    ) -> Reading:
         """Read later paths, of any lengths."""
         paths = as_pandas(in_dimension_order(paths, self.dimensions))
         if times is not None and not (self.timed or self.packed):
@@ -121,7 +125,9 @@ class Schema:
         if times is not None and isinstance(self.time_channel, int):
             raise _two_sources_of_times(self.time_channel)
         self._refuse_single_path(paths)
-        reading = _read(paths, times, self.time_channel, self.channels_first, self.column_names, self.step_names)
+        reading = _read(
+            paths, times, self.time_channel, self.channels_first, static_positions, self.column_names, self.step_names
+        )
         if self.dated is not None and reading.dated != self.dated:
             raise ValueError(
                 f"These times are {TIME_FORMS[not self.dated]}, but the earlier paths' were {TIME_FORMS[self.dated]}, "
@@ -195,6 +201,7 @@ def _read(
     times: TimesLike | None,
     time_channel: str | int | None,
     channels_first: bool,
+    static_positions: Sequence[int],
     column_names: list[Hashable] | None = None,
     step_names: list[Hashable] | None = None,
 ) -> Reading:
@@ -207,6 +214,7 @@ def _read(
         channels_first=channels_first,
         column_names=column_names,
         step_names=step_names,
+        static_positions=static_positions,
     )
 
 

@@ -54,14 +54,17 @@ class Reader:
     ) -> tuple[Reader, Read]:
         """Read the training input. The other arguments are the estimator's options."""
         X, covariates = _without_static_columns(X, covariates, static, times, time_channel)
-        schema, reading = Schema.learn(X, times, time_channel=time_channel, channels_first=channels_first)
+        positions = _positions_among_paths(static, covariates)
+        schema, reading = Schema.learn(
+            X, times, time_channel=time_channel, channels_first=channels_first, static_positions=positions
+        )
         channels = schema.channels - 1 if schema.timed else schema.channels
         if schema.longest == 1 and channels > 1:
             raise ValueError(
                 f"Every path has one point and {channels} channels, so the last two axes look swapped. "
                 f"Pass channels_first={not channels_first}."
             )
-        reading, covariates = _without_static_channels(reading, covariates, static, schema)
+        reading, covariates = _without_static_channels(reading, covariates, positions, schema)
         if covariates is None:
             return cls(schema, static, None), _on_cpu(reading, None)
         found, values = CovariateSchema.learn(covariates, len(reading.paths), reading.ids, scikit_learn=True)
@@ -69,7 +72,9 @@ class Reader:
 
     def read(self, X: PathsLike, times: TimesLike | None, covariates: CovariatesLike | None) -> Read:
         X, covariates = _without_static_columns(X, covariates, self.static, times, self.schema.time_channel)
-        reading, covariates = _without_static_channels(self.schema.read(X, times), covariates, self.static, self.schema)
+        positions = _positions_among_paths(self.static, covariates)
+        reading = self.schema.read(X, times, static_positions=positions)
+        reading, covariates = _without_static_channels(reading, covariates, positions, self.schema)
         values = read_later_covariates(self.covariates, covariates, len(reading.paths), reading.ids, scikit_learn=True)
         return _on_cpu(reading, values)
 
@@ -108,10 +113,15 @@ def _without_static_columns(
     return split_columns(X, static, time_name if isinstance(time_name, str) else None)
 
 
+def _positions_among_paths(static: list[str] | list[int], covariates: CovariatesLike | None) -> list[int]:
+    """The static channels that `_without_static_columns` has not already made into covariates."""
+    return [int(position) for position in static] if covariates is None else []
+
+
 def _without_static_channels(
-    reading: Reading, covariates: CovariatesLike | None, static: list[str] | list[int], schema: Schema
+    reading: Reading, covariates: CovariatesLike | None, static: list[int], schema: Schema
 ) -> tuple[Reading, CovariatesLike | None]:
-    if not static or covariates is not None:
+    if not static:
         return reading, covariates
     return split_channels(reading, static, schema.time_channel if isinstance(schema.time_channel, int) else None)
 

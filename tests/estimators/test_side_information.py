@@ -114,3 +114,19 @@ def test_static_channels_are_covariates(layout):
     model = regressor(**options).fit(paths, TARGETS[:20])
     assert_allclose(model.predict(paths), expected, atol=1e-6)
     assert model.channel_names_ in (None, ["x"])
+
+
+@pytest.mark.parametrize("clock", [None, "runs on", "is padded"])
+@pytest.mark.parametrize("position", [1, -1])
+def test_a_static_channel_does_not_hide_padding(clock, position):
+    lengths = 5 + np.arange(20) % 6
+    is_padding = lengths[:, None] <= CLOCK
+    channels = [np.where(is_padding, np.nan, FEW), DOSES]
+    options = {"static_channels": [position]}
+    if clock:
+        channels.insert(0, np.where(is_padding & (clock == "is padded"), np.nan, CLOCK))
+        options = {"static_channels": [position + (position > 0)], "time_channel": 0}
+    padded = np.stack(channels, 2)
+    cut = [path[:length] for path, length in zip(padded, lengths, strict=True)]
+    expected = regressor(**options).fit(cut, TARGETS[:20]).predict(cut)
+    assert_allclose(regressor(**options).fit(padded, TARGETS[:20]).predict(padded), expected, atol=1e-6)
