@@ -144,8 +144,15 @@ def _as_row(row: Any) -> Any:
 def _as_column(values: Any, name: Hashable, count: int, ids: Ids, scikit_learn: bool) -> pd.Series:
     if np.ndim(values) != 1:
         raise ValueError(f"The covariate {name!r} must have one value for each path, as in a list of {count}.")
-    column = _as_table(values, count, ids, scikit_learn).iloc[:, 0]
-    return column.reset_index(drop=True)
+    # Ids may pick some of a Series' rows, so the count is taken after they are matched.
+    table = ids.align(_as_frame(values, count, ids, scikit_learn), "covariates", scikit_learn=scikit_learn)
+    if scikit_learn and len(table) > count:
+        raise ValueError(
+            f"There are {count} paths but {len(table)} values of the covariate {name!r}. Give one for each path. "
+            "scikit-learn cannot split a dict into folds, so for cross-validation pass pd.DataFrame(covariates)."
+        )
+    ids.check_count(count, len(table), "rows of covariates")
+    return table.iloc[:, 0].reset_index(drop=True)
 
 
 def _without_ids(table: pd.DataFrame, ids: Ids) -> pd.DataFrame:

@@ -1,9 +1,12 @@
 """Making probabilities and standard deviations honest, from predictions for paths that were left out."""
 
+from __future__ import annotations
+
 import math
 from typing import NamedTuple
 
 import numpy as np
+import torch
 from scipy.optimize import minimize
 from torch import Tensor
 from torch.nn.functional import cross_entropy
@@ -27,6 +30,8 @@ NORMAL_QUANTILE = 1.6448536269514722  # within so many standard deviations lies 
 LEAST_WIDENING = 0.1
 LEARNED_PARAMETERS = 20  # about; the kernel has seen the left-out targets, so their errors are a little too small
 PARAMETERS_FITTING_RUNS = 8  # of those, about how many can follow a whole run of relatives' errors
+STRATUM_PATHS = 10  # the fewest that can set a factor of their own
+STRATUM_SPAN = 3  # the ratio of standard deviations that one factor serves
 
 
 class Softmax(NamedTuple):
@@ -65,14 +70,60 @@ def fit_softmax(indicators: Tensor, classes: Tensor, weights: Tensor, frequencie
     return Softmax(math.exp(log_sharpness), float(frequency_weight))
 
 
-def fit_widening(errors: Tensor, weights: Tensor, relatives: Relatives | None) -> float:
-    """The factor on the standard deviations under which intervals hold `COVERAGE` of the targets.
+class Widening(NamedTuple):
+    """The factor on one output's standard deviations, as a piecewise linear function of their logarithms.
 
-    Args:
-        errors: `(n,)`, those for held-out paths, in predicted standard deviations.
-        weights: `(n,)`, those paths' weights.
-        relatives: Among those paths.
+    Attributes:
+        knots: `(k,)` logarithms, in increasing order.
+        factors: `(k,)`, at those.
     """
+
+    knots: Tensor
+    factors: Tensor
+
+    @classmethod
+    def learn(cls, errors: Tensor, stds: Tensor, weights: Tensor, relatives: Relatives | None) -> Widening:
+        """The factors under which intervals hold `COVERAGE` of the targets in each of the `strata`.
+
+        Args:
+            errors: `(n,)`, those for held-out paths.
+            stds: `(n,)`, as the GP predicts them, with NaN where there is no target.
+            weights: `(n,)`, those paths' weights.
+            relatives: Among those paths.
+        """
+        knots, factors = [], []
+        for members in reversed(strata(stds)):
+            own_relatives = None if relatives is None else relatives[members]
+            factor = _covering_factor(errors[members] / stds[members], weights[members], own_relatives)
+            quartiles = stds[members].log().quantile(stds.new_tensor([0.25, 0.75])).tolist() if len(members) else [0.0]
+            knots += quartiles
+            factors += [factor] * len(quartiles)
+        return cls(stds.new_tensor(knots), stds.new_tensor(factors))
+
+    def apply(self, stds: Tensor) -> Tensor:
+        """The calibrated standard deviations, from the GP's own."""
+        return stds * torch.from_numpy(np.interp(stds.log().numpy(), self.knots.numpy(), self.factors.numpy()))
+
+
+def strata(stds: Tensor) -> list[Tensor]:
+    """The positions of paths, in sets of like standard deviations, the greatest first. NaN is in none.
+
+    Paths that are trivial to predict, such as nearly idle ones, must not set the scale for the others. Most data is
+    one stratum. Any last few paths, too few for another, are left out.
+    """
+    left = (~stds.isnan()).nonzero()[:, 0]
+    if len(left) < STRATUM_PATHS:
+        return [left]
+    found = []
+    while len(left) >= STRATUM_PATHS:
+        is_member = stds[left] >= stds[left].topk(STRATUM_PATHS).values[-1] / STRATUM_SPAN
+        found.append(left[is_member])
+        left = left[~is_member]
+    return found
+
+
+def _covering_factor(errors: Tensor, weights: Tensor, relatives: Relatives | None) -> float:
+    """The one under which intervals hold `COVERAGE` of these errors, which are in predicted standard deviations."""
     count = len(errors)
     sizes, order = errors.abs().sort()
     # As in conformal prediction, the new path counts too.

@@ -45,6 +45,7 @@ class SignatureGPClassifier(ClassifierMixin, SignatureGP):
 
     Attributes:
         classes_: `(classes,)`, the labels, in the order of `predict_proba`'s columns. They are sorted if they can be.
+            A class whose paths all have a weight of 0 is among them, with a probability of 0.
 
     Examples:
         Slow and fast waves, of unequal lengths.
@@ -67,6 +68,7 @@ class SignatureGPClassifier(ClassifierMixin, SignatureGP):
 
     _format = "classifier"
     _default_views = DEFAULT_VIEWS
+    _is_learned: Tensor  # for each of `classes_`, whether it has any weight; the GP's outputs are those that do
     # The logits are `_factor * the GP's mean + _offsets`.
     _factor: float
     _offsets: Tensor
@@ -143,12 +145,17 @@ class SignatureGPClassifier(ClassifierMixin, SignatureGP):
         labels = read_labels(y, len(reading.paths), reading.ids, scikit_learn=True)
         weights = _with_class_weights(read_sample_weight(sample_weight, reading), labels, self.class_weight)
         is_kept = weights > 0
-        distinct = find_classes(labels[is_kept])
+        every_class = find_classes(labels)
+        is_learned = np.bincount(class_positions(labels, as_values(every_class)), is_kept) > 0
+        distinct = every_class[is_learned]
         _check_classes(distinct, len(labels))
         classes = np.zeros(len(labels), dtype=np.int64)
         classes[is_kept] = class_positions(labels[is_kept], as_values(distinct))
-        self._fit(reader, self._gather(read, torch.from_numpy(classes), weights, groups), reading=reading)
-        self.classes_ = distinct
+        data = self._gather(read, torch.from_numpy(classes), weights, groups)
+        _check_groups(data, distinct)
+        self._fit(reader, data, reading=reading)
+        self.classes_ = every_class
+        self._is_learned = torch.from_numpy(is_learned)
         return self
 
     @on_cpu_by_default
@@ -269,15 +276,18 @@ class SignatureGPClassifier(ClassifierMixin, SignatureGP):
     def _log_probabilities(self, read: Read) -> Tensor:
         latent, trust = self._predict(read)
         calibrated = self._logits(latent.mean).log_softmax(1)
-        return torch.logaddexp(trust.log() + calibrated, (1 - trust).log() + self._shares.log())
+        learned = torch.logaddexp(trust.log() + calibrated, (1 - trust).log() + self._shares.log())
+        return learned.new_full((len(learned), len(self.classes_)), -torch.inf).masked_scatter(
+            self._is_learned, learned
+        )
 
     def _outputs(self, data: TrainingSet) -> Tensor:
         frequencies, scale = _frequencies_and_scale(data)
         return (one_hot(data.targets) - frequencies) / scale
 
     def _calibrate(self, data: TrainingSet, series: RaggedPaths, outcome: Outcome) -> Familiarity:
-        # A class's only example is bound to be wrong when held out, which says nothing about later paths.
-        is_fair = data.targets.bincount()[data.targets[outcome.held_out]] > 1
+        # A class's only example or only group is bound to be wrong when held out, which says nothing about later paths.
+        is_fair = _count_groups(data)[data.targets[outcome.held_out]] > 1
         held_out = outcome.held_out[is_fair]
         means = outcome.latent.mean[is_fair]
         classes = data.targets[held_out]
@@ -306,7 +316,7 @@ class SignatureGPClassifier(ClassifierMixin, SignatureGP):
 
     def _effect(self, whole: Tensor, changed: Tensor) -> Tensor:
         logits = self._logits(whole)
-        is_predicted = one_hot(logits.argmax(1), len(self.classes_)).bool()
+        is_predicted = one_hot(logits.argmax(1), logits.shape[1]).bool()
         return _log_odds(logits, is_predicted) - _log_odds(self._logits(changed), is_predicted)
 
     def _store_readout(self) -> Stored:
@@ -318,10 +328,11 @@ class SignatureGPClassifier(ClassifierMixin, SignatureGP):
         self._shares = stored["shares"]
 
     def _store_labels(self) -> Stored:
-        return {"classes": self.classes_}
+        return {"classes": self.classes_, "is_learned": self._is_learned}
 
     def _restore_labels(self, stored: Stored) -> None:
         self.classes_ = stored["classes"]
+        self._is_learned = stored["is_learned"]
 
 
 def _with_class_weights(weights: np.ndarray, labels: np.ndarray, class_weight: object) -> np.ndarray:
@@ -362,6 +373,25 @@ def _check_classes(distinct: np.ndarray, paths: int) -> None:
     is_fractional = distinct.dtype.kind == "f" and (distinct % 1).any()
     if is_fractional and len(distinct) > max(FEW_CLASSES, paths / 2):
         raise ValueError("Unknown label type: y looks continuous. Use SignatureGPRegressor for real targets.")
+
+
+def _count_groups(data: TrainingSet) -> Tensor:
+    """`(classes,)`: the number of groups that each class occurs in. Without groups, each path is one."""
+    if data.groups is None:
+        return data.targets.bincount()
+    return torch.stack([data.targets, data.groups]).unique(dim=1)[0].bincount()
+
+
+def _check_groups(data: TrainingSet, classes: np.ndarray) -> None:
+    """Calibration needs two classes that can still be predicted when a group is held out."""
+    counts = _count_groups(data)
+    is_confined = (counts == 1) & (data.targets.bincount() > 1)
+    if is_confined.any() and (counts > 1).sum() < 2:
+        confined = as_values(classes[is_confined.numpy()])[:CLASSES_SHOWN]
+        raise ValueError(
+            f"Each of the classes {confined} lies in a single group, so nothing shows whether a new group's class can "
+            "be told. Give at least two classes two groups each, or leave out groups=."
+        )
 
 
 def _log_odds(logits: Tensor, is_chosen: Tensor) -> Tensor:

@@ -18,7 +18,7 @@ from gpsig.data.scaling import Moments, moments
 from gpsig.data.targets import Targets, check_outputs_are_observed, read_targets
 from gpsig.data.typing import CovariatesLike, LabelsLike, Numbers, PathsLike, TimesLike
 from gpsig.estimators.base import SignatureGP, read_sample_weight
-from gpsig.estimators.calibration import fit_widening
+from gpsig.estimators.calibration import Widening, strata
 from gpsig.estimators.familiarity import Familiarity
 from gpsig.estimators.mixture import Noises
 from gpsig.estimators.saving import Stored
@@ -35,7 +35,8 @@ class SignatureGPRegressor(RegressorMixin, SignatureGP):
 
     Several targets share one kernel, and each has its own scale and noise. The GP's standard deviations are rescaled
     so that 90 % intervals hold 90 % of the training targets, each predicted with its own path and its relatives held
-    out. For a path that is unlike every training path, or much shorter, they rise to at least the targets' own spread.
+    out. Paths that are far easier to predict than others are rescaled apart from them. For a path that is unlike every
+    training path, or much shorter, the standard deviations rise to at least the targets' own spread.
 
     Examples:
         The net change of a random walk.
@@ -54,9 +55,9 @@ class SignatureGPRegressor(RegressorMixin, SignatureGP):
 
     _format = "regressor"
     _default_views = REGRESSION_VIEWS
-    # These tensors have an entry for each output.
+    # These two have an entry for each output.
     _moments: Moments
-    _widening: Tensor
+    _widening: list[Widening]
     _target_shape: tuple[int, ...]  # of one path's targets
     _target_names: list[Hashable] | None
 
@@ -110,7 +111,9 @@ class SignatureGPRegressor(RegressorMixin, SignatureGP):
         weights = read_sample_weight(sample_weight, read.reading)
         check_outputs_are_observed(columns[torch.from_numpy(weights > 0)], names)
         has_target = ~columns.isnan().all(1).numpy()
-        self._fit(reader, self._gather(read, columns, weights * has_target, groups), reading=read.reading)
+        data = self._gather(read, columns, weights * has_target, groups)
+        _check_spread_can_be_learned(data, names)
+        self._fit(reader, data, reading=read.reading)
         self._target_shape = tuple(targets.shape[1:])
         self._target_names = names
         return self
@@ -182,7 +185,9 @@ class SignatureGPRegressor(RegressorMixin, SignatureGP):
         mean = self._in_units(latent.mean)
         if not return_std:
             return mean.numpy()
-        calibrated = _with_noise(latent.variance, self._fitted.prior.noises) * self._widening.square()
+        stds = _with_noise(latent.variance, self._fitted.prior.noises).sqrt()
+        widened = [widening.apply(own) for widening, own in zip(self._widening, stds.T, strict=True)]
+        calibrated = torch.stack(widened, dim=1).square()
         # With nothing known, the error is that from a standardised target, of variance 1, to the prediction.
         uninformed = calibrated.maximum(1 + latent.mean.square())
         std = uninformed.lerp(calibrated, trust).sqrt() * self._moments.scale
@@ -251,26 +256,30 @@ class SignatureGPRegressor(RegressorMixin, SignatureGP):
     def _calibrate(self, data: TrainingSet, series: RaggedPaths, outcome: Outcome) -> Familiarity:
         mean, variance = outcome.latent
         std = _with_noise(variance, outcome.fitted.prior.noises).sqrt()
-        errors = (self._outputs(data)[outcome.held_out] - mean) / std
+        errors = self._outputs(data)[outcome.held_out] - mean
+        std = std.where(~errors.isnan(), torch.nan)
         weights = data.capped_weights()[outcome.held_out]
-        factors = []
-        for own in errors.T:
-            known = (~own.isnan()).nonzero()[:, 0]
-            relatives = None if outcome.relatives is None else outcome.relatives[known]
-            factors.append(fit_widening(own[known], weights[known], relatives))
+        widening = []
+        usual_variance = torch.full_like(variance, torch.nan)
+        for output, (own_errors, own_std) in enumerate(zip(errors.T, std.T, strict=True)):
+            widening.append(Widening.learn(own_errors, own_std, weights, outcome.relatives))
+            # The hardest stratum is familiar, however many easy paths there are.
+            hardest = strata(own_std)[0]
+            usual_variance[hardest, output] = variance[hardest, output]
         self._moments = _moments_with_spread(data.targets)
-        self._widening = errors.new_tensor(factors)
-        return Familiarity.learn(variance, torch.zeros_like(outcome.held_out), outcome.variance, series.lengths)
+        self._widening = widening
+        return Familiarity.learn(usual_variance, torch.zeros_like(outcome.held_out), outcome.variance, series.lengths)
 
     def _effect(self, whole: Tensor, changed: Tensor) -> Tensor:
         return self._in_units(whole) - self._in_units(changed)
 
     def _store_readout(self) -> Stored:
-        return {"mean": self._moments.mean, "scale": self._moments.scale, "widening": self._widening}
+        widening = [own._asdict() for own in self._widening]
+        return {"mean": self._moments.mean, "scale": self._moments.scale, "widening": widening}
 
     def _restore_readout(self, stored: Stored) -> None:
         self._moments = Moments(stored["mean"], stored["scale"])
-        self._widening = stored["widening"]
+        self._widening = [Widening(**own) for own in stored["widening"]]
 
     def _store_labels(self) -> Stored:
         return {"shape": self._target_shape, "names": self._target_names}
@@ -286,6 +295,24 @@ def _read_targets(y: Numbers, reading: Reading, names: list[Hashable] | None) ->
         y, count, reading.ids, names=names, allow_missing=True, scikit_learn=True, for_classes="SignatureGPClassifier"
     )
     return targets._replace(values=targets.values.detach().cpu())
+
+
+def _check_spread_can_be_learned(data: TrainingSet, names: list[Hashable] | None) -> None:
+    """From one path or one group, an output would seem never to vary."""
+    sources = torch.arange(len(data)) if data.groups is None else data.groups
+    for position, is_known in enumerate(~data.targets.isnan().T):
+        if len(sources[is_known].unique()) > 1:
+            continue
+        name = position if names is None else repr(names[position])
+        subject = "y" if data.targets.shape[1] == 1 else f"Output {name}"
+        if is_known.sum() == 1:
+            raise ValueError(
+                f"{subject} is known for only 1 sample, which cannot show how it varies. Give it for more paths."
+            )
+        raise ValueError(
+            f"{subject} is known in only one group, which cannot show how it varies between groups. "
+            "Add other groups, or leave out groups=."
+        )
 
 
 def _moments_with_spread(targets: Tensor) -> Moments:

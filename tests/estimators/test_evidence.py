@@ -7,7 +7,7 @@ from numpy.testing import assert_allclose
 from scipy.signal import lfilter
 
 from gpsig.estimators import training
-from tests.support.estimator_data import classifier, coverage, ramps, regressor, tones
+from tests.support.estimator_data import classifier, coverage, ramps, regressor, tones, waves
 
 
 @pytest.fixture(autouse=True)
@@ -92,3 +92,37 @@ def test_half_finished_paths_get_little_confidence_and_longer_ones_keep_it():
     model = classifier(views=["spectrum", "shape energy"]).fit(paths[:40, :60], pitch[:40] > np.median(pitch[:40]))
     assert model.predict_proba(paths[40:, :30]).max() < 0.7
     assert model.predict_proba(paths[40:]).max(1).mean() > 0.85
+
+
+@pytest.mark.parametrize(("count", "decades"), [(140, (-3, -3)), (500, (-3, -3)), (140, (-4, -1))])
+def test_nearly_idle_paths_do_not_set_the_intervals_of_active_ones(tmp_path, count, decades):
+    rng = np.random.default_rng(1)
+    active, pitch = tones(260, 30)
+    targets = pitch + rng.normal(0, 0.1, 260)
+    idle = rng.normal(size=(count + 100, 30)) * 10 ** rng.uniform(*decades, (count + 100, 1))
+    model = regressor(views=["spectrum", "size"])
+    model.fit(np.r_[active[:60], idle[:count]], np.r_[targets[:60], np.zeros(count)]).save(tmp_path / "model.pt")
+    model = model.load(tmp_path / "model.pt")
+    assert coverage(model, active[60:], targets[60:]) > 0.85
+    assert np.median(model.predict(active[60:], return_std=True)[1]) < 0.2
+    assert coverage(model, idle[count:], 0) > 0.8
+    assert np.median(model.predict(idle[count:], return_std=True)[1]) < 0.01
+
+
+def test_an_output_from_one_path_or_one_group_is_refused():
+    paths, change = ramps(20)
+    with pytest.raises(ValueError, match="Output 1 is known for only 1 sample"):
+        regressor().fit(paths, np.c_[change, np.where(np.arange(20) == 3, change, np.nan)])
+    with pytest.raises(ValueError, match="y is known for only 1 sample"):
+        regressor().fit(paths, change, sample_weight=np.arange(20) == 3)
+    with pytest.raises(ValueError, match="Output 0 is known in only one group"):
+        regressor().fit(paths, np.c_[np.where(np.arange(20) < 5, change, np.nan), change], groups=np.arange(20) // 5)
+
+
+def test_classes_that_are_single_groups_are_refused_or_left_out_of_the_calibration():
+    paths, labels = waves(90)
+    with pytest.raises(ValueError, match=r"classes \[0, 1, 2\] lies in a single group"):
+        classifier().fit(paths, labels, groups=labels)
+    groups = np.where(labels == 0, -1, np.arange(90) // 6)
+    model = classifier().fit(paths[:60], labels[:60], groups=groups[:60])
+    assert model.predict_proba(paths[60:])[np.arange(30), labels[60:]].mean() > 0.85

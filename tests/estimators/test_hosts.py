@@ -48,6 +48,17 @@ def test_a_search_hands_weights_groups_and_covariates_to_each_fold():
         assert cross_val_score(model, paths, targets, cv=GroupKFold(2), params=params).min() > 0.75
 
 
+@pytest.mark.parametrize("column", [list, np.array, pd.Series])
+def test_a_dict_of_covariates_under_cross_validation_names_a_cure_that_works(column):
+    paths, change = ramps(20)
+    facts = {"dose": column(change)}
+    with config_context(enable_metadata_routing=True):
+        model = regressor(views=["profile"]).set_fit_request(covariates=True).set_score_request(covariates=True)
+        with pytest.raises(ValueError, match=r"pass pd\.DataFrame\(covariates\)"):
+            cross_val_score(model, paths, change, cv=2, params={"covariates": facts}, error_score="raise")
+        assert cross_val_score(model, paths, change, cv=2, params={"covariates": pd.DataFrame(facts)}).min() > 0.5
+
+
 def test_a_grid_search_over_a_pipeline_of_ragged_paths():
     paths, labels = waves(36)
     ragged = [path[: 12 - i % 2] for i, path in enumerate(paths)]

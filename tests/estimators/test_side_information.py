@@ -31,6 +31,19 @@ def test_class_weights_are_scikit_learns_sample_weights(class_weight):
     assert_allclose(found, weighted.predict_proba(-paths), atol=1e-5)
 
 
+@pytest.mark.parametrize("by_class", [True, False])
+def test_a_class_of_no_weight_keeps_its_column(tmp_path, by_class):
+    paths, labels = waves(18)
+    model = classifier(class_weight={1: 0} if by_class else None).fit(paths, labels, None if by_class else labels != 1)
+    model.save(tmp_path / "model.pt")
+    without = classifier().fit(paths[labels != 1], labels[labels != 1])
+    for copy in model, model.load(tmp_path / "model.pt"):
+        assert copy.classes_.tolist() == [0, 1, 2]
+        assert_allclose(copy.predict_proba(paths), np.insert(without.predict_proba(paths), 1, 0, axis=1), atol=1e-6)
+        assert (copy.predict(paths) == without.predict(paths)).all()
+    assert_allclose(model.explain(paths[:2], stretches=2), without.explain(paths[:2], stretches=2), atol=1e-5)
+
+
 def test_a_weight_counts_as_so_many_copies():
     paths, change = ramps()
     counts = np.arange(40) % 4

@@ -84,7 +84,8 @@ def _data(fitted: Content, reader: Content, outputs: Content) -> Content:
 
 def _labels(outputs: Content) -> Content:
     if "classes" in outputs:
-        return {"classes": _classes(outputs["classes"])}
+        classes = _classes(outputs["classes"])
+        return {"classes": classes, "is_learned": torch.ones(len(classes), dtype=torch.bool)}
     return {"shape": tuple(outputs["centre"].shape), "names": None}
 
 
