@@ -241,7 +241,7 @@ class PathKernel(Kernel):
         twin = deepcopy(self)
         new_shape = torch.empty(shape)[indices].shape
         # A kernel's batch shape takes in its children's, so all are read before any is changed.
-        old_shapes = {kernel: kernel.batch_shape for kernel in twin.modules() if isinstance(kernel, Kernel)}
+        old_shapes = {part: torch.Size(part.batch_shape) for part in twin.modules() if isinstance(part, Kernel)}
         for kernel, old_shape in old_shapes.items():
             if kernel is not twin and not old_shape:
                 continue

@@ -29,11 +29,12 @@ PADDING_SEARCH_ON_DEVICE = 2**26
 
 
 class Settings(NamedTuple):
-    """Which signature kernel to compute, and how. All but these two are as in `signature_kernel`.
+    """Which signature kernel to compute, and how. All but these three are as in `signature_kernel`.
 
     Attributes:
         memo: Keeps what is learned about x from one call to the next.
         depth: Keeps the levels up to this one apart, as in `signature_levels`, on a new first axis.
+        fade_hidden: Whether normalised levels take a path that rounding hides as constant, and do not refuse it.
     """
 
     static_kernel: StaticKernel | None
@@ -42,6 +43,7 @@ class Settings(NamedTuple):
     backend: str | None = None
     memo: Memo | None = None
     depth: int | None = None
+    fade_hidden: bool = False
 
     @property
     def level_axes(self) -> tuple[int, ...]:
@@ -51,7 +53,7 @@ class Settings(NamedTuple):
     @property
     def kernel_batch(self) -> torch.Size:
         """The static kernel's batch shape."""
-        return getattr(self.static_kernel, "batch_shape", torch.Size())
+        return torch.Size(getattr(self.static_kernel, "batch_shape", ()))
 
 
 def check_order(order: int) -> int:
@@ -110,7 +112,7 @@ def covariance(
     with without_autocast(device):
         problem = Problem(sides, settings.static_kernel, paired, positions)
         if settings.depth is not None:
-            levels = _levels(problem, order, settings.depth, settings.normalize, backend, dtype)
+            levels = _levels(problem, order, settings.depth, settings, backend, dtype)
             return levels.expand(*shape, -1).movedim(-1, 0)
         request = Request(
             backend, order, dtype, problem.precision, settings.normalize, settings.memo, problem.name_path, paired
@@ -125,13 +127,19 @@ def covariance(
 
 
 def _levels(
-    problem: Problem, order: int | None, depth: int, normalize: bool, backend: Backend, dtype: torch.dtype
+    problem: Problem, order: int | None, depth: int, settings: Settings, backend: Backend, dtype: torch.dtype
 ) -> Tensor:
     """`(..., depth + 1)`. They are solved in the widest dtype, since one level may be far smaller than its terms."""
     x, y = problem.x, problem.y
     order = min(order or depth, depth)  # no level has more factors than the depth
     job = Tile(x, y or x, problem.lift, order, upper=y is None, depth=depth)
-    levels = solve_levels(job, backend, problem.precision, normalize=normalize).to(dtype)
+    try:
+        levels = solve_levels(
+            job, backend, problem.precision, normalize=settings.normalize, fade_hidden=settings.fade_hidden
+        ).to(dtype)
+    except NumericalError:
+        problem.check_points()
+        raise
     # An infinite point of x may give no NaN, since a static kernel can be 0 there.
     figures = [levels, x.points, job.y.points]
     if not passes(torch.stack([part.detach().abs().amax() for part in figures]).isfinite(), all):

@@ -260,7 +260,8 @@ def signature_levels(
         depth: The last level, from 1 to 12.
         order: From 1, the fastest, to 12. None, or `depth` and more, gives the signatures' exact levels.
         normalize: Divide each level by √(kₘ(x, x) kₘ(y, y)). A level that vanishes, as the first does on a closed loop,
-            gives 1 with another such and 0 with the rest. The change to that is smooth.
+            gives 1 with another such and 0 with the rest. So does one that is lost in rounding. The change to that
+            is smooth, and a vanished level has no gradient.
         backend: As in `signature_kernel`.
 
     Returns:
@@ -269,7 +270,7 @@ def signature_levels(
 
     Raises:
         ValueError: If a path is empty or not finite, or the shapes do not fit. The message names the path.
-        NumericalError: If a level overflows.
+        NumericalError: If a level overflows or, with `normalize`, the static kernel's rounding hides a path's moves.
         MemoryError: If the result cannot fit in memory.
 
     Examples:

@@ -20,7 +20,10 @@ class TruncatedSignatureKernel(PathKernel):
         k(x, y) = Σₘ wₘ kₘ(x, y) / √(kₘ(x, x) kₘ(y, y)) / Σₘ wₘ,    m = 0, …, depth.
 
     kₘ is level m of `signature_levels`. Normalising cancels the static kernel's amplitude, so that needs no tuning, and
-    no path is too long or too rough for the kernel. See Király and Oberhauser, *Kernels for sequentially ordered data*,
+    no path is too long or too rough for the kernel. A level that is lost in rounding fades smoothly to a constant
+    path's, as all do once a path spans under 5e-8 of an RBF lengthscale.
+
+    See Király and Oberhauser, *Kernels for sequentially ordered data*,
     [JMLR 20](https://jmlr.org/papers/v20/16-314.html), 2019, and for GPs Tóth and Oberhauser,
     [arXiv:1906.08215](https://arxiv.org/abs/1906.08215).
 
@@ -100,7 +103,9 @@ class TruncatedSignatureKernel(PathKernel):
         set_constrained(self, "weights", weights)
 
     def _covariance(self, x: PaddedPaths, y: PaddedPaths | None, *, paired: bool) -> Tensor:
-        settings = Settings(self.static_kernel, self.order, self.normalize, self.backend, depth=self.depth)
+        settings = Settings(
+            self.static_kernel, self.order, self.normalize, self.backend, depth=self.depth, fade_hidden=True
+        )
         levels = covariance(x, y, settings, paired=paired).movedim(0, -1)
         weights = self.weights.to(levels.dtype)
         shares = (weights / weights.sum(-1, keepdim=True)).unsqueeze(-2)

@@ -33,7 +33,7 @@ class UnfusedLeaf(NamedTuple):
 
 def wrap(kernel: Callable[[Tensor, Tensor], object], paths: list[Tensor]) -> UnfusedLeaf:
     """Prepare a kernel or a function for sets of `(..., n, length, channels)` paths, in their dtype if it can be."""
-    batch_shape = kernel.batch_shape if isinstance(kernel, Kernel) else torch.Size()
+    batch_shape = torch.Size(kernel.batch_shape if isinstance(kernel, Kernel) else ())  # it may be a list
     dtype = paths[0].dtype
     wide_kernel = widened(kernel, dtype)
     try:

@@ -2,6 +2,7 @@
 
 import math
 import pickle
+from functools import partial
 
 import numpy as np
 import pytest
@@ -74,7 +75,7 @@ def test_tiles_blocks_and_groups_change_nothing(monkeypatch, backend, lift):
         monkeypatch.setattr(module, "FREE_PADDING", 1)
     for module in (cpu, reference):
         monkeypatch.setattr(module, "BACKEND", module.BACKEND._replace(segment=lambda tile: 4))
-    assert_all_close(run(None, backend), expected, 1e-6)  # a path that never moves costs its gradients digits
+    assert_all_close(run(None, backend), expected)
 
 
 def test_paths_of_several_blocks():
@@ -91,17 +92,26 @@ def test_batches_broadcast():
     assert signature_levels(x[:, :, :0], y, **FAST).shape == (2, 4, 0, 2, 5)
 
 
+@pytest.mark.parametrize("kernel_class", [gpsig.SignatureKernel, TruncatedSignatureKernel])
+@pytest.mark.parametrize("make", [RBFKernel, partial(PolynomialKernel, 2)], ids=["fused", "unfused"])
+def test_a_lifts_batch_shape_may_be_a_list(kernel_class, make):
+    lifts = [make(batch_shape=[2]).double(), make().double()]
+    next(lifts[0].parameters()).data[0] += 1
+    rows = gpsig.pack(walks(3, 5, 2))
+    batch, alone = (kernel_class(lift, channels=2, order=1)(rows) for lift in lifts)
+    assert_all_close([batch[1].to_dense(), batch.to_dense()[1]], [alone.to_dense()] * 2)
+
+
 def test_normalising_gives_cosines_at_any_amplitude():
     x = walks(4, 9, 3)
     plain = signature_levels(x, None, RBFKernel().double(), **FAST)
-    roots = plain.diagonal().T.sqrt()
     found = [
         signature_levels(
             x, None, ScaleKernel(RBFKernel()).double().initialize(outputscale=size), normalize=True, **FAST
         )
         for size in (1e-6, 1e6)
     ]
-    assert_all_close(found, [plain / (roots[:, None] * roots)] * 2, 1e-5)
+    assert_all_close(found, [cosines(plain)] * 2, 1e-10)
     assert_all_close(found[:1], found[1:], 1e-12)
 
 
@@ -110,10 +120,93 @@ def test_levels_that_vanish_are_alike_and_have_gradients(lift):
     loop = polyline((0.1, 0.2), (1, 0.3), (0.7, 1), (0.1, 0.2), steps=3)
     paths = [loop, 0.3 * loop.flip(0), polyline((0, 0), (0.7, 0.9), (0, 0), steps=7), loop[:1], loop[:5]]
     levels = signature_levels([path.requires_grad_() for path in paths], None, lift, normalize=True)
-    assert_all_close([levels[:4, :4, 1], levels[2, 3]], [torch.ones(4, 4), torch.ones(5)], 1e-6)
-    assert levels[:4, 4, 1].abs().max() < 2e-3
-    assert torch.linalg.eigvalsh(levels.movedim(-1, 0)).min() > -1e-7
+    assert_all_close([levels[:4, :4, 1], levels[2, 3]], [torch.ones(4, 4), torch.ones(5)], 1e-12)
+    assert levels[:4, 4, 1].abs().max() == 0
+    assert torch.linalg.eigvalsh(levels.movedim(-1, 0)).min() > -1e-12
     assert all(gradient.isfinite().all() for gradient in with_gradients(levels, *paths))
+
+
+def linear(u, v):
+    """The linear kernel, in a form that gpsig cannot recognise."""
+    return u @ v.mT
+
+
+def cosines(levels):
+    roots = levels.diagonal().T.sqrt()
+    return levels / (roots[:, None] * roots)
+
+
+@pytest.mark.parametrize(("lift", "error"), [(None, 1e-12), (LinearKernel(), 1e-12), (linear, 1e-2)])
+def test_on_a_line_each_normalised_level_is_a_sign(lift, error):
+    x = walks(100, 30, 1)
+    rises = x[:, -1, 0] - x[:, 0, 0]
+    expected = (rises[:, None] * rises).sign()[..., None] ** torch.arange(5)
+    found = signature_levels(x, None, lift, normalize=True)
+    is_clear = rises.abs() > (0.1 * (x - x[:, :1]).abs().amax((1, 2)) if lift is linear else 0)
+    assert (found - expected)[is_clear][:, is_clear].abs().max() < error
+
+
+def test_on_a_line_padding_gets_no_gradient():
+    x = [walks(length, 1).requires_grad_() for length in (5, 2, 7)]
+    assert_all_close(with_gradients(signature_levels(x), *x), with_gradients(explicit(x, x, 4, 4), *x))
+
+
+def test_levels_that_rounding_blurs_are_still_a_covariance():
+    x = walks(80, 12, 1)
+    x = torch.cat([x, x[:20].repeat(4, 1, 1), -x[:20]])
+    levels = signature_levels(x, None, linear, depth=7, normalize=True, backend="torch")
+    assert torch.linalg.eigvalsh(levels.movedim(-1, 0)).min() > -1e-11
+    assert levels.abs().max() < 1 + 1e-14
+
+
+def test_many_loops_that_are_undone_leave_nothing():
+    angles = torch.linspace(0, 120, 200, dtype=torch.float64)
+    loops = torch.stack([angles.cos(), angles.sin()], -1) * (1 + torch.rand(3, 1, 2))
+    levels = signature_levels(torch.cat([loops, loops.flip(1)], 1), loops[:, :1], normalize=True)
+    assert_all_close([levels], [torch.ones(3, 3, 5)])
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
+@pytest.mark.parametrize("lift", [None, RBFKernel(), linear], ids=["linear", "rbf", "unfused"])
+@pytest.mark.parametrize("height", [0.0, 3.0])
+def test_a_constant_path_has_no_gradient(dtype, lift, height):
+    still = torch.full((1, 5, 2), height, dtype=dtype, requires_grad=True)
+    signature_levels(still, walks(4, 5, 2).to(dtype), lift, normalize=True, **FAST).sum().backward()
+    assert (still.grad == 0).all()
+
+
+def test_normalised_gradients_are_those_of_explicit_cosines():
+    x = walks(4, 7, 2).requires_grad_()
+    found = signature_levels(x, normalize=True, **FAST)
+    assert_all_close(with_gradients(found, x), with_gradients(cosines(explicit(x, x, 1, 4)), x), 1e-9)
+
+
+@pytest.mark.parametrize(
+    ("lift", "scale", "offset"), [(RBFKernel(), 1e-4, 0), (linear, 1, 1e3), (None, 1e-15, 0), (None, 1, 1e7)]
+)
+def test_small_moves_are_right_while_floating_point_allows(lift, scale, offset):
+    x = walks(4, 9, 2, scale=2)
+    found = signature_levels(scale * x + offset, None, lift, normalize=True, **FAST)
+    assert_all_close([found], [cosines(explicit(x, x, 1, 4))], 1e-4)
+
+
+@pytest.mark.parametrize(
+    ("lift", "scale", "offset"), [(RBFKernel(), 1e-7, 0), (RBFKernel(), 1e-12, 0), (linear, 1, 1e7)]
+)
+def test_the_function_refuses_a_path_that_rounding_hides(lift, scale, offset):
+    with pytest.raises(NumericalError, match="moves too little .* standardise"):
+        signature_levels(scale * walks(4, 9, 2) + offset, None, lift, normalize=True, **FAST)
+
+
+def test_the_kernel_fades_as_its_lengthscale_grows():
+    rows, lift = gpsig.pack(walks(12, 9, 2)), RBFKernel().double()
+    kernel = TruncatedSignatureKernel(lift, channels=2).double()
+    for lengthscale in np.geomspace(1e4, 1e10, 13):
+        lift.lengthscale = float(lengthscale)
+        gram = kernel(rows).to_dense()
+        assert torch.linalg.eigvalsh(gram).min() > -1e-12
+        assert torch.autograd.grad(gram.sum(), lift.raw_lengthscale)[0].abs() * lengthscale < 10 * gram.numel()
+    assert_all_close([gram], [torch.ones(12, 12)])
 
 
 def test_float32_and_arrays():
