@@ -7,7 +7,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from gpsig.data.arrays import as_array
-from gpsig.data.per_channel import PerChannel, read_limit
+from gpsig.data.columns import are_text
+from gpsig.data.per_channel import PerChannel, read_limit, row_names
 from gpsig.data.typing import Numbers
 from gpsig.runtime.options import check_integer, check_number
 
@@ -38,6 +39,21 @@ def read_bounds(bounds: Numbers, steps: int) -> tuple[NDArray, NDArray]:
             where = f"in channel {channel}" if is_broken[:, channel].all() else f"at step {step} of channel {channel}"
             raise ValueError(f"bounds must {rule}, got ({low[step, channel]:g}, {high[step, channel]:g}) {where}.")
     return low, high
+
+
+def read_channel_names(given: Sequence[str] | None, bounds: Numbers, channels: int) -> list[str] | None:
+    """The names that were given, or else those of the rows of `bounds`, if there are any."""
+    of_bounds = row_names(bounds)
+    if given is None and of_bounds is None:
+        return None
+    source: Any = of_bounds if given is None else given
+    names = list(source) if np.ndim(source) == 1 else []
+    if not are_text(names) or len(names) != channels or len(set(names)) < channels:
+        subject = "The index of bounds" if given is None else "channel_names"
+        raise ValueError(f"{subject} must list a distinct name for each of {channels} channels, got {source!r}.")
+    if of_bounds is not None and names != of_bounds:
+        raise ValueError(f"channel_names is {names}, but the rows of bounds are {of_bounds}. Give the names once.")
+    return [str(name) for name in names]
 
 
 def read_budget(name: str, budget: PerChannel, channels: int, channel_names: list[str] | None) -> NDArray:

@@ -16,6 +16,9 @@ def resume(fresh: Optimizer, checkpoint: Path) -> Optimizer:
     saved = Optimizer.load(checkpoint, device=fresh.device)
     saved_options = _options(saved)
     for name, wanted in _options(fresh).items():
+        # Names do not change which paths a space holds, so only two that differ are a conflict.
+        if name == "channel_names" and None in (saved_options[name], wanted):
+            continue
         if saved_options[name] != wanted:
             raise ValueError(
                 f"{checkpoint} holds a run with {name}={saved_options[name]}, but this one has {name}={wanted}. "

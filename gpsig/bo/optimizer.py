@@ -104,7 +104,7 @@ class Optimizer:
 
     @property
     def channel_names(self) -> list[str] | None:
-        """The text columns of the first table of a path that was told, or None if there has been none."""
+        """The space's names for its channels, or else the text columns of the first table told, or else None."""
         return self._trials.path_format.channel_names
 
     @property
@@ -202,7 +202,7 @@ class Optimizer:
         """Predict the outcomes of any plans, tried or not.
 
         Args:
-            paths: One plan or several, in any form that `tell` takes.
+            paths: One plan or several, in any form that `tell` takes. A table's outcomes are passed over.
             settings: Their settings, if they are bare paths.
             level: The chance that an interval holds the outcome.
             observation_noise: Whether the interval is for a new measurement, and not for the outcome without noise.
@@ -232,7 +232,8 @@ class Optimizer:
 
         Returns:
             A row for each trial. The columns are its settings, its outcomes, "feasible", and then its path: `path[0]`,
-            `path[1]` and so on. Several channels go by the names that tables gave them, or else `path0`, `path1`.
+            `path[1]` and so on. Channels go by their names, or else `path0`, `path1`. Several that have names add a
+            column "channel order", so that the table is read right however its columns are sorted.
 
         Examples:
             >>> from gpsig.bo import Optimizer, PathSpace
@@ -328,8 +329,8 @@ class Optimizer:
         One outside the space informs the model, with a warning, but is never the best. A call that raises changes
         nothing.
 
-        The first table with text columns fixes their names, and must have them in the order of the space's bounds.
-        Later tables are matched to those by name, also after `save` and `load`.
+        Tables are matched to the channels by name, also after `save` and `load`. If the space has no names, the first
+        table with text columns fixes them, and must have them in the order of the space's bounds.
 
         Args:
             paths: The paths as they were run, with no value missing. One is `(steps, channels)`: a list, an array, a
@@ -355,6 +356,7 @@ class Optimizer:
             [[2.0, 310.0], [1.0, 305.0]]
         """
         if values is not ...:
+            tables.refuse_own_outcomes(self._trials, paths)
             trials = self._trials.with_results(paths, values, settings)
         elif settings is None:
             trials = tables.with_table(self._trials, paths)

@@ -18,7 +18,7 @@ from gpsig.runtime.storage import FileName
 KIND = "optimizer"
 SPACE_KEYS = (
     *("steps", "bounds", "duration", "total", "min_total", "rate", "start", "end"),
-    *("shared_total", "monotone", "resolution", "settings"),
+    *("shared_total", "monotone", "resolution", "settings", "channel_names"),
 )
 ARRAY_KEYS = ("paths", "codes", "results", "in_space", "was_asked", "pending", "pending_codes")
 LOCK_SECONDS = 30  # to wait for another writer, whose turn takes a few milliseconds

@@ -7,13 +7,21 @@ import numpy as np
 from numpy.typing import NDArray
 from torch import Tensor
 
-from gpsig.bo.arguments import Direction, SharedTotal, read_bounds, read_budget, read_directions, read_shared_total
+from gpsig.bo.arguments import (
+    Direction,
+    SharedTotal,
+    read_bounds,
+    read_budget,
+    read_channel_names,
+    read_directions,
+    read_shared_total,
+)
 from gpsig.bo.domain import Domain
 from gpsig.bo.limits import Limits
 from gpsig.bo.plans import Plan, Trial, as_plans
 from gpsig.bo.settings import SettingArgument, Settings
 from gpsig.data.path_format import PathFormat
-from gpsig.data.per_channel import PerChannel, read_limit, row_names
+from gpsig.data.per_channel import PerChannel, read_limit
 from gpsig.data.records import RecordsLike
 from gpsig.data.typing import Numbers
 from gpsig.runtime.devices import cpu_by_default
@@ -27,7 +35,7 @@ class PathSpace:
     """Schedules of shape `(steps, channels)`, each value held for `dt = duration / steps`, and any settings.
 
     Each limit takes a number, or a list with a number or `None` for each channel. A masked entry or NA is as `None`.
-    If `bounds` is a table whose rows are named, a Series of limits is matched to them by name.
+    If the channels have names, a Series of limits and the columns of every table of a path are matched to them.
 
     Args:
         bounds: One `(low, high)` pair for each channel, for at most 32 channels. Either side may be a list with a
@@ -45,6 +53,7 @@ class PathSpace:
         resolution: Every value is a whole multiple of this.
         settings: Choices that hold for a whole trial, by name: a `(low, high)` tuple for a real number, a `range` for
             an integer, or a list of categories.
+        channel_names: A name for each channel. By default, those of the rows of `bounds`, if it is such a table.
 
     Attributes:
         bounds: `(channels, 2)`: the least and the most that each channel may be at any step.
@@ -54,6 +63,7 @@ class PathSpace:
         total: `(channels,)`, with NaN where there is no limit. So are `min_total`, `rate`, `start`, `end` and
             `resolution`.
         settings: As given, and empty if there are none. So is `shared_total`.
+        channel_names: The channels' names, or None if they have none.
 
     Raises:
         ValueError: If no path satisfies all the limits. The message names the conflict.
@@ -91,13 +101,14 @@ class PathSpace:
         monotone: Direction | Sequence[Direction] = None,
         resolution: PerChannel = None,
         settings: Mapping[str, SettingArgument] | None = None,
+        channel_names: Sequence[str] | None = None,
     ) -> None:
         self.steps = check_integer("steps", steps, least=2, most=MOST_STEPS)
         low, high = read_bounds(bounds, self.steps)
         self.bounds = np.column_stack([low.min(0), high.max(0)])
         self.channels = len(self.bounds)
         self.duration = check_number("duration", self.steps if duration is None else duration, above=0)
-        names = row_names(bounds)
+        names = self.channel_names = read_channel_names(channel_names, bounds, self.channels)
         self.total = read_budget("total", total, self.channels, names)
         self.min_total = read_budget("min_total", min_total, self.channels, names)
         self.rate = read_limit("rate", rate, self.channels, names)
@@ -109,7 +120,7 @@ class PathSpace:
         self.setting_codes = Settings(settings)
         self.settings = self.setting_codes.arguments()
 
-        self._format = PathFormat(self.steps, self.channels)
+        self._format = PathFormat(self.steps, self.channels, names)
         by_channel = {name: getattr(self, name) for name in LIMIT_NAMES}
         self.limits = Limits(
             self.bounds, low, high, self.dt, monotone=self.monotone, shared_total=self.shared_total, **by_channel
@@ -176,7 +187,7 @@ class PathSpace:
 
         Args:
             path: `(steps, channels)` numbers in a list, an array, a tensor or a table, whose columns are taken in
-                their order. With one channel, `(steps,)` will do.
+                their order unless the channels have names. With one channel, `(steps,)` will do.
 
         Returns:
             A new `(steps, channels)` array in float64.
@@ -254,6 +265,8 @@ class PathSpace:
             arguments["monotone"] = list(self.monotone)
         if self.settings:
             arguments["settings"] = dict(self.settings)
+        if self.channel_names:
+            arguments["channel_names"] = list(self.channel_names)
         return arguments
 
     def __repr__(self) -> str:

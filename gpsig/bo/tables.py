@@ -7,8 +7,9 @@ import pandas as pd
 from gpsig.bo.goals import Goals
 from gpsig.bo.space import PathSpace
 from gpsig.bo.trials import Trials
+from gpsig.data.containers import as_pandas
 from gpsig.data.records import refuse_unknown
-from gpsig.data.step_columns import split_step_columns, to_step_columns
+from gpsig.data.step_columns import has_step_columns, split_step_columns, to_step_columns
 
 FEASIBLE = "feasible"
 
@@ -31,6 +32,14 @@ def to_table(trials: Trials) -> pd.DataFrame:
     columns.setdefault(FEASIBLE, trials.feasible)
     table = pd.concat([pd.DataFrame(columns), to_step_columns(trials.paths, trials.path_format)], axis=1)
     return table.rename_axis("trial")
+
+
+def refuse_own_outcomes(trials: Trials, plans: object) -> None:
+    """Refuse a table of trials that comes with other results beside it."""
+    if has_step_columns(plans, trials.path_format):
+        outcomes = [name for name in trials.goals.names if name in as_pandas(plans)]
+        if outcomes:
+            raise ValueError(f"This table has its own results. Tell it by itself, or drop its columns {outcomes}.")
 
 
 def with_table(trials: Trials, table: object) -> Trials:

@@ -57,7 +57,7 @@ class Trials:
         return cls(
             space=space,
             goals=goals,
-            path_format=PathFormat(space.steps, space.channels),
+            path_format=PathFormat(space.steps, space.channels, space.channel_names),
             paths=no_paths,
             codes=no_codes,
             results=np.empty((0, len(goals.names))),

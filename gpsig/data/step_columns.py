@@ -1,7 +1,10 @@
 """Tables with a row for each path and a column, such as `feed[3]`, for each of its values."""
 
+import json
 import re
 from collections.abc import Hashable
+from contextlib import suppress
+from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -12,42 +15,73 @@ from gpsig.data.containers import as_pandas, is_frame
 from gpsig.data.path_format import PathFormat
 
 STEP_COLUMN = re.compile(r"(.*)\[(\d+)\]")
+CHANNEL_ORDER = "channel order"  # a column that lists the channels' names in JSON, since columns get sorted
 
 
 def to_step_columns(paths: NDArray, path_format: PathFormat) -> pd.DataFrame:
     """The table of `(n, steps, channels)` paths, one channel after another."""
     labels = path_format.channel_names or _unnamed_channels(path_format.channels)
     columns = _column_names(labels, path_format.steps)
-    return pd.DataFrame(paths.transpose(0, 2, 1).reshape(len(paths), len(columns)), columns=columns)
+    table = pd.DataFrame(paths.transpose(0, 2, 1).reshape(len(paths), len(columns)), columns=columns)
+    if path_format.channel_names and path_format.channels > 1:
+        table.insert(0, CHANNEL_ORDER, json.dumps(labels, ensure_ascii=False))
+    return table
+
+
+def has_step_columns(data: object, path_format: PathFormat) -> bool:
+    """Whether this is a table with a column for each step of each channel."""
+    matches = _matches(as_pandas(data))
+    labels = list({match[1] for match in matches})
+    expected = _column_names(labels, path_format.steps)
+    return len(labels) == path_format.channels and sorted(expected) == sorted(match[0] for match in matches)
 
 
 def split_step_columns(data: object, path_format: PathFormat) -> tuple[NDArray | pd.DataFrame, pd.DataFrame]:
     """The paths in a table, as `PathFormat.read` takes them, and its other columns."""
     table = as_pandas(data)
-    matches = map(_match, table.columns) if is_frame(table) else []
-    found = [match for match in matches if match]
+    found = _matches(table)
     if not found:
         raise TypeError(
             "Give the paths' results too, or None for a failure. "
             "Only a table like `to_frame`'s, with columns such as 'path[0]', can be told by itself."
         )
     labels = list(dict.fromkeys(match[1] for match in found))
-    unnamed = _unnamed_channels(path_format.channels)
-    if set(labels) == set(unnamed):
-        labels = unnamed
-    columns = _column_names(labels, path_format.steps)
-    if len(labels) != path_format.channels or sorted(columns) != sorted(match[0] for match in found):
+    if not has_step_columns(table, path_format):
         raise ValueError(
             f"The table must have columns for steps 0 to {path_format.steps - 1} of {path_format.channels} channels, "
             f"but it has {len(found)} such columns, of {labels}."
         )
+    labels = _in_channel_order(labels, table, path_format)
+    columns = _column_names(labels, path_format.steps)
     values = as_array(table[columns], "The table of paths")
     paths = values.reshape(len(table), path_format.channels, path_format.steps).transpose(0, 2, 1)
-    others = table.drop(columns=columns).reset_index(drop=True)
-    if labels == unnamed:
+    others = table.drop(columns=[*columns, CHANNEL_ORDER], errors="ignore").reset_index(drop=True)
+    if labels == _unnamed_channels(path_format.channels):
         return np.ascontiguousarray(paths), others
     points = pd.MultiIndex.from_product([range(len(table)), range(path_format.steps)])
     return pd.DataFrame(paths.reshape(-1, path_format.channels), points, labels), others
+
+
+def _in_channel_order(labels: list[str], table: pd.DataFrame, path_format: PathFormat) -> list[str]:
+    """The order of the table's columns says nothing. Known names are matched later, by `PathFormat.read`."""
+    for known in (path_format.channel_names, _unnamed_channels(path_format.channels)):
+        if known is not None and set(labels) == set(known):
+            return known
+    if path_format.channel_names or len(labels) == 1 or len(table) == 0:
+        return labels
+    notes = table[CHANNEL_ORDER].unique() if CHANNEL_ORDER in table else []
+    with suppress(ValueError, TypeError):  # a note that is absent, damaged or not the same in every row
+        (order,) = map(json.loads, notes)
+        if sorted(order) == sorted(labels):
+            return list(order)
+    raise ValueError(
+        f"Nothing says which of {labels} is which channel of the space. Name the channels in the order of the bounds "
+        f"with PathSpace(..., channel_names=[...]), or keep the column {CHANNEL_ORDER!r} as `to_frame` wrote it."
+    )
+
+
+def _matches(table: Any) -> list[re.Match[str]]:
+    return [match for match in map(_match, table.columns) if match] if is_frame(table) else []
 
 
 def _match(column: Hashable) -> re.Match[str] | None:

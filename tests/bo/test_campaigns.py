@@ -280,6 +280,58 @@ def test_the_table_of_trials_is_told_back(names):
         second.tell(first.paths[0])
 
 
+@pytest.mark.parametrize(
+    "naming",
+    [
+        {"bounds": pd.DataFrame([(0, 5), (0, 5)], ["glucose", "base"])},
+        {"bounds": [(0, 5), (0, 5)], "channel_names": ["glucose", "base"]},
+    ],
+)
+def test_a_space_fixes_the_names_of_its_channels(naming, tmp_path):
+    space, run = PathSpace(steps=2, total=[10, 3], **naming), pd.DataFrame({"base": [1, 1], "glucose": [4, 4]})
+    Optimizer(space).save(tmp_path / "run.pt")
+    optimizer = Optimizer.load(tmp_path / "run.pt")
+    with pytest.raises(ValueError, match="expected each of"):
+        optimizer.tell(run.add_prefix("other "), 1)
+    optimizer.tell(run, 1)
+    assert optimizer.best_path.tolist() == [[4, 1], [4, 1]] and optimizer.space.contains(run)
+    with pytest.raises(ValueError, match="holds a run with channel_names="):
+        swapped = PathSpace(**space.arguments() | {"channel_names": ["base", "glucose"]})
+        maximize(np.sum, swapped, checkpoint=tmp_path / "run.pt")
+
+
+@pytest.mark.parametrize("names", ["ab", ["a"], ["a", "a"], [0, 1]])
+def test_bad_names_of_channels_are_refused(names):
+    with pytest.raises(ValueError, match="a distinct name for each of 2 channels"):
+        PathSpace([(0, 1)] * 2, channel_names=names)
+
+
+def test_a_table_of_trials_is_read_right_or_refused_in_any_column_order():
+    space, names = PathSpace([(0, 1)] * 2, 12), ["glucose", "base"]
+    first, second = Optimizer(space), Optimizer(space)
+    first.tell([pd.DataFrame(path, columns=names) for path in space.sample(3)], [1, 2, 3])
+    table = first.to_frame().sort_index(axis=1)
+    for unsure in (table.drop(columns="channel order"), table.assign(**{"channel order": "base"})):
+        with pytest.raises(ValueError, match="which channel"):
+            second.tell(unsure)
+    second.tell(table)
+    second.tell(table.drop(columns="channel order"))
+    assert_array_equal(second.paths, np.concatenate([first.paths] * 2))
+    assert second.channel_names == names
+
+
+def test_a_table_of_trials_stands_for_its_plans(learned):
+    table = learned.to_frame().iloc[::-1, ::-1]
+    assert_allclose(learned.predict(table)["titre"], learned.predict(SPACE.sample(40)[::-1])["titre"])
+    with pytest.raises(ValueError, match="its own settings"):
+        learned.predict(table, {"strain": "A", "dose": 1})
+    with pytest.raises(ValueError, match="its own results"):
+        Optimizer(SPACE, **GOALS).tell(table, table[["titre"]])
+    optimizer = Optimizer(SPACE, **GOALS)
+    optimizer.tell(table.drop(columns=["titre", "impurity"]), learned.to_frame()[["titre", "impurity"]])
+    assert_array_equal(optimizer.values, learned.values[::-1])
+
+
 def test_a_campaign_is_saved_whole(tmp_path):
     optimizer = told(11)
     optimizer.tell(optimizer.ask(), {"titre": 3})

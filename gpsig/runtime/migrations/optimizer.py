@@ -14,7 +14,7 @@ def _from_version_1(content: dict[str, Any]) -> dict[str, Any]:
     settings = content["settings"]
     trials = content["trials"]
     return {
-        "space": no_limits | content["space"],
+        "space": no_limits | {"channel_names": None} | content["space"],
         "goals": {"objectives": None, "constraints": {}},
         "seed": settings["seed"],
         "first_trials": settings["first_trials"],
