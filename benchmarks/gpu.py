@@ -7,14 +7,13 @@ With TRITON_INTERPRET=1 and --device cpu --toy, the solver's table runs in Trito
 import argparse
 import time
 from functools import partial
-from importlib.metadata import version
-from statistics import geometric_mean
 from typing import NamedTuple
 from unittest.mock import patch
 
 import torch
 import triton
 from measuring import POLYNOMIAL, brownian, job, rbf
+from recording import report, show
 
 import gpsig
 from gpsig.bo import maximize, problems
@@ -109,9 +108,6 @@ def difference_from_cpu(spec, x, y, gradients):
 
 def solver_table(jobs, device, timed):
     with_peer = peer_runs_on(device)
-    print("\n| Job | Work | ms | G cells/s | difference | as a stream, ms | pySigLib, ms | times faster |")
-    print("|---" * 8 + "|")
-    ratios = []
     for spec in jobs:
         x, y = (brownian(*spec[:3], seed=seed, dtype=spec.dtype).to(device) for seed in (0, 1))
         for gradients in (False, True):
@@ -119,18 +115,13 @@ def solver_table(jobs, device, timed):
             seconds = timed(call)
             with patch.object(backend, "BACKEND", backend.BACKEND._replace(delegate=None)):
                 streamed = timed(call)
-            row = [spec, "gradients" if gradients else "value", f"{1e3 * seconds:.3g}"]
-            row += [f"{spec.cells / seconds / 1e9:.3g}", f"{difference_from_cpu(spec, x, y, gradients):.0e}"]
-            row += [f"{1e3 * streamed:.3g}", "", ""]
+            row = {"job": str(spec), "work": "gradients" if gradients else "value", "ms": 1e3 * seconds}
+            row |= {"G cells/s": spec.cells / seconds / 1e9, "ms as a stream": 1e3 * streamed}
+            row |= {"difference": difference_from_cpu(spec, x, y, gradients).item()}
             if with_peer:
                 theirs = peer_seconds(spec, x, y, gradients, timed)
-                ratios.append(theirs / seconds)
-                row[-2:] = f"{1e3 * theirs:.3g}", f"{ratios[-1]:.2f}"
-            print("|", " | ".join(map(str, row)), "|", flush=True)
-    if ratios:
-        print(
-            f"\nBeside pySigLib: at least {min(ratios):.2f} times, and {geometric_mean(ratios):.1f} in geometric mean"
-        )
+                row |= {"pySigLib ms": 1e3 * theirs, "times faster": theirs / seconds}
+            yield row
 
 
 def exact_steps(count, device):
@@ -151,15 +142,15 @@ def whole_jobs_table(card):
         return (times[1] - times[0]) / (many - few)
 
     cpu = torch.device("cpu")
-    print(f"\n| Job | Card, ms a step | {torch.get_num_threads()} CPU threads, ms |\n|---|---|---|")
     for count in (60, 270, 2000, 10_000):
         make = partial(exact_steps, count)
-        on_cpu = f"{1e3 * step_seconds(make, cpu):.3g}" if count <= 2000 else ""
-        print(f"| ExactPathGP, {count:,} of 32 x 4 | {1e3 * step_seconds(make, card):.3g} | {on_cpu} |", flush=True)
+        on_cpu = {"CPU ms": 1e3 * step_seconds(make, cpu)} if count <= 2000 else {}
+        yield {"job": f"A step of ExactPathGP, {count:,} of 32 x 4", "card ms": 1e3 * step_seconds(make, card)} | on_cpu
     for inducing, batch in ((64, 256), (256, 1024), (512, 8192)):
         make = partial(variational_steps, inducing, batch)
-        times = " | ".join(f"{1e3 * step_seconds(make, device):.3g}" for device in (card, cpu))
-        print(f"| VariationalPathGP, 16 x 2, {inducing} inducing, batch {batch:,} | {times} |", flush=True)
+        on_card, on_cpu = (step_seconds(make, device) for device in (card, cpu))
+        name = f"A step of VariationalPathGP, 16 x 2, {inducing} inducing, batch {batch:,}"
+        yield {"job": name, "card ms": 1e3 * on_card, "CPU ms": 1e3 * on_cpu}
 
     vowels = gpsig.datasets.load_japanese_vowels()
     problem = problems.park_ramirez()
@@ -171,7 +162,7 @@ def whole_jobs_table(card):
     }
     for name, run in runs.items():
         on_card, on_cpu = (best_seconds(partial(run, device), device, repeats=1) for device in (card, cpu))
-        print(f"\n{name}: {on_card:.1f} s on the card, and {on_cpu:.1f} s on the CPU", flush=True)
+        yield {"job": name, "card ms": 1e3 * on_card, "CPU ms": 1e3 * on_cpu}
 
 
 def main(arguments=None):
@@ -185,11 +176,14 @@ def main(arguments=None):
         parser.error("Torch sees no CUDA device. Install a CUDA build of Torch, on a machine with a GPU.")
 
     card = torch.cuda.get_device_name(device) if device.type == "cuda" else "Triton's interpreter"
-    print(f"{card}, gpsig {version('gpsig')}, torch {torch.__version__}, triton {triton.__version__}")
+    hardware = f"{card}, {torch.get_num_threads()} threads, torch {torch.__version__}, triton {triton.__version__}"
+    print(hardware)
     timed = partial(best_seconds, device=device, repeats=options.repeats)
-    solver_table(TOY_JOBS if options.toy else JOBS, device, timed)
-    if not options.toy:
-        whole_jobs_table(device)
+    if options.toy:
+        show("gpu_solver", solver_table(TOY_JOBS, device, timed))
+    else:
+        report("gpu_solver", solver_table(JOBS, device, timed), hardware=hardware)
+        report("gpu_training", whole_jobs_table(device), hardware=hardware)
 
 
 if __name__ == "__main__":

@@ -1,11 +1,12 @@
 """Gram matrices on the CPU, beside pySigLib: python benchmarks/gram.py"""
 
 from functools import partial
-from statistics import geometric_mean
+from itertools import product
 
 import torch
 from gpytorch.kernels import LinearKernel, MaternKernel, PeriodicKernel
 from measuring import CHEAPEST, POLYNOMIAL, SHAPES, brownian, job, machine, peak_memory, pysiglib_gram, rbf, seconds
+from recording import report
 
 import gpsig
 
@@ -22,80 +23,60 @@ def errors(grams, lift, x, y, exact=None):
     return [((gram(x, y) - exact) / scale).abs().max().item() for gram in grams]
 
 
-def against_pysiglib(title, lift, their_lift, setting):
-    print(f"\n{title}\n\n| Paths | Work | gpsig | error | pySigLib | error | times faster |\n" + "|---" * 7 + "|")
-    ratios = {False: [], True: []}
-    own_times = {False: [], True: []}
-    for n, length, channels in SHAPES:
-        x, y = brownian(n, length, channels), brownian(n, length, channels, seed=1)
-        for gradients, found in ratios.items():
-            grams = ours(lift), pysiglib_gram(setting, their_lift, x, y, gradients)
-            times = seconds(*(job(gram, x, y, gradients) for gram in grams))
-            found.append(times[1] / times[0])
-            own_times[gradients].append(times[0])
-            cells = " | ".join(
-                f"{1e3 * t:.1f} ms | {e:.0e}" for t, e in zip(times, errors(grams, lift, x, y), strict=True)
-            )
-            print(
-                f"| {n}, {length} x {channels} | {'gradients' if gradients else 'value'} | {cells} | {found[-1]:.1f} |"
-            )
-    print("Geometric mean: {:.1f} for values, {:.1f} with gradients".format(*map(geometric_mean, ratios.values())))
-    print(
-        f"Our gradients take {geometric_mean(own_times[True]) / geometric_mean(own_times[False]):.1f} times our value"
-    )
+def job_name(n, length, channels, gradients):
+    return {"paths": f"{n}, {length} x {channels}", "work": "gradients" if gradients else "value"}
+
+
+def compared(times):
+    return {"ms": 1e3 * times[0], "pySigLib ms": 1e3 * times[1], "times faster": times[1] / times[0]}
+
+
+def against_pysiglib(lift, their_lift, setting):
+    for shape, gradients in product(SHAPES, (False, True)):
+        x, y = brownian(*shape), brownian(*shape, seed=1)
+        grams = ours(lift), pysiglib_gram(setting, their_lift, x, y, gradients)
+        times = seconds(*(job(gram, x, y, gradients) for gram in grams))
+        error, their_error = errors(grams, lift, x, y)
+        yield job_name(*shape, gradients) | compared(times) | {"error": error, "pySigLib error": their_error}
 
 
 def awkward_shapes():
     """Wide paths, a few long pairs and one tiny pair: where vectors of pairs help least."""
     from pysiglib import RBFKernel, torch_api
 
-    print(
-        "\nAwkward shapes, under RBF at order 4\n\n| Paths | Work | gpsig | pySigLib | times faster |\n"
-        + "|---" * 5
-        + "|"
-    )
     paired = partial(gpsig.signature_kernel, static_kernel=rbf(), order=4)
     their_paired = partial(
         torch_api.sig_kernel, static_kernel=RBFKernel(2), n_jobs=torch.get_num_threads(), **POLYNOMIAL
     )
-    for title, shape in [("Gram of", (64, 24, 256)), ("Pairs:", (32, 1024, 32)), ("Pairs:", (1, 20, 3))]:
+    for kind, shape in [("Gram", (64, 24, 256)), ("pairs", (32, 1024, 32)), ("pairs", (1, 20, 3))]:
         x, y = brownian(*shape), brownian(*shape, seed=1)
         for gradients in (False, True):
             functions = paired, their_paired
-            if title == "Gram of":
+            if kind == "Gram":
                 functions = ours(rbf()), pysiglib_gram(POLYNOMIAL, RBFKernel(2), x, y, gradients)
             times = seconds(*(job(function, x, y, gradients) for function in functions))
-            row = [f"{title} {shape[0]}, {shape[1]} x {shape[2]}", "gradients" if gradients else "value"]
-            print("|", " | ".join([*row, *(f"{1e3 * t:.2f} ms" for t in times), f"{times[1] / times[0]:.1f}"]), "|")
+            yield {"kind": kind} | job_name(*shape, gradients) | compared(times)
 
 
 def against_ourselves():
+    """Each against our float64 RBF Gram of two sets."""
     composite = (MaternKernel(1.5) * PeriodicKernel() + LinearKernel()).double()
-    print("\nAgainst our own float64 RBF Gram (value / with gradients)\n")
-    print(
-        "| Paths | Symmetric, time | Composite, time | Learned Matérn, time | float32, speed | Speed over one thread |"
-    )
-    print("|---|---|---|---|---|---|")
-    threads, gram = torch.get_num_threads(), ours(rbf())
-    for n, length, channels in SHAPES:
-        x, y, columns = brownian(n, length, channels), brownian(n, length, channels, seed=1), []
-        for gradients in (False, True):
-            others = [
-                (gram, x, None),
-                (ours(composite), x, y),
-                (ours(gpsig.MaternKernel(1.2, learn_nu=True).double()), x, y),
-            ]
-            calls = [job(*case, gradients) for case in [(gram, x, y), *others, (gram, x.float(), y.float())]]
-            base, *slower, narrow = seconds(*calls, budget=0.6)
-            torch.set_num_threads(1)
-            (serial,) = seconds(calls[0], budget=0.6)
-            torch.set_num_threads(threads)
-            columns.append([*(t / base for t in slower), base / narrow, serial / base])
-        print(
-            f"| {n}, {length} x {channels} |",
-            " | ".join(f"{a:.2f} / {b:.2f}" for a, b in zip(*columns, strict=True)),
-            "|",
-        )
+    matern = gpsig.MaternKernel(1.2, learn_nu=True).double()
+    threads = torch.get_num_threads()
+    gram = ours(rbf())
+    for shape, gradients in product(SHAPES, (False, True)):
+        x, y = brownian(*shape), brownian(*shape, seed=1)
+        others = {"symmetric": (gram, x, None), "composite": (ours(composite), x, y), "Matérn": (ours(matern), x, y)}
+        calls = [job(*case, gradients) for case in [(gram, x, y), *others.values(), (gram, x.float(), y.float())]]
+        for call in calls:
+            call()  # compiles
+        base, *slower, narrow = seconds(*calls, budget=0.6)
+        torch.set_num_threads(1)
+        (serial,) = seconds(calls[0], budget=0.6)
+        torch.set_num_threads(threads)
+        times = {f"{name}, time": time / base for name, time in zip(others, slower, strict=True)}
+        speeds = {"float32, speed": base / narrow, "speed over one thread": serial / base}
+        yield job_name(*shape, gradients) | times | speeds
 
 
 def large_gram():
@@ -105,13 +86,13 @@ def large_gram():
 if __name__ == "__main__":
     import pysiglib
 
-    print(machine(), "and pySigLib", pysiglib.__version__)
+    hardware = f"{machine()}, pySigLib {pysiglib.__version__}"
+    print(hardware)
     job(ours(rbf()), brownian(2, 4, 2), None, gradients=True)()  # compile before any timing
-    against_pysiglib("RBF, order 4, against the order-4 polynomial method", rbf(), pysiglib.RBFKernel(2), POLYNOMIAL)
-    against_pysiglib(
-        "RBF, order 4, against finite differences at dyadic order 0", rbf(), pysiglib.RBFKernel(2), CHEAPEST
-    )
-    against_pysiglib("Linear, order 4, against the order-4 polynomial method", None, None, POLYNOMIAL)
-    awkward_shapes()
-    against_ourselves()
-    print("\n1,000 x 1,000 paths of 32 x 4, with gradients: {:.1f} s, {:.0f} MB".format(*peak_memory(large_gram)))
+    report("gram_rbf", against_pysiglib(rbf(), pysiglib.RBFKernel(2), POLYNOMIAL), hardware=hardware)
+    report("gram_cheapest", against_pysiglib(rbf(), pysiglib.RBFKernel(2), CHEAPEST), hardware=hardware)
+    report("gram_linear", against_pysiglib(None, None, POLYNOMIAL), hardware=hardware)
+    report("gram_awkward", awkward_shapes(), hardware=hardware)
+    report("gram_variants", against_ourselves())
+    time, memory = peak_memory(large_gram)
+    report("gram_large", [job_name(1000, 32, 4, gradients=True) | {"seconds": time, "MB": memory}])

@@ -4,6 +4,7 @@ from functools import partial
 
 import torch
 from measuring import POLYNOMIAL, brownian, job, machine, peak_memory, rbf, seconds
+from recording import report
 
 import gpsig
 
@@ -24,10 +25,9 @@ def against_pysiglib(pairs, length, channels):
     with torch.no_grad():
         scale, exact = (paired(x, x) * paired(y, y)).sqrt(), paired(x, y, order=None)
         errors = [((function(x, y) - exact) / scale).abs().max() for function in functions[:2]]
-    print(
-        f"{pairs} pairs of {length:,} x {channels}, with gradients: {ours:.3f} s (error {errors[0]:.0e}), "
-        f"pySigLib {min(others):.2f} s (error {errors[1]:.0e}), {min(others) / ours:.1f} times faster"
-    )
+    times = {"seconds": ours, "pySigLib seconds": min(others), "times faster": min(others) / ours}
+    accuracy = {"error": errors[0].item(), "pySigLib error": errors[1].item()}
+    return {"job": f"{pairs} pairs of {length:,} x {channels}, with gradients"} | times | accuracy
 
 
 def one_pair(length, gradients):
@@ -41,20 +41,21 @@ def ragged():
     even = brownian(500, round(sum(lengths) / 500), 4).requires_grad_()
     gram = partial(gpsig.signature_gram, static_kernel=rbf(), order=4)
     times = seconds(lambda: gram(paths).sum().backward(), lambda: gram(even).sum().backward(), rounds=2)
-    print(
-        f"500 paths of lengths 10 to 1,000 (median {sorted(lengths)[250]}), with gradients: {times[0]:.2f} s, "
-        f"{times[0] / times[1]:.2f} times the cost of their true cells"
-    )
+    name = f"Gram of 500 paths of lengths 10 to 1,000, median {sorted(lengths)[250]}, with gradients"
+    return {"job": name, "seconds": times[0], "over paths of one length": times[0] / times[1]}
+
+
+def rows():
+    yield against_pysiglib(32, 1000, 8)
+    yield against_pysiglib(1, 4000, 4)
+    yield ragged()
+    for length, gradients in (20_000, True), (25_000, False), (50_000, False), (100_000, False):
+        time, memory = peak_memory(one_pair, length, gradients)
+        name = f"One pair of {length:,} x 3, {'with gradients' if gradients else 'value'}"
+        yield {"job": name, "seconds": time, "MB": memory}
 
 
 if __name__ == "__main__":
     print(machine())
     one_pair(4, gradients=True)  # compile before any timing
-    against_pysiglib(32, 1000, 8)
-    against_pysiglib(1, 4000, 4)
-    ragged()
-    for length, gradients in (20_000, True), (25_000, False), (50_000, False), (100_000, False):
-        time, memory = peak_memory(one_pair, length, gradients)
-        print(
-            f"One pair of {length:,} x 3, {'with gradients' if gradients else 'value'}: {time:.1f} s, {memory:.0f} MB"
-        )
+    report("long_paths", rows())

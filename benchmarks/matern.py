@@ -1,4 +1,4 @@
-"""The Matérn kernel's accuracy against mpmath, its speed against scikit-learn and RBF, and the speed of sampling."""
+"""The Matérn kernel's accuracy against mpmath, its speed against scikit-learn, and the speed of sampling."""
 
 import itertools
 from functools import partial
@@ -6,11 +6,11 @@ from functools import partial
 import mpmath
 import numpy as np
 import torch
-from gpytorch.kernels import RBFKernel
-from measuring import brownian, job, machine, seconds
+from measuring import machine, seconds
+from recording import report
 from sklearn.gaussian_process.kernels import Matern
 
-from gpsig import FractionalBrownianKernel, MaternKernel, signature_gram
+from gpsig import FractionalBrownianKernel, MaternKernel
 from gpsig.processes import sample
 from gpsig.solvers.matern.table import matern_table
 
@@ -36,7 +36,8 @@ def accuracy():
             d_r, d_nu = -mpmath.sqrt(2 * order) * k(order, order - 1), (k(order + h) - k(order - h)) / (2 * h)
             exact = np.array([k(order), d_r, d_nu], dtype=float)
             worst = np.maximum(worst, np.abs(row - exact) / np.maximum(1, np.abs(exact)))
-    print("Largest error (relative above 1): k {:.0e}, dk/dr {:.0e}, dk/dnu {:.0e}".format(*worst))
+    for name, error in zip(("k", "dk/dr", "dk/dnu"), worst, strict=True):
+        yield {"of": name, "largest error, relative above 1": error}
 
 
 def matrix_speed():
@@ -49,28 +50,10 @@ def matrix_speed():
             partial(Matern(1.0, nu=1.2), x.numpy()),
         )
         ours, trained, theirs = seconds(*calls)
-        print(
-            f"2,000 x 2,000 in {dimensions}-d, nu = 1.2: {1e3 * ours:.1f} ms, {1e3 * trained:.1f} ms with gradients; "
-            f"scikit-learn {1e3 * theirs:.0f} ms, {theirs / ours:.0f} times as long"
-        )
+        times = {"ms": 1e3 * ours, "ms with gradients": 1e3 * trained, "scikit-learn's time over ours": theirs / ours}
+        yield {"job": f"2,000 x 2,000 in {dimensions}-d, nu = 1.2"} | times
     fresh = (torch.tensor(1.2 + 1e-6 * i, dtype=torch.float64) for i in itertools.count())
-    print(f"The table for a new nu: {1e3 * seconds(lambda: matern_table(next(fresh)))[0]:.1f} ms")
-
-
-def lift_speed():
-    x, y = brownian(64, 64, 4), brownian(64, 64, 4, seed=1)
-    lifts = RBFKernel(), MaternKernel(1.2, learn_nu=True)
-
-    def gram_job(lift, gradients):
-        lift = lift.double().initialize(lengthscale=1.0)
-        return job(partial(signature_gram, static_kernel=lift, order=4), x, y, gradients)
-
-    for gradients in (False, True):
-        calls = [gram_job(lift, gradients) for lift in lifts]
-        for call in calls:
-            call()  # compiles
-        rbf, matern = seconds(*calls, budget=1.0)
-        print(f"As a lift, 64 x 64 paths of 64 x 4, {gradients=}: {matern / rbf:.2f} times RBF's {1e3 * rbf:.0f} ms")
+    yield {"job": "The table for a new nu", "ms": 1e3 * seconds(lambda: matern_table(next(fresh)))[0]}
 
 
 def sampling_speed():
@@ -81,12 +64,11 @@ def sampling_speed():
         ("fractional Brownian 0.3 on [0, 1]", FractionalBrownianKernel(0.3), 0),
         ("fractional Brownian 0.3 on [1, 2]", FractionalBrownianKernel(0.3), 1),
     ]:
-        print(f"A million points of {name}: {seconds(partial(sample, kernel, times + start))[0]:.2f} s")
+        yield {"a million points of": name, "seconds": seconds(partial(sample, kernel, times + start))[0]}
 
 
 if __name__ == "__main__":
     print(machine())
-    accuracy()
-    matrix_speed()
-    lift_speed()
-    sampling_speed()
+    report("matern_accuracy", accuracy())
+    report("matern_speed", matrix_speed())
+    report("sampling", sampling_speed())

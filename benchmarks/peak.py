@@ -7,6 +7,7 @@ import numpy as np
 import torch
 from measuring import SHAPES, brownian, job, machine, rbf, seconds
 from numba import njit
+from recording import report
 
 import gpsig
 from gpsig.solvers.cpu.lanes import VECTOR_BYTES, lanewise
@@ -56,9 +57,7 @@ def peak_rate(threads):
     return threads * REPEATS * CHAINS * FLOAT64_LANES / time
 
 
-if __name__ == "__main__":
-    peak = peak_rate(torch.get_num_threads())
-    print(f"{machine()}: {peak / 1e9:.0f} billion multiply-adds a second")
+def shares(peak):
     gram = partial(gpsig.signature_gram, static_kernel=rbf(), order=4)
     for n, length, channels in SHAPES:
         x = brownian(n, length, channels)
@@ -68,4 +67,10 @@ if __name__ == "__main__":
         cells = (n * (length - 1)) ** 2
         rate = cells / time
         share = rate * (SERIES_MULTIPLICATIONS + EXP_MULTIPLICATIONS + channels) / peak
-        print(f"{n}, {length} x {channels}: {rate / 1e9:.2f} billion cells a second, {share:.0%} of peak")
+        rates = {"billion cells a second": rate / 1e9, "peak, billion multiply-adds a second": peak / 1e9}
+        yield {"paths": f"{n}, {length} x {channels}"} | rates | {"share of peak": share}
+
+
+if __name__ == "__main__":
+    print(machine())
+    report("peak", shares(peak_rate(torch.get_num_threads())))

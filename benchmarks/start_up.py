@@ -5,19 +5,25 @@ import subprocess
 import sys
 import tempfile
 
+from recording import report
+
 FIRST_CALL = """
 import time, torch, gpsig
 start = time.perf_counter()
 gram = gpsig.signature_gram(torch.rand(8, 9, 2, dtype=torch.float64, requires_grad=True), order=4)
 value = time.perf_counter()
 gram.sum().backward()
-print(f"value {value - start:.1f} s, then gradients {time.perf_counter() - value:.1f} s")
+print(value - start, time.perf_counter() - value)
 """
+
+
+def first_call(state, cache):
+    environment = os.environ | {"NUMBA_CACHE_DIR": cache}
+    printed = subprocess.check_output([sys.executable, "-c", FIRST_CALL], env=environment, text=True)
+    value, gradients = map(float, printed.split())
+    return {"cache": state, "seconds to the value": value, "more to the gradients": gradients}
+
 
 if __name__ == "__main__":
     with tempfile.TemporaryDirectory() as cache:
-        for state in ("Cold", "Cached"):
-            environment = os.environ | {"NUMBA_CACHE_DIR": cache}
-            print(
-                state, subprocess.check_output([sys.executable, "-c", FIRST_CALL], env=environment, text=True), end=""
-            )
+        report("start_up", [first_call(state, cache) for state in ("empty", "full")])

@@ -36,11 +36,14 @@ def compare(file):
         test_x, test_y = some(data["test_x"], data["test_y"], MOST_TEST)
         classes = np.unique(train_y) if "classes" in data else None
     targets = train_y if classes is None else (train_y[:, None] == classes).astype(float)
-    row = {"set": file.stem, "score": "R²" if classes is None else "accuracy"}
+    row = {"set": file.stem}
     for name, options in KERNELS.items():
         start = time.process_time()
         mean = ExactPathGP(train_x, targets, **options).fit(verbose=False).predict(test_x)[0].numpy()
-        row[name] = float(r2_score(test_y, mean) if classes is None else np.mean(classes[mean.argmax(1)] == test_y))
+        if classes is None:
+            row[f"{name}: R²"] = float(r2_score(test_y, mean))
+        else:
+            row[f"{name}: accuracy"] = float(np.mean(classes[mean.argmax(1)] == test_y))
         row[f"{name}: CPU seconds"] = time.process_time() - start
     return row
 

@@ -11,18 +11,19 @@ from pathlib import Path
 import numpy as np
 import psutil
 import torch
+from recording import report
 from torch.utils.data import DataLoader, IterableDataset
 
 from gpsig.models import VariationalPathGP
 from gpsig.transforms import Lags
 
 
-def report(model, paths, labels):
+def scores(model, paths, labels):
     probabilities = model.predict_proba(paths).cpu()
     labels = torch.as_tensor(labels).long()
     accuracy = (probabilities.argmax(1) == labels).double().mean()
     loss = torch.nn.functional.nll_loss(probabilities.log(), labels)
-    print(f"accuracy {accuracy:.4f}, log-loss {loss:.4f}, on {len(labels):,} test paths")
+    return {"accuracy": accuracy.item(), "log-loss": loss.item()}
 
 
 def pendigits(options):
@@ -32,8 +33,9 @@ def pendigits(options):
         data["train_x"], data["train_y"], likelihood="multiclass", inducing=options.inducing, transform=Lags(1)
     )
     model.to(options.device).fit(epochs=options.epochs)
-    report(model, data["test_x"], data["test_y"])
-    print(f"fit and predict: {time.perf_counter() - start:.0f} s")
+    row = scores(model, data["test_x"], data["test_y"]) | {"seconds": time.perf_counter() - start}
+    sizes = {"device": options.device, "inducing": options.inducing, "epochs": options.epochs}
+    report("variational_pendigits", [sizes | row], "python benchmarks/variational.py pendigits FOLDER")
 
 
 def simulate(count, generator):
@@ -67,9 +69,9 @@ def stream(options):
     start = time.perf_counter()
     model.to(options.device).fit(DataLoader(data, batch_size=None), num_paths=options.paths, epochs=1)
     seconds = time.perf_counter() - start
-    print(f"{options.paths:,} paths in {seconds:.0f} s: {options.paths / seconds:,.0f} paths a second")
-    print("most resident MB between steps, by tenth:", *(round(size / 1e6) for size in data.memory.values()))
-    report(model, *simulate(10_000, generator))
+    tenths = [size / 1e6 for size in data.memory.values()]
+    row = {"paths a second": options.paths / seconds, "MB in the first tenth": tenths[0], "most MB": max(tenths)}
+    report("variational_stream", [row | scores(model, *simulate(10_000, generator))])
 
 
 if __name__ == "__main__":

@@ -4,6 +4,7 @@ import json
 import re
 
 import gpytorch
+import pandas as pd
 import pytest
 import torch
 
@@ -38,12 +39,19 @@ def is_rounded_from(text, values):
     return any(abs(unit * value - float(text)) <= half_digit + slack for value in values for unit in (1, 100, 1000))
 
 
+def recorded_values(name):
+    """A benchmark's figures, with the mean and the sum of each column."""
+    rows = json.loads((ROOT / f"benchmarks/results/{name}.json").read_text("utf-8"))["rows"]
+    table = pd.DataFrame(rows).select_dtypes("number")
+    return [*table.stack().dropna(), *table.mean(), *table.sum()]
+
+
 @pytest.mark.parametrize(("names", "table"), TABLES, ids=[names for names, _ in TABLES])
 def test_a_table_agrees_with_its_benchmarks_results(names, table):
-    files = [json.loads((ROOT / f"benchmarks/results/{name}.json").read_text("utf-8")) for name in names.split()]
-    values = [value for file in files for row in file["rows"] for value in row.values() if type(value) in (int, float)]
+    """A figure in _italics_ is one that others have published."""
+    values = [value for name in names.split() for value in recorded_values(name)]
     cells = [cell.strip(" *") for line in table.splitlines() for cell in line.split("|")[2:-1]]
-    numeric = [cell.replace(",", "").replace("−", "-") for cell in cells if re.match(r"[-−]?\d", cell)]
+    numeric = [cell.replace(",", "").replace("−", "-") for cell in cells if re.match(r"[-−+]?\d", cell)]
     figures = [figure for cell in numeric for figure in re.findall(r"-?\d+\.?\d*(?:e-?\d+)?", cell)]
     assert figures
     assert [figure for figure in figures if not is_rounded_from(figure, values)] == []

@@ -194,7 +194,7 @@ def test_small_moves_are_right_while_floating_point_allows(lift, scale, offset):
     ("lift", "scale", "offset"), [(RBFKernel(), 1e-7, 0), (RBFKernel(), 1e-12, 0), (linear, 1, 1e7)]
 )
 def test_the_function_refuses_a_path_that_rounding_hides(lift, scale, offset):
-    with pytest.raises(NumericalError, match="moves too little .* standardise"):
+    with pytest.raises(NumericalError, match=r"moves too little .* standardise"):
         signature_levels(scale * walks(4, 9, 2) + offset, None, lift, normalize=True, **FAST)
 
 

@@ -1,6 +1,7 @@
 """The Triton kernels against the Torch reference, in Triton's interpreter and on a card."""
 
 import os
+import re
 from concurrent.futures import ProcessPoolExecutor
 from multiprocessing import get_context
 from unittest.mock import patch
@@ -110,6 +111,6 @@ def test_side_edges_that_grow_are_not_recovered(run, corners, dtype):
 
 def test_the_benchmark_runs(interpreter):
     card, *lines = interpreter.submit(benchmark, ["--toy", "--repeats=0"]).result().splitlines()
-    rows = [line.split("|") for line in lines if "float64" in line]
+    figures = [re.split("value|gradients", line)[1].split() for line in lines if "float64" in line]
     assert card.startswith("Triton's interpreter")
-    assert len(rows) == 4 and all(float(row[5]) < 1e-10 for row in rows)
+    assert len(figures) == 4 and all(float(row[3]) < 1e-10 for row in figures)
