@@ -14,13 +14,13 @@ from torch import Tensor, nn
 
 from gpsig.data.packing import unpack
 from gpsig.data.padded import PaddedPaths
+from gpsig.kernels.casting import widened
 from gpsig.kernels.checks import check_finite
 from gpsig.kernels.cholesky import CholeskyStrategy, Gram, LazyGram, working_dtype
 from gpsig.kernels.covariance import worth_finding_padding
 from gpsig.kernels.lifts import StaticKernel, check_static_kernel
 from gpsig.kernels.matern import keep_nu_above_half
 from gpsig.kernels.tree import leaves
-from gpsig.kernels.widening import widened
 from gpsig.runtime.options import check_integer
 from gpsig.runtime.precision import ProductsInFloat64, without_autocast
 from gpsig.solvers.backends import check_backend

@@ -10,7 +10,7 @@ from linear_operator import LinearOperator, to_dense
 from torch import Tensor
 
 from gpsig.errors import NumericalError
-from gpsig.kernels.widening import widened
+from gpsig.kernels.casting import widened
 from gpsig.runtime.precision import ProductsInFloat64
 
 

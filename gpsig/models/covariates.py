@@ -11,11 +11,11 @@ from gpsig.data.scaling import moments_without_wild_values
 from gpsig.kernels.base import PathKernel, is_gpsigs_own
 from gpsig.kernels.covariates import Covariates, PathAndCovariateKernel, RunningTotals
 from gpsig.kernels.parameters import AMPLITUDE_SAMPLE
-from gpsig.models.checks import holds_time_grid
 from gpsig.models.defaults import LIFT_PRIOR_STD, SCALING_SAMPLE, DefaultParts, evenly_spaced, scaler_of, started_kernel
+from gpsig.models.inputs.checks import holds_time_grid
+from gpsig.models.inputs.row_format import Inputs, RowFormat
 from gpsig.models.options import ModelOptions
 from gpsig.models.priors import log_normal, register_normal_prior
-from gpsig.models.rows import Inputs, RowFormat
 
 LENGTHSCALE = 2.0  # for one standardised covariate; that of several grows as their distances do
 WEIGHT_PRIOR_STD = 3.0  # of the weight's logit, wide enough for either part to take over

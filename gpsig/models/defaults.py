@@ -18,9 +18,9 @@ from gpsig.kernels.lifts import StaticKernel, check_static_kernel
 from gpsig.kernels.parameters import AMPLITUDE_SAMPLE, starting_amplitude
 from gpsig.kernels.signature import SignatureKernel
 from gpsig.kernels.truncated import TruncatedSignatureKernel
+from gpsig.models.inputs.row_format import RowFormat
 from gpsig.models.options import ModelOptions
 from gpsig.models.priors import log_normal, register_prior
-from gpsig.models.rows import RowFormat
 from gpsig.transforms import ChannelScaler, Features, StepClock
 
 SCALING_SAMPLE = 4096  # paths from which the channels are standardised

@@ -9,10 +9,10 @@ import math
 import torch
 from torch import Tensor
 
-from gpsig.models import kronecker
-from gpsig.models.base import PathGP
+from gpsig.models.algebra import kronecker
+from gpsig.models.base.posterior import PathGP
 from gpsig.models.correlations import correlation_of
-from gpsig.models.likelihoods import STARTING_NOISE, CorrelatedGaussianLikelihood
+from gpsig.models.likelihoods.noise import STARTING_NOISE, CorrelatedGaussianLikelihood
 
 SAMPLE = 256  # paths
 MOST_MISSING = 1024  # targets in the sample, since the work grows with their square

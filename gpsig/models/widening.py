@@ -12,7 +12,7 @@ from torch import Tensor
 
 from gpsig.data.relatives import Relatives
 from gpsig.kernels.tree import Branch, Operation, fold
-from gpsig.models.base import PathGP
+from gpsig.models.base.posterior import PathGP
 from gpsig.models.held_out import count_independent
 
 # More than the kernel has, since new paths also reach beyond the few seen. Set on simulated walks, windows and groups.

@@ -17,9 +17,9 @@ from torch.testing import assert_close
 from gpsig import SignatureKernel, pack, signature_kernel, unpack
 from gpsig.errors import NumericalError
 from gpsig.models import ExactPathGP
-from gpsig.models.conditioning import Query
-from gpsig.models.covariances import Covariance, JointCovariance
-from gpsig.models.joint import JointQuery
+from gpsig.models.algebra.conditioning import Query
+from gpsig.models.algebra.covariances import Covariance, JointCovariance
+from gpsig.models.algebra.joint import JointQuery
 from gpsig.transforms import Lags, TimeGrid
 from tests.support.folders import STORED
 from tests.support.path_data import pairs, textbook_posterior, walks
@@ -120,7 +120,7 @@ def test_every_form_of_the_same_data_gives_the_same_model():
 def test_longer_test_paths_and_chunks(monkeypatch):
     model, (longer, _) = fitted(), walks(5, seed=2, lengths=(12, 20))
     expected = textbook_posterior(model, pack(PATHS, length=20), Y, pack(longer, length=20))[0][:, 0]
-    monkeypatch.setattr("gpsig.models.base.CHUNK_ENTRIES", 60)
+    monkeypatch.setattr("gpsig.models.base.posterior.CHUNK_ENTRIES", 60)
     assert_close(model.predict(longer)[0], expected)
 
 

@@ -10,7 +10,7 @@ from gpytorch.mlls import ExactMarginalLogLikelihood
 from torch.testing import assert_close
 
 from gpsig.models import ExactPathGP
-from gpsig.models.fitting import Search
+from gpsig.models.exact.search import Search
 from gpsig.transforms import Lags
 from tests.support.oracles import walks
 
@@ -26,7 +26,7 @@ MODELS = {
 
 @pytest.mark.parametrize("name", MODELS)
 def test_the_search_takes_torchs_steps_on_gpytorchs_objective(name, capsys, monkeypatch):
-    monkeypatch.setattr("gpsig.models.exact_training.widen", lambda *arguments: None)  # which follows the search
+    monkeypatch.setattr("gpsig.models.exact.training.widen", lambda *arguments: None)  # which follows the search
     paths = [walks(length, 2) for length in range(4, 24)]
     model = MODELS[name](paths, torch.stack([path[-1] for path in paths]))
     model.fit(steps=1, verbose=False)  # which starts the signals and noises of several outputs

@@ -105,7 +105,7 @@ def test_jittered_copies_do_not_pass_for_a_noiseless_target():
 
 def test_widening_keeps_the_means_and_does_not_pile_up(monkeypatch):
     wide = KINDS["missing targets"]().fit(steps=30, verbose=False)
-    monkeypatch.setattr("gpsig.models.exact_training.widen", lambda *arguments: None)
+    monkeypatch.setattr("gpsig.models.exact.training.widen", lambda *arguments: None)
     plain = KINDS["missing targets"]().fit(steps=30, verbose=False)
     monkeypatch.undo()
     mean, variance = wide.predict(PATHS[:, :4], observation_noise=True)
@@ -139,7 +139,7 @@ def test_a_model_of_windows_is_saved_whole_and_ignores_padding(tmp_path):
 
 def test_a_stored_state_decides_whether_there_is_a_term_for_windows(monkeypatch):
     with_term = ExactPathGP(WINDOWS[:, :11], WINDOWS[:, 11]).fit(steps=3, verbose=False)
-    monkeypatch.setattr("gpsig.models.windows.are_windows", lambda paths: False)
+    monkeypatch.setattr("gpsig.models.exact.windows.are_windows", lambda paths: False)
     without = ExactPathGP(WINDOWS[:, :11], WINDOWS[:, 11]).fit(steps=3, verbose=False)
     model = ExactPathGP(WINDOWS[:, :11], WINDOWS[:, 11])
     for stored in (with_term, without):

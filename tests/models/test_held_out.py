@@ -8,7 +8,7 @@ from scipy.stats import norm
 
 from gpsig.data.relatives import Relatives
 from gpsig.models import entries, gaussian, held_out
-from gpsig.models.kronecker import Eigensystem
+from gpsig.models.algebra.kronecker import Eigensystem
 
 COUNT = 24
 SHUFFLED = torch.randperm(COUNT, generator=torch.Generator().manual_seed(0))

@@ -80,7 +80,7 @@ def test_the_marginal_likelihood_and_its_gradients(targets, make):
 
 
 def test_the_search_reports_gpytorchs_objective_with_missing_targets(capsys, monkeypatch):
-    monkeypatch.setattr("gpsig.models.scarcity.LEAST_PATHS", 0)
+    monkeypatch.setattr("gpsig.models.exact.scarcity.LEAST_PATHS", 0)
     model = correlated(GAPS).train()
     loss = -ExactMarginalLogLikelihood(model.likelihood, model)(model(ROWS), GAPS)
     model.fit(steps=1)
@@ -157,7 +157,7 @@ def test_with_every_path_inducing_each_variational_output_is_an_exact_gp(targets
 @pytest.mark.parametrize("most_factored", [0, 1000])
 @pytest.mark.parametrize("prior", [False, True])
 def test_draws_have_the_joint_covariance(kind, most_factored, prior, monkeypatch):
-    monkeypatch.setattr("gpsig.models.covariances.MOST_FACTORED", most_factored)
+    monkeypatch.setattr("gpsig.models.algebra.covariances.MOST_FACTORED", most_factored)
     model = correlated(GAPS, kind)
     latent = model.forward(NEW) if prior else model(NEW)
     for distribution in latent, model.likelihood(latent), latent.of_outputs([2, 0]):
@@ -248,7 +248,7 @@ def test_a_scarce_output_learns_from_a_plentiful_one():
 
 @pytest.mark.parametrize("least_paths", [0, 8])
 def test_the_order_of_the_outputs_does_not_matter(least_paths, monkeypatch):
-    monkeypatch.setattr("gpsig.models.scarcity.LEAST_PATHS", least_paths)
+    monkeypatch.setattr("gpsig.models.exact.scarcity.LEAST_PATHS", least_paths)
     first, second = (
         ExactPathGP(PATHS, GAPS[:, order]).fit(steps=10, verbose=False) for order in ([0, 1, 2], [2, 0, 1])
     )

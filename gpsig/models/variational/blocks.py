@@ -6,11 +6,11 @@ import torch
 from torch import Tensor
 
 from gpsig.models import entries
-from gpsig.models.conditioning import Block
-from gpsig.models.covariances import Deferred, deferred
+from gpsig.models.algebra.conditioning import Block
+from gpsig.models.algebra.covariances import Deferred, deferred
+from gpsig.models.algebra.joint import DrawingBlock, Projection
+from gpsig.models.algebra.pairs import Gram
 from gpsig.models.gaussian import cholesky, whiten
-from gpsig.models.joint import DrawingBlock, Projection
-from gpsig.models.pairs import Gram
 
 JITTER = 1e-6  # as a fraction of the inducing paths' prior variance, since two of them may meet
 

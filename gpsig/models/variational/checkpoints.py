@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from gpsig.models.processes import on_first_process
+from gpsig.models.distributed import on_first_process
 from gpsig.models.variational.settings import first_difference, learned_parameters
 from gpsig.models.variational.sparse import SparseGP
 from gpsig.runtime import storage

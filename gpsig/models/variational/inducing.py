@@ -12,7 +12,7 @@ from gpsig.data.resampling import resample
 from gpsig.data.typing import PathsLike
 from gpsig.kernels.dense import takes_any_width
 from gpsig.models.covariates import covariate_scales
-from gpsig.models.rows import Inputs, RowFormat
+from gpsig.models.inputs.row_format import Inputs, RowFormat
 from gpsig.models.variational.options import InducingOptions
 from gpsig.transforms import ChannelScaler
 

@@ -16,15 +16,15 @@ from torch import Tensor, nn
 from gpsig.data.ragged import RaggedPaths
 from gpsig.data.typing import CovariatesLike, LabelsLike, Numbers, PathsLike, TimesLike
 from gpsig.kernels.lifts import StaticKernel
-from gpsig.models.checks import check_own_kernel
+from gpsig.models.base.saving import ROWS_TRIED
 from gpsig.models.covariates import kernel_on_rows
 from gpsig.models.defaults import default_parts, with_outputscale
-from gpsig.models.fingerprints import path_checksums
+from gpsig.models.distributed import alone, require_group
+from gpsig.models.inputs.checks import check_own_kernel
+from gpsig.models.inputs.row_format import Inputs, RowFormat, joined
 from gpsig.models.options import ModelOptions
 from gpsig.models.outputs import GAUSSIAN_LIKELIHOODS, without_lone_output_axis
-from gpsig.models.processes import alone, require_group
-from gpsig.models.rows import Inputs, RowFormat, joined
-from gpsig.models.saving import ROWS_TRIED
+from gpsig.models.storing.checksums import path_checksums
 from gpsig.models.variational.batches import BatchLike, make_batches
 from gpsig.models.variational.inducing import SHORTEST, learning_units, read_inducing, sample_of, starting_points
 from gpsig.models.variational.logits import starting_logit_variance

@@ -5,10 +5,10 @@ from gpytorch.distributions import MultivariateNormal
 from torch import Tensor, nn
 
 from gpsig.models import entries
+from gpsig.models.algebra.covariances import Covariance
 from gpsig.models.correlations import covariance_of
-from gpsig.models.covariances import Covariance
 from gpsig.models.gaussian import cholesky
-from gpsig.models.likelihoods import CorrelatedGaussianLikelihood
+from gpsig.models.likelihoods.noise import CorrelatedGaussianLikelihood
 from gpsig.models.priors import LogPrior
 from gpsig.models.variational.batches import Batch
 from gpsig.models.variational.posterior import Evidence

@@ -6,8 +6,8 @@ from typing import Any, NamedTuple
 import pandas as pd
 from torch import nn
 
-from gpsig.models import records
-from gpsig.models.fingerprints import absolute_sum, checksum, describe, path_checksums
+from gpsig.models.storing import records
+from gpsig.models.storing.checksums import absolute_sum, checksum, describe, path_checksums
 from gpsig.models.variational.batches import Batches, OwnBatches
 from gpsig.models.variational.sparse import SparseGP
 

@@ -9,15 +9,15 @@ from gpytorch.models import ApproximateGP
 from torch import Tensor, nn
 
 from gpsig.data.typing import CovariatesLike, PathsLike
-from gpsig.models.base import Factorised
-from gpsig.models.covariances import Covariance, Deferred, deferred
-from gpsig.models.fantasies import ConditionablePathGP
+from gpsig.models.algebra.covariances import Covariance, Deferred, deferred
+from gpsig.models.algebra.pairs import Gram
+from gpsig.models.base.fantasies import ConditionablePathGP
+from gpsig.models.base.posterior import Factorised
+from gpsig.models.base.saving import StorablePathGP
 from gpsig.models.gaussian import whiten
-from gpsig.models.likelihoods import POINTS_AT_ONCE
-from gpsig.models.pairs import Gram
-from gpsig.models.records import Layout, layout_of
-from gpsig.models.rows import Inputs, joined
-from gpsig.models.saving import StorablePathGP
+from gpsig.models.inputs.row_format import Inputs, joined
+from gpsig.models.likelihoods.classes import POINTS_AT_ONCE
+from gpsig.models.storing.records import Layout, layout_of
 from gpsig.models.variational.blocks import InducingBlock, JointInducingBlock, inducing_block
 from gpsig.models.variational.options import InducingOptions
 from gpsig.models.variational.posterior import InducingPosterior

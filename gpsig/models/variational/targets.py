@@ -20,9 +20,9 @@ from gpsig.data.targets import (
     read_targets,
 )
 from gpsig.data.typing import LabelsLike, Numbers
-from gpsig.models.likelihoods import MulticlassLikelihood, ProbitLikelihood
+from gpsig.models.inputs.row_format import Inputs
+from gpsig.models.likelihoods.classes import MulticlassLikelihood, ProbitLikelihood
 from gpsig.models.outputs import GAUSSIAN_LIKELIHOODS, Units, gaussian_outputs, units_of
-from gpsig.models.rows import Inputs
 
 LIKELIHOOD_NAMES = ("gaussian", "bernoulli", "multiclass")
 # Under these, a target is the function plus noise, so the function can be standardised.

@@ -12,8 +12,8 @@ from torch.nn.parallel import DistributedDataParallel
 from tqdm.auto import tqdm
 
 from gpsig.errors import NumericalError
-from gpsig.models.likelihoods import MulticlassLikelihood
-from gpsig.models.processes import all_agree, count_processes, own_rank, summed, take_first_state
+from gpsig.models.distributed import all_agree, count_processes, own_rank, summed, take_first_state
+from gpsig.models.likelihoods.classes import MulticlassLikelihood
 from gpsig.models.signal_and_noise import needs_splitting, sample_positions, split_outputs
 from gpsig.models.variational.batches import Batch, Batches
 from gpsig.models.variational.checkpoints import Checkpoint, Progress, stored_settings
@@ -214,7 +214,7 @@ def _settings_to_resume(model: SparseGP, settings: dict[str, Any], file: FileNam
     structure = structure_of(model)
     options = {name: value for name, value in settings.items() if name not in structure}
     if stored is not None and first_difference(stored, options, model.classes) is None:
-        model._follow_stored_clock(stored["shapes"])
+        model._follow_stored_kernel(stored["shapes"])
     return options | structure_of(model)
 
 

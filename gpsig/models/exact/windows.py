@@ -13,10 +13,10 @@ from gpsig.data.ragged import RaggedPaths
 from gpsig.data.relatives import are_windows
 from gpsig.data.scaling import moments_without_wild_values
 from gpsig.kernels.last_point import LastPointKernel
-from gpsig.models.base import PathGP
+from gpsig.models.base.posterior import PathGP
 from gpsig.models.defaults import with_outputscale
+from gpsig.models.inputs.row_format import RowFormat
 from gpsig.models.options import ModelOptions
-from gpsig.models.rows import RowFormat
 from gpsig.transforms import Fade
 
 
@@ -30,15 +30,15 @@ def for_any_windows(kernel: Kernel, paths: RaggedPaths, row_format: RowFormat, o
     return _with_term(kernel, found.mean, found.scale, row_format)
 
 
-def follow_stored_term(model: PathGP, row_format: RowFormat, stored_names: Collection[str]) -> None:
+def follow_stored_term(model: PathGP, stored_names: Collection[str]) -> None:
     """Add the term to a default kernel or drop it, as in a state that is about to be loaded and will fill it."""
     kernel = model.covar_module
     if isinstance(kernel, AdditiveKernel):
         if "covar_module.raw_outputscale" in stored_names:
             model.covar_module = kernel.kernels[0]
     elif "covar_module.kernels.1.base_kernel.centre" in stored_names:
-        ones = model.target_scale.new_ones(row_format.schema.channels)
-        model.covar_module = _with_term(kernel, ones.clone(), ones, row_format).train(model.training)
+        ones = model.target_scale.new_ones(model.schema.channels)
+        model.covar_module = _with_term(kernel, ones.clone(), ones, model._format).train(model.training)
 
 
 def _with_term(kernel: Kernel, centre: torch.Tensor, scale: torch.Tensor, row_format: RowFormat) -> Kernel:

@@ -9,12 +9,13 @@ from torch import Tensor, nn
 
 from gpsig.data.relatives import Relatives
 from gpsig.kernels.base import rows_held_fixed
-from gpsig.models import entries, held_out, kronecker
-from gpsig.models.exact_posterior import ExactPosterior
-from gpsig.models.fitting import Search
+from gpsig.models import entries, held_out
+from gpsig.models.algebra import kronecker
+from gpsig.models.exact.posterior import ExactPosterior
+from gpsig.models.exact.scarcity import correlate_like, has_too_few_paths, uncorrelated
+from gpsig.models.exact.search import Search
+from gpsig.models.exact.sharing import join_processes, shared_gram
 from gpsig.models.priors import LogPrior
-from gpsig.models.scarcity import correlate_like, has_too_few_paths, uncorrelated
-from gpsig.models.sharing import join_processes, shared_gram
 from gpsig.models.signal_and_noise import needs_splitting, sample_positions, split_outputs
 from gpsig.models.widening import has_many_parameters, widen
 

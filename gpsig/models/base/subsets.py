@@ -10,7 +10,7 @@ from gpytorch.likelihoods import Likelihood
 from torch import Tensor
 
 from gpsig.data.typing import PathsLike
-from gpsig.models.base import PathGP
+from gpsig.models.base.posterior import PathGP
 
 
 class OutputSubset(Model, FantasizeMixin):

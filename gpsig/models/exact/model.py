@@ -17,20 +17,20 @@ from gpsig.data.relatives import read_groups
 from gpsig.data.targets import Targets, check_outputs_are_observed, read_targets
 from gpsig.data.typing import CovariatesLike, LabelsLike, Numbers, PathsLike, TimesLike
 from gpsig.kernels.lifts import StaticKernel
-from gpsig.models.checks import check_own_kernel
+from gpsig.models.base.saving import ROWS_TRIED
 from gpsig.models.covariates import kernel_on_rows
 from gpsig.models.defaults import default_parts, with_outputscale
-from gpsig.models.exact_posterior import ExactPosterior
-from gpsig.models.exact_training import train
-from gpsig.models.footprints import FITTING, PREDICTING, growth_of, require_room
+from gpsig.models.distributed import own_rank
+from gpsig.models.exact.footprints import FITTING, PREDICTING, growth_of, require_room
+from gpsig.models.exact.posterior import ExactPosterior
+from gpsig.models.exact.running import check_takes_prefixes, options_for_prefixes, training_until
+from gpsig.models.exact.sharing import join_processes
+from gpsig.models.exact.training import train
+from gpsig.models.exact.windows import for_any_windows
+from gpsig.models.inputs.checks import check_own_kernel
+from gpsig.models.inputs.row_format import Inputs, RowFormat
 from gpsig.models.options import ModelOptions
 from gpsig.models.outputs import gaussian_outputs, without_lone_output_axis
-from gpsig.models.processes import own_rank
-from gpsig.models.rows import Inputs, RowFormat
-from gpsig.models.running import check_takes_prefixes, options_for_prefixes, training_until
-from gpsig.models.saving import ROWS_TRIED
-from gpsig.models.sharing import join_processes
-from gpsig.models.windows import for_any_windows
 from gpsig.runtime.options import check_integer, check_number
 
 

@@ -4,16 +4,14 @@ from collections.abc import Collection, Mapping
 
 import torch
 from gpytorch.kernels import Kernel
-from gpytorch.models import ExactGP
 from torch import Tensor, nn
 
-from gpsig.models import records
-from gpsig.models.base import PathGP
-from gpsig.models.likelihoods import CorrelatedGaussianLikelihood
+from gpsig.models.base.posterior import PathGP
+from gpsig.models.inputs.row_format import RowFormat
+from gpsig.models.likelihoods.noise import CorrelatedGaussianLikelihood
 from gpsig.models.options import ModelOptions
 from gpsig.models.outputs import Units
-from gpsig.models.rows import RowFormat
-from gpsig.models.windows import follow_stored_term
+from gpsig.models.storing import records
 from gpsig.runtime.migrations.state import separated_outputs
 
 
@@ -60,7 +58,8 @@ class StatefulPathGP(PathGP):
     def _layout(self) -> records.Layout:
         return records.layout_of(self._format, self._options, self.target_names, classes=None)
 
-    def _follow_stored_clock(self, stored_names: Collection[str]) -> None:
+    def _follow_stored_kernel(self, stored_names: Collection[str]) -> None:
+        """Give a default kernel the parts of the one in a state that is about to be loaded, and will fill them."""
         if self._default_parts is not None:
             self._default_parts.follow_stored_clock(self, stored_names)
 
@@ -82,9 +81,7 @@ def _prepare_for_state(model: StatefulPathGP, state: dict[str, Tensor], prefix: 
         records.Observed(model._format, model._observed_pairs()).check(data)
 
     names = {name.removeprefix(prefix) for name in state}
-    if model._default_parts is not None and isinstance(model, ExactGP):
-        follow_stored_term(model, model._format, names)
-    model._follow_stored_clock(names)
+    model._follow_stored_kernel(names)
     parts = model._default_parts
     if parts is not None and parts.name_of_centre(model) in names:
         parts.features.clock_stops_early = stops_early is None or bool(stops_early)

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from gpsig.data.relatives import Relatives
-from gpsig.models.base import PathGP
+from gpsig.models.base.posterior import PathGP
 from gpsig.models.correlations import Correlation, correlation_of
 from gpsig.runtime.autograd import frozen
 

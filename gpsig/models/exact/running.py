@@ -12,10 +12,10 @@ from gpsig.data.padded import PaddedPaths
 from gpsig.data.prefixes import Horizon, with_gaps
 from gpsig.data.ragged import RaggedPaths
 from gpsig.data.reading import Reading
-from gpsig.models.base import PathGP
-from gpsig.models.checks import holds_time_grid
+from gpsig.models.base.posterior import PathGP
+from gpsig.models.inputs.checks import holds_time_grid
+from gpsig.models.inputs.row_format import Inputs, RowFormat
 from gpsig.models.options import ModelOptions
-from gpsig.models.rows import Inputs, RowFormat
 
 
 def check_takes_prefixes(model: PathGP) -> None:

@@ -13,8 +13,8 @@ from torch import Tensor
 
 from gpsig.data.relatives import Relatives
 from gpsig.models import gaussian, held_out
-from gpsig.models.covariances import Covariance, Deferred
-from gpsig.models.pairs import Pairs
+from gpsig.models.algebra.covariances import Covariance, Deferred
+from gpsig.models.algebra.pairs import Pairs
 
 
 @dataclass

@@ -12,8 +12,8 @@ from torch import Tensor
 
 from gpsig.data.columns import are_text
 from gpsig.data.schema import TIME_FORMS
+from gpsig.models.inputs.row_format import RowFormat
 from gpsig.models.options import ModelOptions
-from gpsig.models.rows import RowFormat
 
 LAYOUT = "made_for.layout"
 DATA = "made_for.data"

@@ -13,8 +13,8 @@ from gpsig.data.arrays import as_numbers
 from gpsig.data.ids import Ids
 from gpsig.data.targets import align_targets, check_finite_targets
 from gpsig.data.typing import CovariatesLike, Numbers, PathsLike
-from gpsig.models.base import AnyQuery, Cache, Factorised, PathGP
-from gpsig.models.subsets import OutputSubset
+from gpsig.models.base.posterior import AnyQuery, Cache, Factorised, PathGP
+from gpsig.models.base.subsets import OutputSubset
 
 
 class ConditionablePathGP(PathGP, FantasizeMixin):  # type: ignore[misc]

@@ -25,7 +25,7 @@ from gpsig.data.schema import Schema
 from gpsig.data.typing import CovariatesLike, PathsLike, TimesLike
 from gpsig.kernels.base import PathKernel
 from gpsig.kernels.dense import takes_any_width
-from gpsig.models.checks import check_lengths, holds_time_grid, warn_of_slips
+from gpsig.models.inputs.checks import check_lengths, holds_time_grid, warn_of_slips
 
 
 @dataclass(frozen=True)

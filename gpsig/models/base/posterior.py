@@ -24,18 +24,18 @@ from gpsig.data.ragged import Chunks, RaggedPaths
 from gpsig.data.schema import Schema
 from gpsig.data.typing import CovariatesLike, PathsLike, TimesLike
 from gpsig.kernels.dense import dense_gram, takes_any_width
-from gpsig.models.conditioning import Query
+from gpsig.models.algebra.conditioning import Query
+from gpsig.models.algebra.covariances import Covariance, Deferred, DeferredCovariance, KroneckerCovariance
+from gpsig.models.algebra.distributions import normal, with_covariance
+from gpsig.models.algebra.joint import JointQuery
+from gpsig.models.algebra.pairs import Gram, Pairs, SolvedRows
+from gpsig.models.base.snapshots import Fingerprint, gram_as_it_is
 from gpsig.models.correlations import OutputCovariance
-from gpsig.models.covariances import Covariance, Deferred, DeferredCovariance, KroneckerCovariance
 from gpsig.models.defaults import DefaultParts
-from gpsig.models.distributions import normal, with_covariance
-from gpsig.models.joint import JointQuery
-from gpsig.models.likelihoods import ScaledGaussianLikelihood
+from gpsig.models.inputs.row_format import Inputs, RowFormat
+from gpsig.models.likelihoods.noise import ScaledGaussianLikelihood
 from gpsig.models.options import ModelOptions
 from gpsig.models.outputs import Units
-from gpsig.models.pairs import Gram, Pairs, SolvedRows
-from gpsig.models.rows import Inputs, RowFormat
-from gpsig.models.snapshots import Fingerprint, gram_as_it_is
 from gpsig.runtime.autograd import frozen
 
 CHUNK_ENTRIES = 2**22  # the most kernel entries that a prediction holds at once

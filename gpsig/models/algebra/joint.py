@@ -13,10 +13,10 @@ from torch import Tensor
 
 from gpsig.data.relatives import Relatives
 from gpsig.models import entries, held_out
-from gpsig.models.covariances import Deferred, JointCovariance, deferred
+from gpsig.models.algebra.covariances import Deferred, JointCovariance, deferred
+from gpsig.models.algebra.kronecker import Eigensystem
+from gpsig.models.algebra.pairs import Pairs
 from gpsig.models.gaussian import LeaveOneOut, cholesky, unwhiten, whiten
-from gpsig.models.kronecker import Eigensystem
-from gpsig.models.pairs import Pairs
 
 
 class Projection(NamedTuple):

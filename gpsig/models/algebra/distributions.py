@@ -10,7 +10,7 @@ from linear_operator.operators import BlockDiagLinearOperator, LinearOperator
 from torch import Tensor
 
 from gpsig.kernels.base import Index
-from gpsig.models.covariances import DeferredCovariance, JointCovariance
+from gpsig.models.algebra.covariances import DeferredCovariance, JointCovariance
 
 ONE_SAMPLE = torch.Size()
 

@@ -22,7 +22,8 @@ from gpsig.kernels import (
 )
 from gpsig.kernels.constraints import LogInterval
 from gpsig.kernels.function_kernel import FunctionKernel
-from gpsig.models.likelihoods import MulticlassLikelihood, ScaledGaussianLikelihood
+from gpsig.models.likelihoods.classes import MulticlassLikelihood
+from gpsig.models.likelihoods.noise import ScaledGaussianLikelihood
 from gpsig.models.priors import MovableLogNormalPrior, register_prior
 
 Recipe: TypeAlias = dict[str, Any]

@@ -12,11 +12,11 @@ from torch import Tensor, nn
 
 from gpsig.kernels.description import parameter_values
 from gpsig.kernels.lifts import StaticKernel
-from gpsig.models.fingerprints import describe
+from gpsig.models.base.states import StatefulPathGP
+from gpsig.models.inputs.row_format import RowFormat
 from gpsig.models.options import ModelOptions
-from gpsig.models.recipes import NoRecipeError, follow_recipe, write_recipe
-from gpsig.models.rows import RowFormat
-from gpsig.models.states import StatefulPathGP
+from gpsig.models.storing.checksums import describe
+from gpsig.models.storing.recipes import NoRecipeError, follow_recipe, write_recipe
 from gpsig.runtime import storage
 
 # The trial that a model passes before it is saved.

@@ -1,6 +1,6 @@
-"""The exact posterior, from the training data that a model holds. `exact.py` completes the class."""
+"""The exact posterior, from the training data that a model holds. `model.py` completes the class."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Collection, Iterable
 from typing import Any, Self
 
 import torch
@@ -14,12 +14,13 @@ from gpsig.data.ends import without_marks
 from gpsig.data.ragged import RaggedPaths
 from gpsig.data.relatives import Relatives, find_relatives
 from gpsig.data.typing import CovariatesLike, PathsLike
-from gpsig.models.base import Factorised
-from gpsig.models.fantasies import ConditionablePathGP
-from gpsig.models.footprints import PREDICTING, require_room
+from gpsig.models.algebra.pairs import Gram, SolvedRows
+from gpsig.models.base.fantasies import ConditionablePathGP
+from gpsig.models.base.posterior import Factorised
+from gpsig.models.base.saving import StorablePathGP
+from gpsig.models.exact.footprints import PREDICTING, require_room
+from gpsig.models.exact.windows import follow_stored_term
 from gpsig.models.gaussian import LeaveOneOut
-from gpsig.models.pairs import Gram, SolvedRows
-from gpsig.models.saving import StorablePathGP
 
 
 class ExactPosterior(ConditionablePathGP, StorablePathGP, ExactGP):  # type: ignore[misc]
@@ -107,6 +108,11 @@ class ExactPosterior(ConditionablePathGP, StorablePathGP, ExactGP):  # type: ign
         if torch.equal(rows, self._format.without_marks(own)):
             return own
         raise RuntimeError("In training mode the model takes only its training rows. Call eval() or predict().")
+
+    def _follow_stored_kernel(self, stored_names: Collection[str]) -> None:
+        if self._default_parts is not None:
+            follow_stored_term(self, stored_names)
+        super()._follow_stored_kernel(stored_names)
 
     def _entries_per_path(self) -> int:
         count = self.train_inputs[0].shape[-2]

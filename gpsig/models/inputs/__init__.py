@@ -1,0 +1,1 @@
+"""From what users hold to a model's rows, and what is refused on the way."""

@@ -1,0 +1,1 @@
+"""The models' default likelihoods, for real targets and for classes."""
