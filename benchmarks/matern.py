@@ -36,8 +36,8 @@ def accuracy():
             d_r, d_nu = -mpmath.sqrt(2 * order) * k(order, order - 1), (k(order + h) - k(order - h)) / (2 * h)
             exact = np.array([k(order), d_r, d_nu], dtype=float)
             worst = np.maximum(worst, np.abs(row - exact) / np.maximum(1, np.abs(exact)))
-    for name, error in zip(("k", "dk/dr", "dk/dnu"), worst, strict=True):
-        yield {"of": name, "largest error, relative above 1": error}
+    names = "k", "dk/dr", "dk/dnu"
+    return [{"of": name, "largest error, relative above 1": error} for name, error in zip(names, worst, strict=True)]
 
 
 def matrix_speed():

@@ -21,6 +21,7 @@ import torch
 from botorch.utils.multi_objective.box_decompositions import DominatedPartitioning
 from optimisation_rivals import FIRST_TRIALS, default_gp_ask, flat, knots, sobol
 from recording import record
+from threadpoolctl import threadpool_limits
 from tqdm import tqdm
 
 import gpsig.bo
@@ -147,9 +148,10 @@ def compare(folder, names, methods, seeds, *, kept_only):
 
 
 def cpu_seconds(call):
-    start = time.process_time()
-    call()
-    return time.process_time() - start
+    with threadpool_limits(1):  # idle threads spin, which would count
+        start = time.process_time()
+        call()
+        return time.process_time() - start
 
 
 def time_ask(name):
