@@ -1,13 +1,11 @@
 """Test problems: the cheese machines, six control problems, and two campaigns with limits. All are to be maximised."""
 
-import math
-
 import numpy as np
 from numpy.typing import NDArray
 
-from gpsig.bo import battery, culture, oscillators, reactors
 from gpsig.bo.problem import Problem
 from gpsig.bo.settings import SettingArgument
+from gpsig.bo.simulators import battery, culture, machine, oscillators, reactors, wire
 from gpsig.bo.space import PathSpace
 from gpsig.data.arrays import as_array
 from gpsig.data.series import read_vector
@@ -29,7 +27,6 @@ __all__ = [
     "swing",
 ]
 
-GRAVITY = 9.80665  # m/s²
 WIRE_SPAN = 10  # m
 WIRE_DROP = 5
 WIRE_DEEPEST = 10
@@ -39,13 +36,6 @@ HILL_TOP_GOLD = 8
 RIPPLE_PERIOD = 1.8  # kg
 RIPPLE_GOLD = 1.5
 
-DAY = 24  # hours
-TICKS_IN_A_DAY = 96  # the least number of Euler steps
-POWER_SWING = 0.4
-BEST_HEAT = 1
-HEAT_TOLERANCE = 0.7
-HEAT_LAG = 3  # hours
-CHEESES = {"brie": (0.8, 2, 0.6), "cheddar": (1, 1, 1), "parmesan": (1.3, 0.5, 3)}  # as `_run_the_machine` takes them
 MOST_WEAR = 6
 
 
@@ -93,8 +83,8 @@ def cheese_schedule(steps: int = 24) -> Problem:
         >>> gold([0, 1]) > gold([1, 0])
         True
     """
-    space = PathSpace([(0, 2)], steps, duration=DAY, total=12)
-    return Problem(space, lambda path: _run_the_machine(path, *CHEESES["cheddar"])["gold"])
+    space = PathSpace([(0, 2)], steps, duration=machine.DAY, total=12)
+    return Problem(space, lambda path: machine.run_a_day(path, "cheddar")["gold"])
 
 
 def cheese_factory(steps: int = 24) -> Problem:
@@ -120,12 +110,8 @@ def cheese_factory(steps: int = 24) -> Problem:
         >>> cheese_factory(steps=2)([0, 0], cheese="brie")
         {'gold': 0.0, 'wear': 0.0}
     """
-    space = PathSpace(**cheese_schedule(steps).space.arguments(), settings={"cheese": list(CHEESES)})
-
-    def gold_and_wear(path: NDArray, cheese: str) -> dict[str, float]:
-        return _run_the_machine(path, *CHEESES[cheese])
-
-    return Problem(space, gold_and_wear, objectives="gold", constraints={"wear": (None, MOST_WEAR)})
+    space = PathSpace(**cheese_schedule(steps).space.arguments(), settings={"cheese": list(machine.CHEESES)})
+    return Problem(space, machine.run_a_day, objectives="gold", constraints={"wear": (None, MOST_WEAR)})
 
 
 def batch_reactor(steps: int = 30) -> Problem:
@@ -226,7 +212,7 @@ def descent_time(x: Numbers, y: Numbers) -> float:
     heights = read_vector(y, "y")
     if len(positions) != len(heights):
         raise ValueError(f"x has {len(positions)} positions, but y has {len(heights)} heights. Give one for each.")
-    return _descent_time(positions, heights)
+    return wire.descent_time(positions, heights)
 
 
 def brachistochrone(steps: int = 30) -> Problem:
@@ -251,7 +237,7 @@ def brachistochrone(steps: int = 30) -> Problem:
     x = np.linspace(0, WIRE_SPAN, space.steps)
 
     def minus_time(path: NDArray) -> float:
-        return -_descent_time(x, path[:, 0])
+        return -wire.descent_time(x, path[:, 0])
 
     return Problem(space, minus_time, optimum=-1.8016)
 
@@ -364,29 +350,3 @@ def fast_charge(steps: int = 20) -> Problem:
     space = PathSpace([(0, 4)], steps, duration=battery.MINUTES, settings={"preheat": (15, 35), "fan": range(4)})
     limits = {"charge": (0.5, None), "health": (-2, None), "temperature": (None, 38)}
     return Problem(space, battery.charge_up, objectives=["charge", "health"], constraints=limits)
-
-
-def _run_the_machine(path: NDArray, richness: float, melting_speed: float, abrasiveness: float) -> dict[str, float]:
-    ticks_in_a_step = math.ceil(TICKS_IN_A_DAY / len(path))
-    dt = DAY / len(path) / ticks_in_a_step
-    melting = 0.0
-    heat = 0.0
-    gold = 0.0
-    wear = 0.0
-    for tick, feed in enumerate(path[:, 0].repeat(ticks_in_a_step).tolist()):
-        power = 1 - POWER_SWING * math.sin(2 * math.pi * tick * dt / DAY)
-        efficiency = math.exp(-(((heat - BEST_HEAT) / HEAT_TOLERANCE) ** 2))
-        gold += dt * power * melting * efficiency * richness
-        wear += dt * abrasiveness * heat**2
-        heat += dt * (melting - heat) / HEAT_LAG
-        melting += dt * (feed - melting) * melting_speed
-    return {"gold": gold, "wear": wear}
-
-
-def _descent_time(x: NDArray, y: NDArray) -> float:
-    speeds = np.sqrt(-2 * GRAVITY * y.clip(max=0))
-    mean_speeds = (speeds[1:] + speeds[:-1]) / 2
-    if (y > 0).any() or not mean_speeds.all():
-        return math.inf
-    lengths = np.hypot(np.diff(x), np.diff(y))
-    return float((lengths / mean_speeds).sum())

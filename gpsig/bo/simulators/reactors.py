@@ -6,7 +6,7 @@ import numba
 import numpy as np
 from numpy.typing import NDArray
 
-from gpsig.bo.integrator import trajectory
+from gpsig.bo.simulators.integrator import trajectory
 
 # Runge–Kutta takes at least this many steps in a run. The fed-batch reactor is stiff when its glucose runs out.
 TICKS = 120

@@ -6,7 +6,7 @@ import numba
 import numpy as np
 from numpy.typing import NDArray
 
-from gpsig.bo.integrator import trajectory
+from gpsig.bo.simulators.integrator import trajectory
 
 DAYS = 14.0
 TICKS = 280

@@ -1,0 +1,1 @@
+"""What `gpsig.bo.problems` runs. The optimiser itself uses none of it."""
