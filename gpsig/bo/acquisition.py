@@ -77,5 +77,5 @@ def with_failures(belief: Belief, failed_rows: Tensor) -> Belief:
 
 
 def with_pending(belief: Belief, pending: Tensor) -> Belief:
-    """Condition on the predicted score at each pending row, which leaves the mean as it is and removes the doubt."""
+    """Condition on the predicted score at each pending row, which leaves the mean as it is and the variance at 0."""
     return belief.told(pending, belief.moments(pending).mean, BELIEVED_NOISE)

@@ -13,7 +13,9 @@ from torch.nn.functional import pad
 
 from gpsig.bo.kernel import PlanKernel
 from gpsig.bo.warp import Warp
-from gpsig.models import ExactPathGP, gaussian
+from gpsig.models import ExactPathGP
+from gpsig.models.algebra.conditioning import Block, Query
+from gpsig.models.algebra.pairs import Pairs
 
 
 class Moments(NamedTuple):
@@ -31,38 +33,44 @@ class Belief:
 
     Attributes:
         warp: The map between the outcome and its scores.
-        rows: `(n, width)`: where it has been observed.
-        scores: `(n,)`.
-        root: The Cholesky factor of their covariance.
+        observed: The `(n, width)` rows at which it has been observed, and their factorised covariance.
+        scores: `(n,)`: those observed.
     """
 
     warp: Warp
     kernel: PlanKernel
     likelihood: GaussianLikelihood
-    rows: Tensor
+    observed: Block
     scores: Tensor
-    root: Tensor
+
+    @property
+    def rows(self) -> Tensor:
+        return self.observed.rows
 
     def moments(self, rows: Tensor) -> Moments:
         """The `(m,)` mean and variance of the scores, without noise, at `(m, width)` rows."""
-        white = gaussian.whiten(self.root, torch.cat([self.scores[:, None], self.kernel.forward(self.rows, rows)], 1))
-        variance = self.kernel.forward(rows, rows, diag=True) - white[:, 1:].square().sum(0)
-        return Moments(white[:, 0] @ white[:, 1:], variance.clamp(min=0))
+        query = self._query(rows)
+        return Moments(query.mean[:, 0], query.variance().clamp(min=0))
 
     def told(self, rows: Tensor, scores: Tensor, noise: Tensor | float) -> Self:
         """The belief once it has also seen these scores, with this variance of noise."""
-        white = gaussian.whiten(self.root, self.kernel.forward(self.rows, rows))
-        unexplained = self.kernel.forward(rows, rows) - white.T @ white + (noise * torch.ones_like(scores)).diag()
-        root = torch.cat([pad(self.root, (0, len(rows))), torch.cat([white.T, gaussian.cholesky(unexplained)], 1)])
-        return replace(self, rows=torch.cat([self.rows, rows]), scores=torch.cat([self.scores, scores]), root=root)
+        later = self._query(rows).observe(scores[:, None], noise * torch.ones_like(scores))
+        return replace(self, observed=_joined(self.observed, later), scores=torch.cat([self.scores, scores]))
 
     def to(self, device: torch.device) -> Self:
         """This belief if it is on `device`, and otherwise a copy there."""
         if self.rows.device == device:
             return self
-        modules = {"kernel": deepcopy(self.kernel), "likelihood": deepcopy(self.likelihood)}
-        parts = modules | {"rows": self.rows, "scores": self.scores, "root": self.root}
-        return replace(self, **{name: part.to(device) for name, part in parts.items()})  # type: ignore[arg-type]
+        block = self.observed
+        parts = (block.rows, block.root, block.white_residual, block.prior_variance)
+        rows, root, white_residual, prior_variance = (part.to(device) for part in parts)
+        return replace(
+            self,
+            kernel=deepcopy(self.kernel).to(device),
+            likelihood=deepcopy(self.likelihood).to(device),
+            observed=Block(rows, root, white_residual, prior_variance),
+            scores=self.scores.to(device),
+        )
 
     def as_model(self) -> ExactPathGP:
         """A copy as a whole model, with joint posteriors. Every score has the likelihood's noise."""
@@ -77,19 +85,38 @@ class Belief:
         )
         return model.eval()
 
+    def _query(self, rows: Tensor) -> Query:
+        return Query(Pairs(self._gram, rows), [self.observed], prior_mean=rows.new_zeros(len(rows), 1))
+
+    def _gram(self, rows: Tensor, others: Tensor | None = None, *, diag: bool = False) -> Tensor:
+        return self.kernel.forward(rows, rows if others is None else others, diag=diag)
+
+
+def _joined(first: Block, later: Block) -> Block:
+    """Two blocks as one, since a query calls the kernel once for each, and calls are what a climb's time goes on."""
+    (projection,) = later.projections
+    upper = pad(first.root, (0, len(later.rows)))
+    lower = torch.cat([projection.T, later.root], 1)
+    return Block(
+        rows=torch.cat([first.rows, later.rows]),
+        root=torch.cat([upper, lower]),
+        white_residual=torch.cat([first.white_residual, later.white_residual]),
+        prior_variance=torch.cat([first.prior_variance, later.prior_variance]),
+    )
+
 
 class AnalyticModel(Model):
     """Beliefs as the outputs of a model for BoTorch's analytic acquisition functions.
 
     Args:
         beliefs: One for each output.
-        doubt: Multiplies the standard deviations.
+        std_factor: Multiplies the standard deviations.
     """
 
-    def __init__(self, beliefs: list[Belief], doubt: float = 1.0) -> None:
+    def __init__(self, beliefs: list[Belief], std_factor: float = 1.0) -> None:
         super().__init__()
         self._beliefs = beliefs
-        self._doubt = doubt
+        self._std_factor = std_factor
 
     @property
     def num_outputs(self) -> int:
@@ -98,4 +125,4 @@ class AnalyticModel(Model):
     def posterior(self, X: Tensor, posterior_transform: None = None) -> Moments:  # type: ignore[override]
         """`(m, 1, outputs)` moments at `(m, 1, width)` rows."""
         means, variances = zip(*(belief.moments(X[:, 0]) for belief in self._beliefs), strict=True)
-        return Moments(torch.stack(means, -1)[:, None], self._doubt**2 * torch.stack(variances, -1)[:, None])
+        return Moments(torch.stack(means, -1)[:, None], self._std_factor**2 * torch.stack(variances, -1)[:, None])

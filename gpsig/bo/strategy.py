@@ -20,8 +20,8 @@ FIT_ERRORS = (NanError, NotPSDError, OptimizationGradientError, torch.linalg.Lin
 CARD_CANDIDATES = 16  # times as many as the CPU scores; they are one large job, which a card is always given
 # The part of an objective's standard deviation that the expected improvement counts. Among so many dimensions, the
 # whole of it would spend most trials on exploring.
-DOUBT = 0.5
-DOUBT_IN_MID_RUN = 0.1  # a batch that is running should above all end well
+STD_FACTOR = 0.5
+STD_FACTOR_IN_MID_RUN = 0.1  # a batch that is running should above all end well
 SPARE_DRAWS = 16  # random rows among which a new one is looked for, since a small space repeats itself
 
 
@@ -66,8 +66,8 @@ class Strategy:
         device = self.beliefs.working_device(trials)
         beliefs = self._beliefs(trials, device)
         rows = self._whole.read(trials.paths, trials.codes).to(device)
-        mean = beliefs[0].moments(rows).mean
-        return (mean.argsort().argsort() + len(rows) * self._seem_feasible(beliefs, rows)).cpu().numpy()
+        ranks = beliefs[0].moments(rows).mean.argsort().argsort()
+        return ranks.where(self._seem_feasible(beliefs, rows), ranks - len(rows)).cpu().numpy()
 
     def _tried(self, trials: Trials) -> Tensor:
         finished = self._whole.read(trials.paths, trials.codes)
@@ -82,26 +82,17 @@ class Strategy:
         if not beliefs or any(outcome not in beliefs for outcome in np.flatnonzero(has_broken_limit)):
             return None
         rows = self._whole.read(trials.paths, trials.codes).to(device)
-        for outcome in filter(goals.is_objective.item, beliefs):
-            is_failure = trials.lost & np.isnan(trials.results[:, outcome])
-            beliefs[outcome] = acquisition.with_failures(beliefs[outcome], rows[is_failure])
+        for outcome, belief in beliefs.items():
+            if goals.is_objective[outcome]:
+                is_failure = trials.lost & np.isnan(trials.results[:, outcome])
+                beliefs[outcome] = acquisition.with_failures(belief, rows[is_failure])
         baseline = self._baseline(trials, domain, beliefs, device)
         pending = self._whole.read(trials.pending, trials.pending_codes).to(device)
         if len(pending):
             beliefs = {outcome: acquisition.with_pending(belief, pending) for outcome, belief in beliefs.items()}
             baseline = torch.cat([baseline, pending[self._seem_feasible(beliefs, pending)]])
 
-        # With nothing feasible to improve on, the search is for a plan that keeps the limits.
-        objectives = {own: belief for own, belief in beliefs.items() if goals.is_objective[own] and len(baseline)}
-        if len(baseline) and not objectives:
-            return None
-        doubt = DOUBT_IN_MID_RUN if domain.has_prefix else DOUBT
-        factors = [self._log_improvement(objectives, baseline, doubt)] if objectives else []
-        for outcome, belief in beliefs.items():
-            low, high = self._score_limits(outcome, belief)
-            low = None if outcome in objectives else low  # an improvement is above it already
-            if low is not None or high is not None:
-                factors.append(acquisition.log_chance_within(belief, low, high))
+        factors = self._outcome_factors(beliefs, baseline, STD_FACTOR_IN_MID_RUN if domain.has_prefix else STD_FACTOR)
         if not factors:
             return None
         success = self.beliefs.of_success(trials, device)
@@ -110,6 +101,23 @@ class Strategy:
         leaders = domain.as_whole(_leading_rows(trials, domain)).to(device)
         factors.append(acquisition.log_smoothness_prior(self._whole, leaders, len(trials)))
         return lambda rows: torch.stack([factor(rows.to(device)) for factor in factors]).sum(0).to(rows.device)
+
+    def _outcome_factors(self, beliefs: dict[int, Belief], baseline: Tensor, std_factor: float) -> list[Acquisition]:
+        """The improvement over `baseline`, and each limit's chance. There are none if no objective has a model."""
+        factors = []
+        objectives = {}
+        if len(baseline):  # with nothing feasible to improve on, the search is only for a plan that keeps the limits
+            objectives = {outcome: belief for outcome, belief in beliefs.items() if self._goals.is_objective[outcome]}
+            if not objectives:
+                return []
+            factors.append(self._log_improvement(objectives, baseline, std_factor))
+        for outcome, belief in beliefs.items():
+            low, high = self._score_limits(outcome, belief)
+            if outcome in objectives:
+                low = None  # an improvement is above it already
+            if low is not None or high is not None:
+                factors.append(acquisition.log_chance_within(belief, low, high))
+        return factors
 
     def _beliefs(self, trials: Trials, device: torch.device) -> dict[int, Belief]:
         """The models of the objectives and the limited outcomes, by position, as far as they have any yet."""
@@ -138,10 +146,10 @@ class Strategy:
                 keeps_limits &= (values >= self._goals.low[outcome]) & (values <= self._goals.high[outcome])
         return keeps_limits
 
-    def _log_improvement(self, objectives: dict[int, Belief], baseline: Tensor, doubt: float) -> Acquisition:
+    def _log_improvement(self, objectives: dict[int, Belief], baseline: Tensor, std_factor: float) -> Acquisition:
         means = torch.stack([belief.moments(baseline).mean for belief in objectives.values()], 1)
         floors = [self._score_limits(outcome, belief)[0] for outcome, belief in objectives.items()]
-        return acquisition.log_improvement(AnalyticModel(list(objectives.values()), doubt), means, floors)
+        return acquisition.log_improvement(AnalyticModel(list(objectives.values()), std_factor), means, floors)
 
     def _score_limits(self, outcome: int, belief: Belief) -> tuple[float | None, float | None]:
         limits = torch.tensor([self._goals.low[outcome], self._goals.high[outcome]])

@@ -16,6 +16,7 @@ from gpsig.bo.features import typical_lengthscales
 from gpsig.bo.kernel import PlanKernel
 from gpsig.bo.warp import Warp, knots, shortfalls
 from gpsig.models import gaussian
+from gpsig.models.algebra.conditioning import Block
 from gpsig.models.priors import on_log_scale, penalty
 
 LEAST_NOISE = 1e-8
@@ -111,7 +112,10 @@ class Surrogate(nn.Module):
         scores = warp.scores(values)
         root = gaussian.cholesky(self._covariance(rows))
         offset = gaussian.likeliest_constant_mean(root, scores).item()
-        return Belief(replace(warp, offset=offset), self.kernel, self.likelihood, rows, scores - offset, root)
+        scores = scores - offset
+        white_scores = gaussian.whiten(root, scores[:, None])
+        observed = Block(rows, root, white_scores, self.kernel.forward(rows, rows, diag=True))
+        return Belief(replace(warp, offset=offset), self.kernel, self.likelihood, observed, scores)
 
     def log_likelihood(self, rows: Tensor, shortfalls: Tensor) -> Tensor:
         """The log density of `(n,)` shortfalls at flat rows, less its constant, under the most likely mean."""
