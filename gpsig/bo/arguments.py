@@ -1,4 +1,4 @@
-"""What a space asks of its bounds, its budgets and its directions."""
+"""Checks of the arguments of a space: its bounds, names, budgets and directions."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any, Literal, TypeAlias
@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 from gpsig.data.arrays import as_array
 from gpsig.data.columns import are_text
 from gpsig.data.per_channel import PerChannel, read_limit, row_names
+from gpsig.data.step_times import labels_of_one, step_order
 from gpsig.data.typing import Numbers
 from gpsig.runtime.options import check_integer, check_number
 
@@ -18,7 +19,7 @@ SharedTotal: TypeAlias = Mapping[Any, float]  # each key is a tuple of channels,
 MOST_CHANNELS = 32
 
 
-def read_bounds(bounds: Numbers, steps: int) -> tuple[NDArray, NDArray]:
+def read_bounds(bounds: Numbers, steps: int, dt: float) -> tuple[NDArray, NDArray]:
     """Each channel's finite low and high value at each step, as two `(steps, channels)` arrays."""
     pairs: Any = bounds if _is_list_of_pairs(bounds) else as_array(bounds, "bounds")
     if not isinstance(pairs, list | tuple) and (pairs.ndim not in (2, 3) or pairs.shape[1] != 2 or len(pairs) == 0):
@@ -31,11 +32,12 @@ def read_bounds(bounds: Numbers, steps: int) -> tuple[NDArray, NDArray]:
             f"A space has at most {MOST_CHANNELS} channels, but bounds has {len(pairs)} pairs. "
             "Give one pair for each channel, not for each step."
         )
-    low = np.column_stack([_read_side(pair[0], steps, channel) for channel, pair in enumerate(pairs)])
-    high = np.column_stack([_read_side(pair[1], steps, channel) for channel, pair in enumerate(pairs)])
+    low = np.column_stack([_read_side(pair[0], steps, dt, channel) for channel, pair in enumerate(pairs)])
+    high = np.column_stack([_read_side(pair[1], steps, dt, channel) for channel, pair in enumerate(pairs)])
     faults = {"be finite, with none missing": ~(np.isfinite(low) & np.isfinite(high)), "have low <= high": low > high}
     for rule, is_broken in faults.items():
-        for step, channel in np.argwhere(is_broken):
+        if is_broken.any():
+            step, channel = np.argwhere(is_broken)[0]
             where = f"in channel {channel}" if is_broken[:, channel].all() else f"at step {step} of channel {channel}"
             raise ValueError(f"bounds must {rule}, got ({low[step, channel]:g}, {high[step, channel]:g}) {where}.")
     return low, high
@@ -93,7 +95,7 @@ def read_shared_total(
 
 
 def read_directions(monotone: Direction | Sequence[Direction], channels: int) -> list[Direction]:
-    """ "up", "down" or None for each channel."""
+    """Each channel's direction, or None if it may go either way."""
     directions = list(monotone) if isinstance(monotone, list | tuple | np.ndarray) else [monotone] * channels
     if len(directions) != channels or not all(direction in ("up", "down", None) for direction in directions):
         raise ValueError(
@@ -110,11 +112,11 @@ def _is_list_of_pairs(bounds: object) -> bool:
     return all(isinstance(pair, list | tuple) and len(pair) == 2 for pair in bounds)
 
 
-def _read_side(side: Numbers, steps: int, channel: int) -> NDArray:
+def _read_side(side: Numbers, steps: int, dt: float, channel: int) -> NDArray:
     values = as_array(side, "bounds")
     if values.shape not in ((), (steps,)):
         raise ValueError(
             f"A bound must be a number, or one for each of {steps} steps, but one of channel {channel} has shape "
             f"{values.shape}."
         )
-    return np.full(steps, values)
+    return np.full(steps, values)[step_order(labels_of_one(side), dt, f"a bound of channel {channel}")]

@@ -5,20 +5,14 @@ from collections.abc import Mapping, Sequence
 from typing import Any, TypeAlias
 
 import numpy as np
-import pandas as pd
 from numpy.typing import NDArray
 
-from gpsig.data.arrays import as_array
-from gpsig.data.containers import is_frame
-from gpsig.data.ids import Ids
-from gpsig.data.records import holds_names, read_records, refuse_unknown
 from gpsig.runtime.options import check_number
 
 Objectives: TypeAlias = str | Sequence[str] | None
 Constraints: TypeAlias = Mapping[str, tuple[float | None, float | None]] | None
 
 UNNAMED = "value"
-RECORDING_CURE = "To record an outcome with no limit, give it (None, None) in constraints."
 
 
 class Goals:
@@ -69,56 +63,6 @@ class Goals:
             elif len(measured) > 0 and misses.min() > 0:
                 faults.append(f"the nearest {name!r} to {self.constraints[name]} is {measured[misses.argmin()]:.6g}")
         return ", and ".join(faults) or f"none has all of {self.names} within {self.constraints} at once"
-
-    def read(self, values: Any, count: int, ids: Ids) -> NDArray:
-        """The results of `count` trials, in their paths' order."""
-        if not self.is_named and holds_names(values, []):
-            raise ValueError('These results have names. Say which to maximise, as in objectives="titre".')
-        if len(self.names) == 1 and not (self.is_named and holds_names(values, self.names)):
-            results = _read_numbers(values, ids)[:, None]
-        else:
-            results = self._read_by_name(values, ids)
-        ids.check_count(count, len(results), "values")
-        for row, column in np.argwhere(np.isposinf(results)):
-            raise ValueError(
-                f"The {self.names[column]} of path {ids.name(int(row))} is +inf, which no model can follow. "
-                "For a failed trial, give NaN or None."
-            )
-        return np.where(np.isfinite(results), results, np.nan)
-
-    def _read_by_name(self, values: Any, ids: Ids) -> NDArray:
-        if isinstance(values, list | tuple):
-            values = [None if _is_failure(entry) else entry for entry in values]
-        records = read_records(None if _is_failure(values) else values, self.names, ids, "outcomes")
-        results = np.full((len(records), len(self.names)), np.nan)
-        for row, record in enumerate(records):
-            refuse_unknown(list(record), self.names, "outcome", RECORDING_CURE)
-            for name, value in record.items():
-                number = as_array(value, f"The outcome {name!r}")
-                if number.size != 1:
-                    raise ValueError(f"The outcome {name!r} must be one number for each path, got {value!r}.")
-                results[row, self.names.index(str(name))] = number.item()
-        return results
-
-
-def _is_failure(value: object) -> bool:
-    """A bare NaN, NA, masked value or minus infinity marks a failure, as None does."""
-    if value is pd.NA or value is np.ma.masked:
-        return True
-    return isinstance(value, float | np.floating) and (math.isnan(value) or value == -math.inf)
-
-
-def _read_numbers(values: Any, ids: Ids) -> NDArray:
-    aligned = ids.align(values, "values")
-    results = as_array(aligned, "values")
-    # One row of an array will do, but the columns of a table would be different outcomes.
-    has_several_outcomes = results.shape[1] > 1 if is_frame(aligned) else results.squeeze().ndim > 1
-    if has_several_outcomes:
-        raise ValueError(
-            f"The result of a path must be one number, but values has shape {results.shape}. "
-            "For several outcomes, name them in objectives and constraints."
-        )
-    return results.ravel()
 
 
 def _read_objectives(objectives: object) -> list[str]:

@@ -26,7 +26,7 @@ def can_be_modelled(values: NDArray) -> bool:
 
 
 class GrowingModel:
-    """The model of a list of values that only grows.
+    """The model of a list of rows that only grows, and of their values, of which some may come late.
 
     Its hyperparameters come from a leading part of the list whose length depends on the list alone, and not on when
     the model was asked for. That is why a loaded optimizer goes on exactly as the saved one would.
@@ -38,8 +38,9 @@ class GrowingModel:
     def __init__(self, domain: Domain, sign: int = 1) -> None:
         self._domain = domain
         self._sign = sign
-        self._fitted_count = 0
-        self._conditioned_count = 0
+        # Each is a list of (position, value).
+        self._fitted_to: list[tuple[int, float]] = []
+        self._conditioned_on: list[tuple[int, float]] = []
 
     def of(self, rows: Tensor, values: NDArray) -> Belief | None:
         """The model of `(n, width)` rows and their `(n,)` values, if there can be one. A NaN is left out."""
@@ -49,15 +50,16 @@ class GrowingModel:
         rows = rows[is_known]
         known = rows.new_tensor(values[is_known])
         count = _count_to_fit(known)
-        if count != self._fitted_count:
+        observations = list(zip(np.flatnonzero(is_known).tolist(), values[is_known].tolist(), strict=True))
+        if observations[:count] != self._fitted_to:
             region = self._domain.region
             surrogate = Surrogate(region.steps, region.channels, self._domain.settings.is_category, self._sign)
             surrogate.to(rows.device).fit(rows[:count], known[:count])
             self._surrogate = surrogate
-            self._fitted_count = count
-        if len(known) != self._conditioned_count:
+            self._fitted_to = observations[:count]
+        if observations != self._conditioned_on:
             self._belief = self._surrogate.to(rows.device).belief(rows, known)
-            self._conditioned_count = len(known)
+            self._conditioned_on = observations
         return self._belief
 
 

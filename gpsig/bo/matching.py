@@ -10,12 +10,19 @@ ROUND_UNITS = (5, 2.5, 2, 1, 0.5, 0.25, 0.2, 0.1)
 COARSEST_CUT = 0.25  # of a range: up to this unit, rounding all up or all down is recognised too
 
 
-def are_near(run: NDArray, proposals: NDArray, width: NDArray) -> NDArray:
-    """`(m, columns)`: whether each column of `(steps, columns)` values is near that of each of m proposals."""
-    return (np.abs(proposals - run) <= SAME_TRIAL * width).all(1)
+def are_equal(told: NDArray, known: NDArray) -> NDArray:
+    """Value by value, to within what float32 or a CSV file loses."""
+    return np.isclose(told, known, rtol=FLOAT32_ROUNDING, atol=0)
 
 
-def are_rounded(run: NDArray, proposals: NDArray, width: NDArray) -> NDArray:
+def are_alike(run: NDArray, proposals: NDArray, width: NDArray, *, must_be_rounded: bool) -> NDArray:
+    """`(m, columns)`: whether each column of `(steps, columns)` values may stand for that of each of m proposals."""
+    is_alike = are_equal(run, proposals).all(1) | _are_rounded(run, proposals, width)
+    is_near = (np.abs(proposals - run) <= SAME_TRIAL * width).all(1)
+    return is_alike if must_be_rounded else is_alike | is_near
+
+
+def _are_rounded(run: NDArray, proposals: NDArray, width: NDArray) -> NDArray:
     """`(m, columns)`: whether each column is what rounding a proposal's to some round unit gives."""
     units = np.multiply.outer(ROUND_UNITS, 10 ** np.floor(np.log10(width)))[:, None, None]
     changes = (run - proposals) / units

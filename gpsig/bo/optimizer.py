@@ -3,36 +3,31 @@
 import warnings
 from dataclasses import replace
 from types import EllipsisType
-from typing import Any, Self
+from typing import Self
 
 import numpy as np
-import pandas as pd
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
 from gpsig.bo import tables
-from gpsig.bo.belief import Belief
+from gpsig.bo.campaign import Campaign
 from gpsig.bo.domain import Domain
 from gpsig.bo.goals import Constraints, Goals, Objectives
-from gpsig.bo.learning import can_be_modelled
-from gpsig.bo.limits import TOLERANCE
-from gpsig.bo.model import OutcomeModel, predict
-from gpsig.bo.plans import Plan, PlansLike, Prediction, Trial, as_plans, holds_plans, read_plans
+from gpsig.bo.plans import Plan, PlansLike, holds_plans
+from gpsig.bo.running import read_what_is_fixed
 from gpsig.bo.saving import Files, Run
 from gpsig.bo.space import PathSpace
-from gpsig.bo.strategy import FIT_ERRORS, Strategy
+from gpsig.bo.strategy import FIT_ERRORS
 from gpsig.bo.trials import Trials
 from gpsig.data.records import RecordsLike
 from gpsig.data.typing import Numbers
 from gpsig.runtime.devices import cpu_by_default
-from gpsig.runtime.options import check_integer, check_number, read_device
+from gpsig.runtime.options import check_integer, read_device
 from gpsig.runtime.storage import FileName
 
-CPU = torch.device("cpu")
 
-
-class Optimizer:
+class Optimizer(Campaign):
     """Bayesian optimisation over a `PathSpace`, for experiments that you run yourself. It maximises.
 
     The first trials are smooth random paths. Each later one maximises the expected improvement
@@ -81,168 +76,13 @@ class Optimizer:
     ) -> None:
         if not isinstance(space, PathSpace):
             raise TypeError(f"space must be a PathSpace, such as PathSpace([(0, 1)], steps=30), got {space!r}.")
-        self.space = space
         self.seed = check_integer("seed", seed, least=0)
         self.first_trials = check_integer("first_trials", first_trials, least=0)
         self.device = read_device(device)  # a missing device is found before the first trials are run
         goals = Goals(objectives, constraints)
         tables.check_names(space, goals)
-        self._trials = Trials.empty(space, goals)
-        self._whole = Domain(space.limits, space.setting_codes)
-        self._strategy = Strategy(self._whole, goals, self.device)
+        super().__init__(Trials.empty(space, goals), self.device)
         self._files = Files()
-
-    @property
-    def objectives(self) -> list[str] | None:
-        """The names of the outcomes that are maximised, or None if a result is one unnamed number."""
-        return self._trials.goals.arguments()["objectives"]
-
-    @property
-    def constraints(self) -> dict[str, tuple[float | None, float | None]]:
-        """A copy of the limits on the outcomes."""
-        return self._trials.goals.arguments()["constraints"]
-
-    @property
-    def channel_names(self) -> list[str] | None:
-        """The space's names for its channels, or else the text columns of the first table told, or else None."""
-        return self._trials.path_format.channel_names
-
-    @property
-    def paths(self) -> NDArray:
-        """`(n, steps, channels)`: a copy of the finished trials, from the first told to the last."""
-        return self._trials.paths.copy()
-
-    @property
-    def values(self) -> NDArray:
-        """`(n,)`: the objective at each of `paths`, or NaN where it is missing. Several give `(n, objectives)`."""
-        values = self._trials.results[:, self._trials.goals.is_objective]
-        return values[:, 0] if values.shape[1] == 1 else values
-
-    @property
-    def feasible(self) -> NDArray:
-        """`(n,)`: whether each trial is in the space, lacks no objective or limited outcome, and keeps every limit."""
-        return self._trials.feasible
-
-    @property
-    def pending(self) -> NDArray | list[Plan]:
-        """A copy of the proposals that are neither told nor cancelled: `(m, steps, channels)`, or a list of `Plan`s."""
-        return as_plans(self._trials.pending, self._trials.pending_codes, self.space.setting_codes)
-
-    @property
-    def best_value(self) -> float:
-        """The highest objective of a feasible trial.
-
-        Raises:
-            ValueError: If there is no feasible trial yet, saying why, or if there are several objectives.
-        """
-        return float(self._trials.results[self._trials.best_position(), 0])
-
-    @property
-    def best_path(self) -> NDArray:
-        """`(steps, channels)`: the path that gave `best_value`. Under noise, `recommend` is less fooled by luck."""
-        return self._trials[self._trials.best_position()].path
-
-    @property
-    def best_settings(self) -> dict[str, Any]:
-        """The settings that gave `best_value`, by name."""
-        return self._trials[self._trials.best_position()].settings
-
-    @property
-    def pareto(self) -> list[Trial]:
-        """The feasible trials that no other beats in every objective, from the highest first objective down.
-
-        With one objective that is the best trial. With no feasible trial it is empty.
-        """
-        return [self._trials[position] for position in self._trials.pareto_positions()]
-
-    @property
-    @cpu_by_default
-    def model(self) -> OutcomeModel:
-        """A copy of the fitted model of the outcomes, for BoTorch.
-
-        Raises:
-            ValueError: If an outcome has not yet had two different values.
-        """
-        return OutcomeModel(self.space, self._trials.path_format, self._beliefs())
-
-    @cpu_by_default
-    def recommend(self) -> NDArray | Plan:
-        """Choose the tried plan that the model, weighing all the results, expects to be best.
-
-        Returns:
-            The feasible trial that has the highest posterior mean: its `(steps, channels)` path or, with settings, its
-            `Plan`. One that the model expects to break a limit, if run again, comes after all others.
-
-        Raises:
-            ValueError: If there is no feasible trial yet, or if there are several objectives.
-
-        Examples:
-            >>> from gpsig.bo import Optimizer, PathSpace
-            >>> optimizer = Optimizer(PathSpace([(0, 1)], steps=2))
-            >>> optimizer.tell([[0.8, 0.8]] * 6, [1.0, 1.1, 0.9, 1.2, 0.8, 1.0])
-            >>> optimizer.tell([[0.2, 0.2]] * 6, [0.0, 0.1, 1.3, 0.2, -0.1, 0.0])  # lucky once
-            >>> optimizer.best_path.tolist(), optimizer.recommend().tolist()
-            ([[0.2], [0.2]], [[0.8], [0.8]])
-        """
-        trials = self._trials
-        position = trials.best_position()
-        if can_be_modelled(trials.results[:, 0]):
-            position = trials.best_position(self._strategy.expected_ranks(trials))
-        return as_plans(trials.paths[[position]], trials.codes[[position]], self.space.setting_codes)[0]
-
-    @cpu_by_default
-    def predict(
-        self,
-        paths: PlansLike,
-        settings: RecordsLike | None = None,
-        *,
-        level: float = 0.95,
-        observation_noise: bool = False,
-    ) -> Prediction | dict[str, Prediction]:
-        """Predict the outcomes of any plans, tried or not.
-
-        Args:
-            paths: One plan or several, in any form that `tell` takes. A table's outcomes are passed over.
-            settings: Their settings, if they are bare paths.
-            level: The chance that an interval holds the outcome.
-            observation_noise: Whether the interval is for a new measurement, and not for the outcome without noise.
-
-        Returns:
-            The `(median, low, high)` of each plan. Named outcomes give a dict of those.
-
-        Raises:
-            ValueError: If an outcome has not yet had two different values.
-
-        Examples:
-            >>> from gpsig.bo import Optimizer, PathSpace
-            >>> optimizer = Optimizer(PathSpace([(0, 1)], steps=2), objectives="titre")
-            >>> optimizer.tell([[0, 0], [0, 1], [1, 1]], {"titre": [10, 20, 30]})
-            >>> optimizer.predict([0, 1])["titre"].median.round().tolist()
-            [20.0]
-        """
-        if check_number("level", level, above=0) >= 1:
-            raise ValueError(f"level must be below 1, such as 0.95, got {level!r}.")
-        batch, codes = read_plans(paths, settings, self._trials.path_format, self.space.setting_codes)
-        rows = self._whole.read(batch.paths, codes)
-        predictions = {name: predict(own, rows, level, observation_noise) for name, own in self._beliefs().items()}
-        return predictions if self._trials.goals.is_named else next(iter(predictions.values()))
-
-    def to_frame(self) -> pd.DataFrame:
-        """Make a table of the finished trials. `tell` takes it back, also after a trip through a CSV file.
-
-        Returns:
-            A row for each trial. The columns are its settings, its outcomes, "feasible", and then its path: `path[0]`,
-            `path[1]` and so on. Channels go by their names, or else `path0`, `path1`. Several that have names add a
-            column "channel order", so that the table is read right however its columns are sorted.
-
-        Examples:
-            >>> from gpsig.bo import Optimizer, PathSpace
-            >>> optimizer = Optimizer(PathSpace([(0, 1)], steps=2, settings={"strain": ["A", "B"]}))
-            >>> optimizer.tell([0.5, 1], 3.1, settings={"strain": "B"})
-            >>> optimizer.to_frame().to_dict("records")
-            [{'strain': 'B', 'value': 3.1, 'feasible': True, 'path[0]': 0.5, 'path[1]': 1.0}]
-        """
-        return tables.to_table(self._trials)
 
     @cpu_by_default
     def ask(
@@ -292,23 +132,16 @@ class Optimizer:
         if replaces is not None and prefix is None:
             raise ValueError("replaces goes with a prefix. To withdraw a proposal that has not begun, `cancel` it.")
         if prefix is not None or settings is not None:
-            start, fixed = self._read_what_is_fixed(prefix, settings)
+            start, fixed = read_what_is_fixed(trials, prefix, settings)
             domain = Domain(self.space.limits, self.space.setting_codes, prefix=start, fixed=fixed)
-            if replaces is not None:
-                trials = trials.without_proposals(replaces, None if holds_plans(replaces) else settings)
-            elif len(start) and len(trials.pending):
-                trials = trials.without_running(start, fixed)
-                if len(trials.pending) == len(self._trials.pending):
-                    _warn(
-                        "No pending proposal has this prefix and these settings, so none is replaced. If the batch "
-                        "strayed from one, `cancel` that. Pass replaces=plan to name it, or replaces=[] for none."
-                    )
+            trials = self._without_replaced(start, fixed, replaces, settings)
         for _ in range(count):
             (path,), (codes,) = domain.write(self._propose(trials, domain)[None])
             trials = trials.with_proposal(path, codes)
 
-        if prefix is not None and not self.space.limits.contain(trials.pending[-1]):
-            _warn("This prefix breaks a limit of the space. The rest keeps them, but the trial cannot be the best.")
+        breach = trials.breach(path, codes) if domain.has_prefix else None
+        if breach is not None:
+            _warn(f"This prefix breaks a limit: {breach}. The rest keeps them all, but the trial cannot be the best.")
         if len(trials) >= max(self.first_trials, 1) and trials.goals.is_limited.any() and not trials.feasible.any():
             _warn(f"{trials.why_none_is_feasible()} This proposal looks for a feasible trial.")
         self._trials = trials
@@ -329,8 +162,12 @@ class Optimizer:
         One outside the space informs the model, with a warning, but is never the best. A call that raises changes
         nothing.
 
+        For an outcome that comes late, tell the same plan again with it. Outcomes that add to those of an earlier
+        trial of that plan, and contradict none, complete that trial. Any others make a new one.
+
         Tables are matched to the channels by name, also after `save` and `load`. If the space has no names, the first
-        table with text columns fixes them, and must have them in the order of the space's bounds.
+        table with text columns fixes them, and must have them in the order of the space's bounds. Times in a
+        path's index put its rows in order, and must be those of the steps.
 
         Args:
             paths: The paths as they were run, with no value missing. One is `(steps, channels)`: a list, an array, a
@@ -343,8 +180,9 @@ class Optimizer:
             settings: Those of bare paths, given like named outcomes. One dict holds for all the paths.
 
         Raises:
-            ValueError: If a path has another shape, a gap, text or unsorted times, if its columns are not the known
-                ones, if the values are not numbers below infinity, or if an outcome or a setting is unknown.
+            ValueError: If a path has another shape, a gap, text or other times than the steps', if its columns are not
+                the known ones, if the values are not numbers below infinity, if an outcome or a setting is unknown, or
+                if a late outcome could belong to several trials.
 
         Examples:
             >>> import pandas as pd
@@ -354,6 +192,14 @@ class Optimizer:
             >>> optimizer.tell(pd.DataFrame({"heat": [310, 305], "feed": [2, 1]}), 3.1)
             >>> optimizer.best_path.tolist()
             [[2.0, 310.0], [1.0, 305.0]]
+
+            An assay that comes late:
+
+            >>> optimizer = Optimizer(PathSpace([(0, 2)], 2), objectives="titre", constraints={"impurity": (0, 0.35)})
+            >>> optimizer.tell([1, 2], {"titre": 3.1})
+            >>> optimizer.tell([1, 2], {"impurity": 0.3})
+            >>> optimizer
+            Optimizer(1 trials, 1 feasible, 0 failed, 0 pending)
         """
         if values is not ...:
             tables.refuse_own_outcomes(self._trials, paths)
@@ -362,13 +208,10 @@ class Optimizer:
             trials = tables.with_table(self._trials, paths)
         else:
             raise TypeError("Give the paths' results too, or None for a failure.")
-        newly_told = slice(len(self._trials), None)
-        outside_count = np.count_nonzero(~trials.in_space[newly_told])
-        if outside_count:
-            _warn(
-                f"{outside_count} of the paths told lie outside {self.space}. "
-                "The model learns from them, but they are never reported as the best."
-            )
+        first_new = len(self._trials)
+        outside = first_new + np.flatnonzero(~trials.in_space[first_new:])
+        if len(outside):
+            _warn(_describe_outside(trials, outside))
         self._trials = trials
 
     @cpu_by_default
@@ -446,38 +289,22 @@ class Optimizer:
         optimizer._files = files
         return optimizer
 
-    def __repr__(self) -> str:
-        trials = self._trials
-        feasible = f", {trials.feasible.sum()} feasible" if trials.goals.is_limited.any() else ""
-        return f"Optimizer({len(trials)} trials{feasible}, {trials.failed.sum()} failed, {len(trials.pending)} pending)"
-
-    def _read_what_is_fixed(self, prefix: Numbers | None, settings: RecordsLike | None) -> tuple[NDArray, NDArray]:
-        """The `(known steps, channels)` start of the path, and the settings' codes, with NaN for each free one."""
-        start = self._trials.path_format.read_start([] if prefix is None else prefix)
-        (fixed,) = self.space.setting_codes.read(settings, 1, allow_missing=True)
-        self.space.setting_codes.refuse_outside(fixed)
-        left_out = [name for name, code in zip(self.space.settings, fixed, strict=True) if np.isnan(code)]
-        if len(start) and left_out:
-            raise ValueError(
-                f"A running batch's settings cannot be chosen anew. Say what {left_out} it is running with, as in "
-                "settings=plan.settings."
+    def _without_replaced(
+        self, start: NDArray, fixed: NDArray, replaces: PlansLike | None, settings: RecordsLike | None
+    ) -> Trials:
+        """The trials without the proposal that a batch with this start and these settings was following."""
+        if replaces is not None:
+            return self._trials.without_proposals(replaces, None if holds_plans(replaces) else settings)
+        if len(start) == 0 or len(self._trials.pending) == 0:
+            return self._trials
+        trials = self._trials.without_running(start, fixed)
+        if len(trials.pending) == len(self._trials.pending):
+            _warn(
+                "No pending proposal has this prefix and these settings, so none is replaced. If the batch strayed "
+                "from one, `cancel` that. Pass replaces=plan to name it, or replaces=[] for none.",
+                depth=2,
             )
-        conflict = self.space.limits.after(start).conflict(tolerance=TOLERANCE)
-        if conflict is not None:
-            raise ValueError(
-                "No path can go on from this prefix. With what is left of the budgets, and with the next step's bounds "
-                f"narrowed by any rate or direction: {conflict}."
-            )
-        return start, fixed
-
-    def _beliefs(self) -> dict[str, Belief]:
-        beliefs = {}
-        for outcome, name in enumerate(self._trials.goals.names):
-            belief = self._strategy.beliefs.of_outcome(self._trials, outcome, CPU)
-            if belief is None:
-                raise ValueError(f"{name!r} has no model until two of its values differ. `tell` more results first.")
-            beliefs[name] = belief
-        return beliefs
+        return trials
 
     def _propose(self, trials: Trials, domain: Domain) -> Tensor:
         """The next row of the domain."""
@@ -495,6 +322,17 @@ class Optimizer:
             except FIT_ERRORS as error:
                 _warn(f"The model failed, so this proposal is a random path: {error}", depth=2)
         return self._strategy.draw(trials, domain, seed=self.seed, skip=draw)
+
+
+def _describe_outside(trials: Trials, positions: NDArray) -> str:
+    first = positions[0]
+    breach = trials.breach(trials.paths[first], trials.codes[first])
+    if len(positions) == 1:
+        return f"Trial {first} lies outside the space: {breach}. The model learns from it, but it is never the best."
+    return (
+        f"{len(positions)} of these trials lie outside the space. The first is trial {first}: {breach}. "
+        "The model learns from them, but they are never the best."
+    )
 
 
 def _warn(message: str, depth: int = 1) -> None:

@@ -1,4 +1,4 @@
-"""What the optimiser hands out: plans, finished trials and predictions."""
+"""Plans, finished trials and predictions as the optimiser hands them out, and plans as it takes them back."""
 
 from typing import Any, NamedTuple, TypeAlias
 
@@ -7,10 +7,9 @@ from numpy.typing import NDArray
 
 from gpsig.bo.settings import Settings
 from gpsig.data.containers import as_pandas
-from gpsig.data.ids import Ids
 from gpsig.data.path_format import Batch, PathFormat
 from gpsig.data.records import RecordsLike
-from gpsig.data.step_columns import has_step_columns, split_step_columns
+from gpsig.data.step_columns import from_step_columns, has_step_columns
 from gpsig.data.typing import Numbers, PathsLike
 
 
@@ -91,7 +90,7 @@ def read_plans(
     """The paths and the `(n, settings)` codes of one plan or several, or of paths with their settings beside them."""
     if has_step_columns(plans, path_format):
         return _read_table(as_pandas(plans), given_settings, path_format, settings)
-    if _is_plan(plans):
+    if is_plan(plans):
         plans = [plans]
     if holds_plans(plans):
         if given_settings is not None:
@@ -104,22 +103,21 @@ def read_plans(
 
 def holds_plans(plans: object) -> bool:
     """Whether this is one plan or several, which have their own settings, and not bare paths."""
-    return _is_plan(plans) or (isinstance(plans, list | tuple) and len(plans) > 0 and all(map(_is_plan, plans)))
+    return is_plan(plans) or (isinstance(plans, list | tuple) and len(plans) > 0 and all(map(is_plan, plans)))
 
 
 def _read_table(
     table: pd.DataFrame, given_settings: RecordsLike | None, path_format: PathFormat, settings: Settings
 ) -> tuple[Batch, NDArray]:
-    """The plans in a table like `to_frame`'s, whose index holds their ids."""
-    paths, _ = split_step_columns(table, path_format)
-    batch = path_format.read(paths)._replace(ids=Ids.from_index(table.index, "wide"))
+    """The plans in a table like `to_frame`'s."""
+    batch = from_step_columns(table, path_format)
     own_settings = [name for name in settings.names if name in table]
     if own_settings and given_settings is not None:
         raise ValueError(f"This table has its own settings. To give others, drop its columns {own_settings}.")
     return batch, settings.read(table[own_settings] if own_settings else given_settings, len(table), batch.ids)
 
 
-def _is_plan(entry: object) -> bool:
-    """A plain `(path, settings)` will do."""
+def is_plan(entry: object) -> bool:
+    """Whether this is a `Plan`, a `Trial` or a plain `(path, settings)`."""
     is_pair = isinstance(entry, tuple) and len(entry) == 2 and isinstance(entry[1], dict)
     return is_pair or isinstance(entry, Trial)

@@ -1,6 +1,7 @@
 """The optimizer's file. `gpsig.runtime.migrations.optimizer` brings earlier versions to the keys named here."""
 
 import hashlib
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -11,7 +12,6 @@ from filelock import SoftFileLock
 from gpsig.bo.goals import Goals
 from gpsig.bo.space import PathSpace
 from gpsig.bo.trials import Trials
-from gpsig.data.path_format import PathFormat
 from gpsig.runtime import storage
 from gpsig.runtime.storage import FileName
 
@@ -79,7 +79,9 @@ def _from_content(content: dict[str, Any]) -> Run:
     trials = Trials(
         space=space,
         goals=Goals(**content["goals"]),
-        path_format=PathFormat(space.steps, space.channels, content["channel_names"], content["step_names"]),
+        path_format=replace(
+            space.path_format, channel_names=content["channel_names"], step_names=content["step_names"]
+        ),
         cancelled_count=content["cancelled_count"],
         **{key: content[key].numpy() for key in ARRAY_KEYS},
     )

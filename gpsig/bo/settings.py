@@ -7,6 +7,7 @@ to 1 over a setting's range, and is still the position for a category.
 import math
 from collections.abc import Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from itertools import product
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -21,6 +22,7 @@ from gpsig.runtime.options import check_number
 # A (low, high) tuple of real numbers, a range of integers, or a list of categories.
 SettingArgument: TypeAlias = tuple[float, float] | range | Sequence[Hashable]
 
+CSV_ROUNDING = 1e-14  # relative: pandas does not always read back the last digit that it wrote
 MOST_LEVELS_HELD = 10  # a climb leaves a setting with so few values as it is, and treats one with more as continuous
 
 
@@ -50,13 +52,25 @@ class Setting:
         return (self.high - self.low) / self.step + 1 if self.step else math.inf
 
     def code(self, name: str, value: Any) -> float:
-        """The code of a value. A number may be out of range, but a category must be known."""
+        """The code of a value. A number may be out of range, but a category must be known.
+
+        A CSV file loses a label's type, so a value also stands for the one category that a file could turn into it.
+        """
         if not self.is_category:
             return check_number(f"The setting {name!r}", value)
-        positions = {choice: position for position, choice in enumerate(self.argument)}
-        if not isinstance(value, Hashable) or value not in positions:
-            raise ValueError(f"The setting {name!r} must be one of {self.argument}, got {value!r}.")
-        return positions[value]
+        categories = list(self.argument)
+        if isinstance(value, Hashable):
+            positions = {category: position for position, category in enumerate(categories)}
+            if value in positions:
+                return positions[value]
+            alike = [position for category, position in positions.items() if _are_alike_in_a_file(category, value)]
+            if len(alike) == 1:
+                return alike[0]
+        complaint = f"The setting {name!r} must be one of {categories}, got {value!r}."
+        if not isinstance(value, str):
+            options = f"dtype={{{name!r}: str}}, keep_default_na=False, na_values=['']"
+            complaint += f" To keep a CSV file's labels as they are, use pd.read_csv(file, {options})."
+        raise ValueError(complaint)
 
     def value(self, code: float) -> Any:
         """Undo `code`."""
@@ -111,15 +125,15 @@ class Settings:
         """One trial's settings by name."""
         return {name: self._settings[name].value(code) for name, code in zip(self.names, codes.tolist(), strict=True)}
 
-    def contain(self, codes: NDArray) -> bool:
-        """Whether one trial's settings are all allowed."""
-        return not self._are_outside(codes).any()
-
-    def refuse_outside(self, codes: NDArray) -> None:
-        """Raise if one of a trial's settings is not allowed. A NaN passes."""
-        for column in np.flatnonzero(self._are_outside(codes)):
-            name = self.names[column]
-            raise ValueError(f"The setting {name!r} must be in {self._settings[name].argument}, got {codes[column]:g}.")
+    def breach(self, codes: NDArray) -> str | None:
+        """The first of one trial's settings that is not allowed, in words, or None if all are. A NaN passes."""
+        nearest = self.from_unit(self.to_unit(codes))
+        is_outside = np.abs(nearest - codes) > TOLERANCE * self.width
+        if not is_outside.any():
+            return None
+        column = is_outside.argmax()
+        name = self.names[column]
+        return f"the setting {name!r} must be in {self._settings[name].argument}, but is {codes[column]:g}"
 
     def to_unit(self, codes: NDArray) -> NDArray:
         return (codes - self.low) / self.width
@@ -135,9 +149,6 @@ class Settings:
         codes = self.low - self._step / 2 + draws * (self.high - self.low + self._step)
         return self.to_unit(self.from_unit(self.to_unit(codes)))
 
-    def _are_outside(self, codes: NDArray) -> NDArray:
-        return np.abs(self.from_unit(self.to_unit(codes)) - codes) > TOLERANCE * self.width
-
 
 def _read_setting(name: str, argument: Any) -> Setting:
     if isinstance(argument, range) and len(argument) > 0:
@@ -152,7 +163,24 @@ def _read_setting(name: str, argument: Any) -> Setting:
             f"The setting {name!r} must be a (low, high) tuple for a real number, a range for an integer, or a list "
             f"of categories, and not empty. Got {argument!r}."
         )
-    are_labels = all(isinstance(choice, Hashable) and pd.isna(choice) is False for choice in argument)
+    are_labels = all(isinstance(choice, Hashable) and pd.isna(choice) is False and choice != "" for choice in argument)
     if not are_labels or len(set(argument)) < len(argument):
-        raise ValueError(f"The categories of {name!r} must be distinct labels, with none missing, got {argument!r}.")
+        raise ValueError(
+            f"The categories of {name!r} must be distinct labels, with none missing or empty, got {argument!r}."
+        )
+    texts = [choice for choice in argument if isinstance(choice, str)]
+    others = [choice for choice in argument if not isinstance(choice, str)]
+    for text, other in product(texts, others):
+        if _are_alike_in_a_file(text, other):
+            raise ValueError(f"A CSV file would confuse the categories {text!r} and {other!r} of {name!r}. Rename one.")
     return Setting(list(argument), 0, len(argument) - 1, 1)
+
+
+def _are_alike_in_a_file(category: Any, value: Any) -> bool:
+    """Whether a category that is written to a CSV file may be read back as this value."""
+    if isinstance(category, str) and isinstance(value, str):
+        return category == value
+    try:
+        return math.isclose(float(str(category)), float(str(value)), rel_tol=CSV_ROUNDING)
+    except ValueError:
+        return str(category).lower() == str(value).lower()  # "true" and "TRUE" are both read as True

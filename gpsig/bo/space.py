@@ -7,6 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 from torch import Tensor
 
+from gpsig.bo import faults
 from gpsig.bo.arguments import (
     Direction,
     SharedTotal,
@@ -18,7 +19,7 @@ from gpsig.bo.arguments import (
 )
 from gpsig.bo.domain import Domain
 from gpsig.bo.limits import Limits
-from gpsig.bo.plans import Plan, Trial, as_plans
+from gpsig.bo.plans import Plan, Trial, as_plans, is_plan
 from gpsig.bo.settings import SettingArgument, Settings
 from gpsig.data.path_format import PathFormat
 from gpsig.data.per_channel import PerChannel, read_limit
@@ -104,11 +105,12 @@ class PathSpace:
         channel_names: Sequence[str] | None = None,
     ) -> None:
         self.steps = check_integer("steps", steps, least=2, most=MOST_STEPS)
-        low, high = read_bounds(bounds, self.steps)
+        self.duration = check_number("duration", self.steps if duration is None else duration, above=0)
+        low, high = read_bounds(bounds, self.steps, self.dt)
         self.bounds = np.column_stack([low.min(0), high.max(0)])
         self.channels = len(self.bounds)
-        self.duration = check_number("duration", self.steps if duration is None else duration, above=0)
-        names = self.channel_names = read_channel_names(channel_names, bounds, self.channels)
+        names = read_channel_names(channel_names, bounds, self.channels)
+        self.channel_names = names
         self.total = read_budget("total", total, self.channels, names)
         self.min_total = read_budget("min_total", min_total, self.channels, names)
         self.rate = read_limit("rate", rate, self.channels, names)
@@ -120,12 +122,12 @@ class PathSpace:
         self.setting_codes = Settings(settings)
         self.settings = self.setting_codes.arguments()
 
-        self._format = PathFormat(self.steps, self.channels, names)
+        self.path_format = PathFormat(self.steps, self.channels, self.dt, names)
         by_channel = {name: getattr(self, name) for name in LIMIT_NAMES}
         self.limits = Limits(
             self.bounds, low, high, self.dt, monotone=self.monotone, shared_total=self.shared_total, **by_channel
         )
-        conflict = self.limits.conflict()
+        conflict = faults.conflict(self.limits, names)
         if conflict is not None:
             raise ValueError(f"The space is empty: {conflict}.")
 
@@ -177,10 +179,12 @@ class PathSpace:
             >>> space.contains([0, 0.5, 1]), space.contains([0, 0, 1])
             (True, False)
         """
-        if isinstance(path, Plan | Trial):
-            return self.contains(path.path, path.settings)
-        keeps_settings = settings is None or self.setting_codes.contain(self.setting_codes.read(settings, 1)[0])
-        return self.limits.contain(self.check(path)) and keeps_settings
+        given: Any = path
+        if is_plan(given):
+            return self.contains(given[0], given[1])
+        if settings is not None and self.setting_codes.breach(self.setting_codes.read(settings, 1)[0]):
+            return False
+        return faults.breach(self.limits, self.channel_names, self.check(given)) is None
 
     def check(self, path: Numbers) -> NDArray:
         """Read one path of this space's shape. It need not keep the limits: `contains` tests those.
@@ -193,15 +197,15 @@ class PathSpace:
             A new `(steps, channels)` array in float64.
 
         Raises:
-            ValueError: If the path has another shape, a missing or infinite value, text, or unsorted times as its
-                index.
+            ValueError: If the path has another shape, a missing or infinite value, text, or an index of times that are
+                not those of the steps.
 
         Examples:
             >>> from gpsig.bo import PathSpace
             >>> PathSpace([(0, 1)], steps=3).check([0, 1, 2]).tolist()
             [[0.0], [1.0], [2.0]]
         """
-        return self._format.read_one(path)
+        return self.path_format.read_one(path)
 
     def to_unit(self, paths: NDArray) -> Tensor:
         """Scale each channel so that its bounds become 0 and 1: `(paths - low) / (high - low)`.

@@ -9,9 +9,10 @@ from gpsig.bo.space import PathSpace
 from gpsig.bo.trials import Trials
 from gpsig.data.containers import as_pandas
 from gpsig.data.records import refuse_unknown
-from gpsig.data.step_columns import has_step_columns, split_step_columns, to_step_columns
+from gpsig.data.step_columns import has_step_columns, other_columns, to_step_columns
 
 FEASIBLE = "feasible"
+TRIAL = "trial"  # the index, which a CSV file turns into a column
 
 
 def check_names(space: PathSpace, goals: Goals) -> None:
@@ -31,7 +32,7 @@ def to_table(trials: Trials) -> pd.DataFrame:
     columns.update(zip(trials.goals.names, trials.results.T, strict=True))
     columns.setdefault(FEASIBLE, trials.feasible)
     table = pd.concat([pd.DataFrame(columns), to_step_columns(trials.paths, trials.path_format)], axis=1)
-    return table.rename_axis("trial")
+    return table.rename_axis(TRIAL)
 
 
 def refuse_own_outcomes(trials: Trials, plans: object) -> None:
@@ -44,11 +45,11 @@ def refuse_own_outcomes(trials: Trials, plans: object) -> None:
 
 def with_table(trials: Trials, table: object) -> Trials:
     """The record with the trials of such a table. An outcome with no column is missing from them all."""
-    paths, others = split_step_columns(table, trials.path_format)
-    settings = [name for name in others if name in trials.space.settings]
-    outcomes = [name for name in others if name in trials.goals.names]
-    known = [*trials.space.settings, *trials.goals.names, FEASIBLE, "trial"]
-    refuse_unknown(list(others), list(dict.fromkeys(known)), "column", "Drop any other.")
+    others = other_columns(table, trials.path_format)
+    known = [*trials.space.settings, *trials.goals.names, FEASIBLE, TRIAL]
+    refuse_unknown(others, list(dict.fromkeys(known)), "column", "Drop any other.")
+    outcomes = [name for name in trials.goals.names if name in others]
     if not outcomes:
         raise ValueError(f"The table has no column for an outcome. Add one for any of {trials.goals.names}.")
-    return trials.with_results(paths, others[outcomes], others[settings] if settings else None)
+    frame = as_pandas(table)
+    return trials.with_results(frame, frame[outcomes], None)

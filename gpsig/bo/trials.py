@@ -9,12 +9,14 @@ from botorch.utils.multi_objective.pareto import is_non_dominated
 from numpy.typing import NDArray
 from scipy.stats import rankdata
 
+from gpsig.bo import faults
 from gpsig.bo.goals import Goals
-from gpsig.bo.matching import FLOAT32_ROUNDING, are_near, are_rounded
+from gpsig.bo.matching import are_alike, are_equal
 from gpsig.bo.plans import PlansLike, Trial, read_plans
 from gpsig.bo.space import PathSpace
 from gpsig.data.path_format import PathFormat
 from gpsig.data.records import RecordsLike, check_one_order
+from gpsig.data.results import read_results
 
 FEWEST_LEADERS = 3
 
@@ -57,7 +59,7 @@ class Trials:
         return cls(
             space=space,
             goals=goals,
-            path_format=PathFormat(space.steps, space.channels, space.channel_names),
+            path_format=space.path_format,
             paths=no_paths,
             codes=no_codes,
             results=np.empty((0, len(goals.names))),
@@ -114,14 +116,21 @@ class Trials:
         is_beaten[self.pareto_positions()] = False
         excess = np.maximum(self.goals.low - self.results, self.results - self.goals.high).clip(0)
         excess_ranks = rankdata(np.nan_to_num(excess, nan=np.inf), method="min", axis=0)[:, self.goals.is_limited]
-        ranking = np.lexsort([-np.nan_to_num(self.results[:, 0], nan=-np.inf), excess_ranks.sum(1), is_beaten])
+        first_objective = np.nan_to_num(self.results[:, 0], nan=-np.inf)
+        ranking = np.lexsort([-first_objective, excess_ranks.sum(1), is_beaten])  # the last key counts most
         return ranking[: max(FEWEST_LEADERS, np.count_nonzero(~is_beaten))]
 
     def why_none_is_feasible(self) -> str:
+        """A sentence for an error or a warning."""
         candidates = self.in_space & ~self.failed
         if not candidates.any():
             return "No trial inside the space has succeeded yet. `tell` a result first."
         return f"No trial meets the limits yet: {self.goals.complaint(self.results[candidates])}."
+
+    def breach(self, path: NDArray, codes: NDArray) -> str | None:
+        """The first limit of the space that a plan breaks, in words, or None if it keeps them all."""
+        in_path = faults.breach(self.space.limits, self.path_format.channel_names, path)
+        return in_path or self.space.setting_codes.breach(codes)
 
     def with_proposal(self, path: NDArray, codes: NDArray) -> Self:
         """The record with one more pending plan."""
@@ -132,34 +141,39 @@ class Trials:
         )
 
     def with_results(self, plans: PlansLike, values: Any, settings: RecordsLike | None) -> Self:
-        """The record with these results, and without the proposals that they answer."""
+        """The record with these results. Each completes an earlier trial, or makes a new one."""
         batch, codes = read_plans(plans, settings, self.path_format, self.space.setting_codes)
-        results = self.goals.read(values, len(codes), batch.ids)
-        check_one_order(
-            {"outcomes": values, "settings": settings}, [*self.goals.names, *self.space.settings], batch.ids
-        )
+        names = self.goals.names
+        results = read_results(values, names, len(codes), batch.ids, is_named=self.goals.is_named)
+        check_one_order({"outcomes": values, "settings": settings}, [*names, *self.space.settings], batch.ids)
 
-        trials = self
-        in_space = np.empty(len(codes), dtype=bool)
+        trials = replace(self, path_format=batch.path_format)
+        is_new = np.zeros(len(codes), dtype=bool)
+        in_space = np.zeros(len(codes), dtype=bool)
         was_asked = np.zeros(len(codes), dtype=bool)
-        for position, (path, own_codes) in enumerate(zip(batch.paths, codes, strict=True)):
-            is_repeat = ((self.paths == path).all(axis=(1, 2)) & (self.codes == own_codes).all(1)).any()
+        for row, (path, own_codes) in enumerate(zip(batch.paths, codes, strict=True)):
+            repeated = np.flatnonzero(are_equal(path, self.paths).all((1, 2)) & are_equal(own_codes, self.codes).all(1))
+            is_pending = (trials._distances(path, own_codes) == 0).any()
+            position = None if is_pending else trials._awaiting(results[row], repeated)
+            if position is not None:
+                trials = trials._with_late_outcomes(position, results[row])
+                continue
             # A repeat of an old trial does not answer a proposal that merely lies close to it.
-            answered = trials._matches(path, own_codes, must_be_rounded=is_repeat)[:1]
-            for proposal in trials.pending[answered]:
-                if np.allclose(path, proposal, rtol=FLOAT32_ROUNDING, atol=0):
-                    path = proposal  # float32 can cost a narrow range far from 0 more than the limits tolerate
-            in_space[position] = self.space.limits.contain(path) and self.space.setting_codes.contain(own_codes)
-            was_asked[position] = len(answered) > 0
+            answered = trials._matches(path, own_codes, must_be_rounded=len(repeated) > 0)[:1]
+            if len(answered) and are_equal(path, trials.pending[answered[0]]).all():
+                # float32 can cost a narrow range far from 0 more than the limits tolerate.
+                path = trials.pending[answered[0]]
+            is_new[row] = True
+            in_space[row] = self.breach(path, own_codes) is None
+            was_asked[row] = len(answered) > 0
             trials = trials._without(answered)
         return replace(
             trials,
-            path_format=batch.path_format,
-            paths=np.concatenate([self.paths, batch.paths]),
-            codes=np.concatenate([self.codes, codes]),
-            results=np.concatenate([self.results, results]),
-            in_space=np.concatenate([self.in_space, in_space]),
-            was_asked=np.concatenate([self.was_asked, was_asked]),
+            paths=np.concatenate([self.paths, batch.paths[is_new]]),
+            codes=np.concatenate([self.codes, codes[is_new]]),
+            results=np.concatenate([trials.results, results[is_new]]),
+            in_space=np.concatenate([self.in_space, in_space[is_new]]),
+            was_asked=np.concatenate([self.was_asked, was_asked[is_new]]),
         )
 
     def without_proposals(self, plans: PlansLike, settings: RecordsLike | None) -> Self:
@@ -185,6 +199,35 @@ class Trials:
             )
         return self._without(matches[:1])
 
+    def _awaiting(self, outcomes: NDArray, positions: NDArray) -> int | None:
+        """Which of these trials of one plan the outcomes complete, or None if they make a trial of their own.
+
+        They complete one that has not failed, if they add to its outcomes and contradict none.
+        """
+        known = self.results[positions]
+        is_given = ~np.isnan(outcomes)
+        is_known = ~np.isnan(known)
+        is_confirmed = are_equal(outcomes, known)
+        gains = (is_given & ~is_known).any(1)
+        is_contradicted = (is_given & is_known & ~is_confirmed).any(1)
+        waiting = np.flatnonzero(gains & ~is_contradicted & ~self.failed[positions])
+        if len(waiting) == 0:
+            return None
+        # Of several, the one that is meant has had all its outcomes told again.
+        restated = [own for own in waiting if (is_confirmed[own] == is_known[own]).all()]
+        if len(waiting) > 1 and not restated:
+            raise ValueError(
+                f"The trials {positions[waiting].tolist()} all ran this plan, and lack an outcome that is told here. "
+                "To say which is meant, tell the outcomes that it already has too."
+            )
+        return int(positions[max(restated or waiting, key=lambda own: is_confirmed[own].sum())])
+
+    def _with_late_outcomes(self, position: int, outcomes: NDArray) -> Self:
+        results = self.results.copy()
+        is_missing = np.isnan(results[position])
+        results[position, is_missing] = outcomes[is_missing]
+        return replace(self, results=results)
+
     def _without(self, proposals: NDArray) -> Self:
         return replace(
             self,
@@ -195,18 +238,13 @@ class Trials:
     def _matches(self, path: NDArray, codes: NDArray, *, must_be_rounded: bool = False) -> NDArray:
         """The proposals that a path, or its start, may stand for, from the nearest on."""
         settings = self.space.setting_codes
-        matches = np.ones(len(self.pending), dtype=bool)
-        parts: list[tuple[NDArray, NDArray, NDArray, NDArray | bool]] = [
-            (path, self.pending[:, : len(path)], self.space.limits.width, False),
-            (codes[None], self.pending_codes[:, None], settings.width, settings.is_category),
-        ]
-        for run, proposals, width, must_be_equal in parts:
-            is_equal = np.isclose(run, proposals, rtol=FLOAT32_ROUNDING, atol=0).all(1)
-            is_alike = are_rounded(run, proposals, width)
-            if not must_be_rounded:
-                is_alike |= are_near(run, proposals, width)
-            matches &= (is_equal | (is_alike & np.logical_not(must_be_equal))).all(1)
-        positions = np.flatnonzero(matches)
+        starts = self.pending[:, : len(path)]
+        alike_channels = are_alike(path, starts, self.space.limits.width, must_be_rounded=must_be_rounded)
+        alike_numbers = are_alike(
+            codes[None], self.pending_codes[:, None], settings.width, must_be_rounded=must_be_rounded
+        )
+        alike_settings = np.where(settings.is_category, codes == self.pending_codes, alike_numbers)
+        positions = np.flatnonzero(alike_channels.all(1) & alike_settings.all(1))
         return positions[self._distances(path, codes)[positions].argsort(kind="stable")]
 
     def _distances(self, path: NDArray, codes: NDArray) -> NDArray:

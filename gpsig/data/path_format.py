@@ -13,6 +13,7 @@ from gpsig.data.columns import are_text
 from gpsig.data.containers import as_pandas, is_frame
 from gpsig.data.ids import NO_IDS, Ids
 from gpsig.data.long_tables import is_long
+from gpsig.data.step_times import labels_of_steps, step_order
 from gpsig.data.times import holds_times
 from gpsig.data.typing import Numbers, PathsLike
 
@@ -38,12 +39,14 @@ class PathFormat:
     Attributes:
         steps: The number of values in each channel.
         channels: The number of channels.
-        channel_names: The text columns of the first table that had a column for each channel.
+        dt: The length of a step, with which any times in a path's index must agree.
+        channel_names: The space's, or else the text columns of the first table that had a column for each channel.
         step_names: Those of the first wide table, which has a row for each path and a column for each step.
     """
 
     steps: int
     channels: int
+    dt: float
     channel_names: list[str] | None = None
     step_names: list[str] | None = None
 
@@ -56,9 +59,14 @@ class PathFormat:
         if shape[:1] == (0,):
             return Batch(np.empty((0, self.steps, self.channels)), NO_IDS, self)
 
-        found = self._collect(self._as_several(container, shape))
+        several = self._as_several(container, shape)
+        found = self._collect(several)
         self._check_shapes(found)
         points = found.paths.padded().points.numpy(force=True).copy()
+        if found.step_names is not None and are_text(found.step_names):
+            several = several[found.step_names]  # a wide table, whose columns `collect` has matched by name
+        for position, labels in enumerate(labels_of_steps(several, len(points))):
+            points[position] = points[position, step_order(labels, self.dt, f"path {found.ids.name(position)}")]
         _refuse_gaps(points, found.ids)
         with_names = replace(
             self,
@@ -87,8 +95,7 @@ class PathFormat:
                 f"The start of a path must be (steps so far, {self.channels}), with fewer than {self.steps} steps, "
                 f"got shape {shape}."
             )
-        start_format = PathFormat(shape[0], self.channels, self.channel_names)
-        return start_format.read([container] if len(shape) == 2 else [[[value] for value in container]]).paths[0]
+        return replace(self, steps=shape[0], step_names=None).read([container]).paths[0]
 
     def _is_clean_path(self, path: object) -> bool:
         """Whether there is nothing to read. A direct solve passes such an array thousands of times."""
@@ -123,13 +130,13 @@ class PathFormat:
 
     def _collect(self, several: Any) -> Collected:
         """Text columns are matched to the known names. Any others are taken by position, as an array's are."""
-        found = collect(several, Layout())
+        layout = Layout(timed=True)  # `read` puts the steps in order
+        found = collect(several, layout)
         _refuse_shuffled_numbers(found.channel_names)
-        _refuse_shuffled_numbers(found.step_names)
         if _must_be_matched(found.channel_names, self.channel_names):
-            return collect(several, Layout(channel_names=self.channel_names))
+            return collect(several, replace(layout, channel_names=self.channel_names))
         if _must_be_matched(found.step_names, self.step_names):
-            return collect(several, Layout(step_names=self.step_names))
+            return collect(several, replace(layout, step_names=self.step_names))
         return found
 
     def _check_shapes(self, found: Collected) -> None:

@@ -6,13 +6,13 @@ from collections.abc import Hashable
 from contextlib import suppress
 from typing import Any
 
-import numpy as np
 import pandas as pd
 from numpy.typing import NDArray
 
 from gpsig.data.arrays import as_array
 from gpsig.data.containers import as_pandas, is_frame
-from gpsig.data.path_format import PathFormat
+from gpsig.data.ids import Ids
+from gpsig.data.path_format import Batch, PathFormat
 
 STEP_COLUMN = re.compile(r"(.*)\[(\d+)\]")
 CHANNEL_ORDER = "channel order"  # a column that lists the channels' names in JSON, since columns get sorted
@@ -30,14 +30,14 @@ def to_step_columns(paths: NDArray, path_format: PathFormat) -> pd.DataFrame:
 
 def has_step_columns(data: object, path_format: PathFormat) -> bool:
     """Whether this is a table with a column for each step of each channel."""
-    matches = _matches(as_pandas(data))
-    labels = list({match[1] for match in matches})
-    expected = _column_names(labels, path_format.steps)
-    return len(labels) == path_format.channels and sorted(expected) == sorted(match[0] for match in matches)
+    table = as_pandas(data)
+    labels = _channel_labels(table)
+    columns = sorted(match[0] for match in _matches(table))
+    return len(labels) == path_format.channels and columns == sorted(_column_names(labels, path_format.steps))
 
 
-def split_step_columns(data: object, path_format: PathFormat) -> tuple[NDArray | pd.DataFrame, pd.DataFrame]:
-    """The paths in a table, as `PathFormat.read` takes them, and its other columns."""
+def other_columns(data: object, path_format: PathFormat) -> list[Hashable]:
+    """The columns of such a table that are not of its paths. Anything that is no such table is refused."""
     table = as_pandas(data)
     found = _matches(table)
     if not found:
@@ -45,21 +45,25 @@ def split_step_columns(data: object, path_format: PathFormat) -> tuple[NDArray |
             "Give the paths' results too, or None for a failure. "
             "Only a table like `to_frame`'s, with columns such as 'path[0]', can be told by itself."
         )
-    labels = list(dict.fromkeys(match[1] for match in found))
     if not has_step_columns(table, path_format):
         raise ValueError(
             f"The table must have columns for steps 0 to {path_format.steps - 1} of {path_format.channels} channels, "
-            f"but it has {len(found)} such columns, of {labels}."
+            f"but it has {len(found)} such columns, of {_channel_labels(table)}."
         )
-    labels = _in_channel_order(labels, table, path_format)
-    columns = _column_names(labels, path_format.steps)
-    values = as_array(table[columns], "The table of paths")
+    return [column for column in table if column != CHANNEL_ORDER and not _match(column)]
+
+
+def from_step_columns(table: pd.DataFrame, path_format: PathFormat) -> Batch:
+    """The paths in such a table, whose index holds their ids."""
+    labels = _in_channel_order(_channel_labels(table), table, path_format)
+    values = as_array(table[_column_names(labels, path_format.steps)], "The table of paths")
     paths = values.reshape(len(table), path_format.channels, path_format.steps).transpose(0, 2, 1)
-    others = table.drop(columns=[*columns, CHANNEL_ORDER], errors="ignore").reset_index(drop=True)
     if labels == _unnamed_channels(path_format.channels):
-        return np.ascontiguousarray(paths), others
-    points = pd.MultiIndex.from_product([range(len(table)), range(path_format.steps)])
-    return pd.DataFrame(paths.reshape(-1, path_format.channels), points, labels), others
+        batch = path_format.read(paths)
+    else:
+        points = pd.MultiIndex.from_product([range(len(table)), range(path_format.steps)])
+        batch = path_format.read(pd.DataFrame(paths.reshape(-1, path_format.channels), points, labels))
+    return batch._replace(ids=Ids.from_index(table.index, "wide"))
 
 
 def _in_channel_order(labels: list[str], table: pd.DataFrame, path_format: PathFormat) -> list[str]:
@@ -78,6 +82,10 @@ def _in_channel_order(labels: list[str], table: pd.DataFrame, path_format: PathF
         f"Nothing says which of {labels} is which channel of the space. Name the channels in the order of the bounds "
         f"with PathSpace(..., channel_names=[...]), or keep the column {CHANNEL_ORDER!r} as `to_frame` wrote it."
     )
+
+
+def _channel_labels(table: Any) -> list[str]:
+    return list(dict.fromkeys(match[1] for match in _matches(table)))
 
 
 def _matches(table: Any) -> list[re.Match[str]]:

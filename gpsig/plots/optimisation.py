@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from typing import TYPE_CHECKING
+from dataclasses import replace
+from typing import TYPE_CHECKING, Any
 
 import matplotlib.pyplot as plt
 import numpy as np
@@ -13,7 +14,8 @@ from matplotlib.ticker import MaxNLocator
 from gpsig.plots.axes import Panels, many_axes, one_axes
 
 if TYPE_CHECKING:
-    from gpsig.bo import Optimizer, Trial
+    from gpsig.bo import Optimizer, Plan, Trial
+    from gpsig.data.typing import Numbers
 
 UNNAMED = "value"
 FAILURE_HEIGHT = 0.02  # of the axes: failed trials have no value, and are marked along the bottom
@@ -60,12 +62,15 @@ def plot_progress(optimizer: Optimizer, *, objective: str | None = None, ax: Axe
     return ax
 
 
-def plot_schedule(optimizer: Optimizer, trial: Trial | None = None, *, ax: Panels | None = None) -> Panels:
+def plot_schedule(
+    optimizer: Optimizer, plan: Plan | Trial | Numbers | None = None, *, ax: Panels | None = None
+) -> Panels:
     """Draw the best trial's path between its bounds, with a panel for each channel.
 
     Args:
-        optimizer: An optimizer with a feasible trial.
-        trial: Another trial to draw. With several objectives, choose one from `optimizer.pareto`.
+        optimizer: An optimizer. Without `plan`, it needs a feasible trial.
+        plan: Something else to draw: a proposal, a bare path, or a trial. With several objectives, choose one from
+            `optimizer.pareto`.
         ax: An axes for each channel. By default, a new figure.
 
     Returns:
@@ -79,9 +84,10 @@ def plot_schedule(optimizer: Optimizer, trial: Trial | None = None, *, ax: Panel
         >>> plot_schedule(optimizer)[0].get_title()
         'value 3'
     """
-    if trial is None:
+    if plan is None:
         _ = optimizer.best_value  # which says why, if there is no one best trial
-        trial = optimizer.pareto[0]
+        plan = optimizer.pareto[0]
+    path, title = _path_and_title(optimizer, plan)
     space = optimizer.space
     if ax is None:
         width, titles, each = SCHEDULE_SIZE
@@ -94,10 +100,10 @@ def plot_schedule(optimizer: Optimizer, trial: Trial | None = None, *, ax: Panel
     for channel, (panel, name) in enumerate(zip(panels, names, strict=True)):
         low = space.limits.low[:, channel]
         panel.stairs(space.limits.high[:, channel], edges, baseline=low, fill=True, color="0.93")
-        panel.stairs(trial.path[:, channel], edges, baseline=None, linewidth=2, color="C0")
+        panel.stairs(path[:, channel], edges, baseline=None, linewidth=2, color="C0")
         panel.use_sticky_edges = False
         panel.set(ylabel=name, xlim=(0, space.duration))
-    panels[0].set_title("\n".join(filter(None, [_in_words(trial.outcomes), _in_words(trial.settings)])))
+    panels[0].set_title(title)
     panels[-1].set_xlabel("time")
     return ax
 
@@ -136,6 +142,16 @@ def plot_pareto(optimizer: Optimizer, *, objectives: tuple[str, str] | None = No
     ax.set(xlabel=names[0], ylabel=names[1])
     ax.legend()
     return ax
+
+
+def _path_and_title(optimizer: Optimizer, plan: Any) -> tuple[np.ndarray, str]:
+    """The title has a line for any outcomes, and one for any settings."""
+    from gpsig.bo.plans import Trial, is_plan  # only now, since the other plots need no BoTorch
+
+    path, settings = plan[:2] if is_plan(plan) else (plan, {})
+    outcomes = plan.outcomes if isinstance(plan, Trial) else {}
+    path_format = replace(optimizer.space.path_format, channel_names=optimizer.channel_names)
+    return path_format.read_one(path), "\n".join(_in_words(values) for values in (outcomes, settings) if values)
 
 
 def _objective(optimizer: Optimizer, name: str) -> np.ndarray:

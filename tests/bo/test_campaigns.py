@@ -250,6 +250,92 @@ def test_a_problem_brings_its_own_goals():
     assert "f returned {'titre'" in caught.value.__notes__[0]
 
 
+def test_a_late_outcome_completes_its_trial_and_reaches_the_models():
+    plans = SPACE.sample(12)
+    outcomes = [culture(path, **settings) for path, settings in plans]
+    late = Optimizer(SPACE, **GOALS, first_trials=12)
+    late.ask(12)
+    late.tell(plans, [{"titre": own["titre"]} if row in (1, 5) else own for row, own in enumerate(outcomes)])
+    late.cancel(late.ask())  # which fits the models without those two
+    late.tell(plans[1], {"impurity": outcomes[1]["impurity"]})
+    row = pd.read_csv(io.StringIO(late.to_frame().to_csv())).loc[[5]]
+    late.tell(row.assign(impurity=outcomes[5]["impurity"]))
+
+    punctual = Optimizer(SPACE, **GOALS, first_trials=13)
+    punctual.tell(plans, outcomes)
+    punctual.cancel(punctual.ask())
+    punctual.first_trials = 12
+    pd.testing.assert_frame_equal(late.to_frame(), punctual.to_frame())
+    np.testing.assert_equal(tuple(late.ask()), tuple(punctual.ask()))
+
+
+@pytest.mark.parametrize(
+    ("first", "second"),
+    [
+        ({"titre": 1}, {"titre": 1}),
+        ({"titre": 1}, {"titre": 2, "impurity": 0}),
+        ({"titre": 1, "impurity": 0}, {"impurity": 0}),
+        ({"titre": 1}, None),
+        (None, {"titre": 1}),
+    ],
+)
+def test_any_other_result_of_the_same_plan_is_a_new_trial(first, second):
+    optimizer = Optimizer(PLAIN, **GOALS)
+    optimizer.tell(PATHS[0], first)
+    optimizer.tell(PATHS[0], second)
+    assert len(optimizer.values) == 2
+
+
+def test_a_late_outcome_of_a_repeated_plan_must_say_which_trial_it_is_of():
+    optimizer = Optimizer(PLAIN, **GOALS)
+    optimizer.tell(PATHS[[0, 0]], {"titre": [1, 2]})
+    with pytest.raises(ValueError, match=r"trials \[0, 1\] all ran this plan"):
+        optimizer.tell(PATHS[0], {"impurity": 0.5})
+    optimizer.tell(PATHS[0], {"titre": 2, "impurity": 0.5})
+    optimizer.tell(PATHS[0], {"impurity": 0.25})
+    assert optimizer.to_frame()["impurity"].tolist() == [0.25, 0.5]
+
+
+def test_a_plan_that_was_asked_for_again_is_a_new_trial():
+    optimizer = Optimizer(PathSpace([(1, 1)], 2), **GOALS)
+    optimizer.tell(optimizer.ask(), {"titre": 1})
+    optimizer.tell(optimizer.ask(), {"impurity": 0})
+    assert (len(optimizer.values), len(optimizer.pending)) == (2, 0)
+
+
+@pytest.mark.parametrize(
+    ("labels", "needs_the_cure"),
+    [
+        (["01", "02", "1e3"], False),
+        (["A", 2, (3, 4), True], False),
+        (["true", "FALSE"], False),
+        ([0.1 + 0.2, 1 / 7, 3], False),
+        ([pd.Timestamp("2024-01-01 12:00"), " x,y"], False),
+        (["None", "lactose"], True),
+        (["NA", "N/A", "nan"], True),
+        (["1", "01"], True),
+    ],
+)
+def test_categories_come_back_from_a_csv_file_or_the_error_gives_the_cure(labels, needs_the_cure):
+    space = PathSpace([(0, 1)], 2, settings={"inducer": labels})
+    first, second = Optimizer(space), Optimizer(space)
+    first.tell([([0, 1], {"inducer": label}) for label in labels], [None, *range(1, len(labels))])
+    text = first.to_frame().to_csv()
+    if needs_the_cure:
+        with pytest.raises(ValueError, match=r"dtype={'inducer': str}, keep_default_na=False, na_values=\[''\]\)"):
+            second.tell(pd.read_csv(io.StringIO(text)))
+    else:
+        second.tell(pd.read_csv(io.StringIO(text)))
+    second.tell(pd.read_csv(io.StringIO(text), dtype={"inducer": str}, keep_default_na=False, na_values=[""]))
+    assert second.to_frame()["inducer"].tolist() == labels * (1 if needs_the_cure else 2)
+
+
+@pytest.mark.parametrize("labels", [[1, "01"], ["2", 2], [True, "true"]])
+def test_categories_that_a_csv_file_would_swap_are_refused(labels):
+    with pytest.raises(ValueError, match="would confuse"):
+        PathSpace([(0, 1)], settings={"lot": labels})
+
+
 def test_a_proposal_is_closed_only_by_its_own_category():
     optimizer = Optimizer(SPACE)
     path, settings = optimizer.ask(settings={"strain": "B"})
@@ -406,7 +492,7 @@ def test_a_prefix_with_no_way_on_is_refused():
     ]:
         with pytest.raises(ValueError, match=message):
             optimizer.ask(**options)
-    with pytest.warns(UserWarning, match="prefix breaks a limit"):
+    with pytest.warns(UserWarning, match="prefix breaks a limit: in channel 0, rate=0.5, but .* 0.9"):
         plan = optimizer.ask(prefix=[0, 0.9], settings={"dose": 1})
     with pytest.warns(UserWarning, match="outside"):
         optimizer.tell(plan, 1)

@@ -1,3 +1,4 @@
+import doctest
 import random
 
 import numpy as np
@@ -9,6 +10,7 @@ from scipy.stats import multivariate_normal
 
 from gpsig import NumericalError
 from gpsig.bo import Optimizer, PathSpace, maximize, problems, strategy
+from gpsig.bo.campaign import Campaign
 from gpsig.bo.surrogate import Surrogate
 from gpsig.bo.warp import shortfalls
 
@@ -183,7 +185,7 @@ def test_a_rounded_trial_that_breaks_the_budget_is_never_the_best():
     optimizer = Optimizer(space)
     first, second = optimizer.ask(2)
     optimizer.tell(first.astype(np.float32), 0.0)
-    with pytest.warns(UserWarning, match="lie outside"):
+    with pytest.warns(UserWarning, match="lies outside.* total=5, but the path uses 5.72"):
         optimizer.tell(second + 0.09, 1.0)
     assert (optimizer.best_value, len(optimizer.pending)) == (0, 0)
 
@@ -229,3 +231,10 @@ def test_torchs_default_device_does_not_matter(tmp_path):
         optimizer.save(tmp_path / "run.pt")
         assert_array_equal(Optimizer.load(tmp_path / "run.pt").ask(), expected)
         assert SPACE.contains(optimizer.recommend()) and optimizer.pareto and optimizer.predict(expected).median < 1
+
+
+def test_the_examples_of_inherited_methods_run():
+    runner = doctest.DocTestRunner()
+    for example in doctest.DocTestFinder().find(Campaign, globs={}):
+        runner.run(example)
+    assert runner.tries > 0 and runner.failures == 0

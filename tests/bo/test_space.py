@@ -82,7 +82,7 @@ def test_each_channel_has_its_own_limits():
 def test_limits_as_users_hold_them(total):
     bounds = pd.DataFrame({"low": [0, 280], "high": [2, 320]}, index=["feed", "heat"])
     expected = {"bounds": [[0, 2], [280, 320]], "steps": 4, "duration": 4, "total": [3, None]}
-    assert PathSpace(bounds, 4, total=total).arguments() == expected
+    assert PathSpace(bounds, 4, total=total).arguments() == expected | {"channel_names": ["feed", "heat"]}
 
 
 @pytest.mark.parametrize(
@@ -133,6 +133,7 @@ def test_a_space_of_one_path(limits, only):
         ({"settings": {"dose": (1, 0)}}, "high end of the setting 'dose' must be at least 1"),
         ({"settings": {"strain": ("A", "B")}}, "list of categories"),
         ({"settings": {"strain": ["A", "A"]}}, "distinct"),
+        ({"settings": {"strain": ["A", ""]}}, "none missing or empty"),
         ({"settings": {"fan": range(0)}}, "not empty"),
     ],
 )
@@ -152,6 +153,39 @@ def test_the_search_finds_the_linear_programmes_vertex(limits):
     rows = domain.smooth_rows(8, seed=0)
     found = best_row(lambda rows: rows[:, 0] @ torch.tensor(gains), domain, rows, rows, seed=0)
     assert gains @ found.numpy() == pytest.approx(-linprog(-gains, *as_inequalities(**limits)).fun, abs=1e-6)
+
+
+def test_bounds_by_step_follow_their_times():
+    assert PathSpace([(0, pd.Series({4: 3, 0: 1, 2: 2}))], 3, duration=6).arguments()["bounds"] == [[0, [1, 2, 3]]]
+    with pytest.raises(ValueError, match="times of a bound of channel 0 are 0, 1, 5"):
+        PathSpace([(0, pd.Series({0: 1, 1: 2, 5: 3}))], 3, duration=6)
+
+
+@pytest.mark.parametrize(
+    ("limits", "fault"),
+    [
+        ({"bounds": [(0, 9), (0, [9, 2, 9])]}, "in channel 'heat', step 1 is 3, outside the bounds (0, 2)"),
+        ({"start": [None, 0]}, "in channel 'heat', start=0, but the path starts at 1"),
+        ({"end": [5, None]}, "in channel 'feed', end=5, but the path ends at 0"),
+        ({"rate": [None, 0.75]}, "in channel 'heat', rate=0.75, but the change after step 0 has a rate of 1"),
+        ({"monotone": [None, "up"]}, "in channel 'heat', monotone='up', but the change after step 1 is -1"),
+        ({"resolution": 2}, "in channel 'heat', step 0 is 1, which is no multiple of resolution=2"),
+        ({"total": [None, 10]}, "in channel 'heat', total=10, but the path uses 12"),
+        ({"min_total": [5, None]}, "in channel 'feed', min_total=5, but the path uses 4"),
+        ({"shared_total": {("feed", "heat"): 15}}, "shared_total[(0, 1)]=15, but those channels use 16"),
+        ({"settings": {"dose": (0, 1)}}, "the setting 'dose' must be in (0.0, 1.0), but is 2"),
+    ],
+)
+def test_the_limit_that_a_trial_breaks_is_named(limits, fault):
+    space = PathSpace(**{"bounds": [(0, 9)] * 2} | limits, steps=3, duration=6, channel_names=["feed", "heat"])
+    optimizer = Optimizer(space)
+    plan = (np.array([[2, 1], [0, 3], [0, 2]]), dict.fromkeys(space.settings, 2))
+    with pytest.warns(UserWarning) as caught:
+        optimizer.tell(plan, 1)
+        optimizer.tell([plan, plan], [1, 2])
+    one, several = (str(warning.message) for warning in caught)
+    assert one.startswith(f"Trial 0 lies outside the space: {fault}.") and not space.contains(plan)
+    assert several.startswith(f"2 of these trials lie outside the space. The first is trial 1: {fault}.")
 
 
 def test_a_long_path_is_searched_on_fewer_points():

@@ -144,7 +144,9 @@ def test_telling_nothing_changes_nothing():
         ([PATHS[0], PATHS[1, :3]], [1, 2], r"Path 1 must have .* got \(3, 2\)"),
         (np.full((4, 2), np.nan), 1, "NaN"),
         (np.ma.masked_equal(PATHS, 23), [1, 2, 3], "Path 2 is missing.* step 3 of channel 1"),
-        (LONG.loc["a"][::-1], 1, "unsorted times"),
+        (LONG.loc["a"].set_axis(DAYS[[0, 1, 1, 3]]), 1, "times of path 0"),
+        (LONG.swaplevel(), [1, 2, 3, 4], r"got \(3, 2\)"),
+        (pd.concat(FRAMES, keys=RUNS).rename("t{}".format, level=1), [1, 2, 3], "is text"),
         (FRAMES[0].astype(str), 1, "text"),
         (pd.DataFrame(PATHS[0])[[1, 0]], 1, "numbered"),
         (FRAMES, 1, "3 paths but 1 values"),
@@ -188,3 +190,83 @@ def test_earlier_data_in_whole_units_closes_no_proposal():
     optimizer.ask(4)
     optimizer.tell(np.random.default_rng(0).integers(0, 6, (50, 10)), np.ones(50))
     assert len(optimizer.pending) == 4
+
+
+# Times along a path. The space's steps last 2.
+
+SHUFFLE = [2, 0, 3, 1]
+TIMED_SPACE = PathSpace([(0, 30)], 4, duration=8)
+VALUES = [3.0, 1.0, 4.0, 2.0]
+TIMED_FORMS = {
+    "series": lambda path: path,
+    "table": lambda path: path.to_frame(),
+    "list": lambda path: [path],
+    "series of series": lambda path: pd.Series([path, None]).iloc[:1],
+    "long": lambda path: pd.concat({"a": path}),
+    "list of long": lambda path: [pd.concat({"a": path.to_frame()})],
+    "wide": lambda path: path.to_frame().T,
+    "xarray": lambda path: xr.DataArray(path.to_numpy()[None, :, None], {"t": path.index.to_numpy()}, ["id", "t", "c"]),
+}
+
+
+@pytest.mark.parametrize("form", TIMED_FORMS.values(), ids=TIMED_FORMS)
+def test_times_order_a_path_in_any_form_or_refuse_it(form):
+    optimizer = Optimizer(TIMED_SPACE)
+    optimizer.tell(form(pd.Series(VALUES, [0.0, 2, 4, 6]).iloc[SHUFFLE]), 1)
+    with pytest.raises(ValueError, match=r"are 0.0, 1.0, 4.0, 6.0, but the space's steps are at 0, 2, 4 and so on"):
+        optimizer.tell(form(pd.Series(VALUES, [0.0, 1, 4, 6])), 1)
+    assert optimizer.paths[..., 0].tolist() == [VALUES]
+
+
+@pytest.mark.parametrize(
+    "times",
+    [
+        pd.Index([0, 2, 4, 6]),
+        pd.Index([2, 4, 6, 8], name="hour"),
+        pd.Index([0.02, 2.1, 3.95, 6]),
+        pd.Index([1, 2, 3, 4], name="step"),
+        pd.Index(["0", "2", "4", "6"]),
+        pd.Index(["8:00", "10:00", "12:00", "14:00"]),
+        pd.CategoricalIndex(pd.IntervalIndex.from_breaks([0, 2, 4, 6, 8])),
+        pd.to_timedelta([0, 2, 4, 6], unit="min"),
+        pd.date_range("2024-03-28", periods=4, freq="2D", tz="Europe/Berlin"),  # across a change to summer time
+        pd.date_range("2024-01-01 22:00", periods=4, freq="2h").astype(str),
+        pd.period_range("2024-01", periods=4, freq="2M"),
+    ],
+)
+def test_times_that_are_the_steps_put_a_path_or_a_prefix_in_order(times):
+    path = pd.Series(VALUES, times)
+    assert TIMED_SPACE.check(path.iloc[SHUFFLE])[:, 0].tolist() == VALUES
+    assert Optimizer(TIMED_SPACE).ask(prefix=path.iloc[[1, 0]])[:2, 0].tolist() == VALUES[:2]
+
+
+@pytest.mark.parametrize(
+    ("times", "message"),
+    [
+        (pd.Index([0, 1, 2, 3], name="hour"), "steps are at 0, 2, 4"),
+        (pd.Index([0, 3, 6, 9]), "steps are at 0, 2, 4"),
+        (pd.Index([4.0, 6, 8, 10]), "steps are at 0, 2, 4"),
+        (pd.Index([0, 2, 2, 6]), "steps are at 0, 2, 4"),
+        (pd.Index([0, np.nan, 4, 6]), "steps are at 0, 2, 4"),
+        (pd.Index([1, 0, 2, 3]), "may be row numbers"),
+        (pd.Index([4, 6, 0, 2], name="hour"), "as a clock does at midnight"),
+        (pd.date_range("2024", periods=4, freq="h"), "steps are 2 seconds, minutes, hours"),
+        (pd.to_datetime(["2024-01-01", None, "2024-01-05", "2024-01-07"]), "steps are 2 seconds, minutes, hours"),
+        (pd.Index(["2024-01-01", "2024-01-03", "2024-01-04", "2024-01-07"]), "steps are 2 seconds, minutes, hours"),
+    ],
+)
+def test_other_times_are_refused(times, message):
+    path = pd.Series(VALUES, times)
+    with pytest.raises(ValueError, match=message):
+        Optimizer(TIMED_SPACE).tell(path, 1)
+    with pytest.raises(ValueError, match=message):
+        Optimizer(TIMED_SPACE).ask(prefix=path.iloc[:3])
+
+
+@pytest.mark.parametrize("labels", [range(36, 40), ["lag", "growth", "feed", "harvest"]])
+def test_row_numbers_and_names_leave_a_path_as_it_is(labels):
+    assert TIMED_SPACE.check(pd.Series(VALUES, labels))[:, 0].tolist() == VALUES
+
+
+def test_each_path_of_a_long_table_has_its_own_order():
+    assert_array_equal(told(LONG.iloc[[3, 5, 9, 0, 4, 11, 2, 7, 8, 1, 6, 10]]).paths, PATHS)

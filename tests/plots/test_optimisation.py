@@ -39,6 +39,16 @@ def test_the_schedule_is_the_best_feasible_trials():
     assert (feed.get_title(), heat.get_ylabel()) == ("a 3, b 1, c 0\nstrain A", "heat")
 
 
+def test_a_proposal_or_a_bare_path_is_drawn_too():
+    optimizer = told("a")
+    plan = optimizer.ask()
+    table = pd.DataFrame(plan.path, columns=["feed", "heat"])[["heat", "feed"]]
+    for given, title in [(plan, "strain A"), (plan.path, ""), (table, "")]:
+        feed, _ = plot_schedule(optimizer, given)
+        assert_array_equal(feed.patches[1].get_data().values, plan.path[:, 0])
+        assert feed.get_title() == title
+
+
 def test_several_objectives_ask_for_a_choice():
     optimizer = told(["a", "b"])
     assert plot_pareto(optimizer, objectives=("b", "a")).lines[0].get_xydata().tolist() == [[1, 3], [4, 1]]
