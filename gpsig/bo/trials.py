@@ -208,19 +208,21 @@ class Trials:
         is_given = ~np.isnan(outcomes)
         is_known = ~np.isnan(known)
         is_confirmed = are_equal(outcomes, known)
-        gains = (is_given & ~is_known).any(1)
+        is_added_to = (is_given & ~is_known).any(1)
         is_contradicted = (is_given & is_known & ~is_confirmed).any(1)
-        waiting = np.flatnonzero(gains & ~is_contradicted & ~self.failed[positions])
-        if len(waiting) == 0:
+        is_waiting = is_added_to & ~is_contradicted & ~self.failed[positions]
+        if not is_waiting.any():
             return None
+        if is_waiting.sum() == 1:
+            return int(positions[is_waiting][0])
         # Of several, the one that is meant has had all its outcomes told again.
-        restated = [own for own in waiting if (is_confirmed[own] == is_known[own]).all()]
-        if len(waiting) > 1 and not restated:
+        is_restated = is_waiting & (is_confirmed == is_known).all(1)
+        if not is_restated.any():
             raise ValueError(
-                f"The trials {positions[waiting].tolist()} all ran this plan, and lack an outcome that is told here. "
-                "To say which is meant, tell the outcomes that it already has too."
+                f"The trials {positions[is_waiting].tolist()} all ran this plan, and lack an outcome that is told "
+                "here. To say which is meant, tell the outcomes that it already has too."
             )
-        return int(positions[max(restated or waiting, key=lambda own: is_confirmed[own].sum())])
+        return int(positions[is_restated][is_confirmed[is_restated].sum(1).argmax()])
 
     def _with_late_outcomes(self, position: int, outcomes: NDArray) -> Self:
         results = self.results.copy()

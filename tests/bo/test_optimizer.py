@@ -37,13 +37,26 @@ def advance(optimizer, f, count):
     return optimizer
 
 
+def median_run_passes(runs, f, goal, evaluations):
+    """Whether the median of three runs' best values passes the goal. No trial is run that could not change that."""
+    passed = 0
+    for run in runs:
+        while run.best_value <= goal and len(run.values) < evaluations:
+            advance(run, f, 1)
+        assert run.best_value == f(run.best_path) == np.nanmax(run.values)
+        passed += run.best_value > goal
+        if passed == 2:
+            return True
+    return False
+
+
 @pytest.mark.parametrize("device", DEVICES)
 def test_it_closes_in_on_the_optimum(device):
     problem = problems.catalyst_mixing(10)
-    runs = [maximize(problem, problem.space, 24, seed, device=device, verbose=False) for seed in range(3)]
-    assert all(len(run.values) == 24 and run.best_value == problem(run.best_path) == run.values.max() for run in runs)
+    runs = [maximize(problem, problem.space, 11, seed, device=device, verbose=False) for seed in range(3)]
+    assert all(len(run.values) == 11 and run.best_value == problem(run.best_path) == run.values.max() for run in runs)
     optimum, random_search = problem.solve(starts=1)[1], max(map(problem, problem.space.sample(200)))
-    assert optimum - np.median([run.best_value for run in runs]) < (optimum - random_search) / 5
+    assert median_run_passes(runs, problem, goal=optimum - (optimum - random_search) / 5, evaluations=24)
 
 
 @pytest.mark.parametrize("device", DEVICES)
@@ -113,8 +126,10 @@ def test_it_finds_an_optimum_on_the_edge_of_failure():
     def cliff(path):
         return path.mean() if path[:4].mean() < 0.6 else np.nan
 
-    runs = np.array([maximize(cliff, SPACE, 22, seed, verbose=False).values for seed in (100, 101, 102)])
-    assert np.median(np.nanmax(runs[:, :10], axis=1)) < 0.65 and 0.77 < np.median(np.nanmax(runs, axis=1)) < 0.8
+    runs = [maximize(cliff, SPACE, 10, seed, verbose=False) for seed in (100, 101, 102)]
+    assert np.median([run.best_value for run in runs]) < 0.65
+    assert median_run_passes(runs, cliff, goal=0.77, evaluations=22)
+    assert max(run.best_value for run in runs) < 0.8
 
 
 def test_recommend_is_not_fooled_by_a_lucky_result():

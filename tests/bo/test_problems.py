@@ -7,6 +7,7 @@ from scipy.linalg import expm
 from scipy.optimize import brentq, minimize
 
 from gpsig.bo import PathSpace, problems
+from gpsig.bo.simulators import wire
 
 GRAVITY = 9.80665
 
@@ -102,7 +103,7 @@ def test_a_reactor_follows_its_equations(make, oracle, tolerance, steps):
 )
 def test_a_direct_solve_falls_just_short_of_the_known_optimum(make, oracle, published, grid_error):
     problem = make()
-    path, value = problem.solve(starts=2)
+    path, value = problem.solve(starts=1)
     true_value = oracle(path[:, 0])
     assert problem.optimum == published and problem.space.contains(path)
     assert value == pytest.approx(true_value, rel=1e-4)
@@ -140,8 +141,8 @@ def test_descent_time_on_the_cycloid_and_on_a_ramp():
 def test_no_wire_beats_the_cycloid():
     x = 10 * np.linspace(0, 1, 80) ** 3
     root_depths = np.sqrt(x[1:-1] / 2)
-    best = minimize(lambda z: problems.descent_time(x, -np.r_[0, z**2, 5]), root_depths)
-    assert 0 < best.fun - cycloid()[2] < 4e-4
+    best = minimize(lambda z: wire.descent_time(x, -np.concatenate([[0], z**2, [5]])), root_depths)
+    assert 0 < problems.descent_time(x, -np.r_[0, best.x**2, 5]) - cycloid()[2] < 4e-4
 
 
 @pytest.mark.parametrize(

@@ -156,7 +156,7 @@ def test_the_search_finds_the_linear_programmes_vertex(limits):
 
 
 def test_bounds_by_step_follow_their_times():
-    assert PathSpace([(0, pd.Series({4: 3, 0: 1, 2: 2}))], 3, duration=6).arguments()["bounds"] == [[0, [1, 2, 3]]]
+    assert PathSpace([(0, pd.Series({4: 3, 2: 2, 0: 1}))], 3, duration=6).arguments()["bounds"] == [[0, [1, 2, 3]]]
     with pytest.raises(ValueError, match="times of a bound of channel 0 are 0, 1, 5"):
         PathSpace([(0, pd.Series({0: 1, 1: 2, 5: 3}))], 3, duration=6)
 
