@@ -17,11 +17,11 @@ from torch.nn.functional import cross_entropy, one_hot
 
 from gpsig.data.schema import Schema
 from gpsig.estimators import training
-from gpsig.estimators.calibration import fit_softmax
 from gpsig.estimators.kernel import SumOfViews, copy_static_kernel
 from gpsig.estimators.mixture import MEAN_VARIANCE, best_mixture, with_unit_variance
 from gpsig.estimators.observations import Observations
 from gpsig.estimators.posterior import Posterior
+from gpsig.estimators.probabilities import fit_softmax
 from gpsig.views.pooling import Pooled
 from gpsig.views.preparation import Preparation
 from gpsig.views.rows import Views

@@ -46,6 +46,14 @@ def moments(values: Tensor) -> Moments:
     return Moments(mean * unit, spread.where(spread > ROUNDING * size, 0.0))
 
 
+def moments_of_known(columns: Tensor) -> Moments:
+    """The moments of `(n, columns)` values, of which NaN are missing."""
+    if not columns.isnan().any():
+        return moments(columns)
+    means, spreads = zip(*(moments(column[~column.isnan()]) for column in columns.T), strict=True)
+    return Moments(torch.stack(means), torch.stack(spreads))
+
+
 def moments_without_wild_values(points: Tensor, owners: Tensor) -> Moments:
     """The moments of paths' points, leaving out values far beyond the range that nearly all the paths keep to.
 

@@ -109,7 +109,7 @@ def align_targets(
 
 
 def read_weights(weights: Numbers, count: int, ids: Ids = NO_IDS, *, scikit_learn: bool = False) -> np.ndarray:
-    """`(count,)` finite weights, in the paths' order."""
+    """`(count,)` finite weights in the paths' order, of which none is negative and some are not 0."""
     values = as_array(ids.align(weights, "weights", scikit_learn=scikit_learn), "The array of weights")
     if values.ndim != 1:
         raise ValueError(f"Expected one weight for each path, got shape {values.shape}.")
@@ -117,6 +117,10 @@ def read_weights(weights: Numbers, count: int, ids: Ids = NO_IDS, *, scikit_lear
     if not np.isfinite(values).all():
         first = int(np.isfinite(values).argmin())
         raise ValueError(f"The weight of path {ids.name(first)} is missing or infinite. Give it 0 to leave it out.")
+    if (values < 0).any():
+        raise ValueError(f"The weight of path {ids.name(int(values.argmin()))} is negative. Give it 0 to leave it out.")
+    if not values.any():
+        raise ValueError("Every path's weight is zero. Give some a weight above zero.")
     return values
 
 

@@ -1,52 +1,37 @@
-"""What the classifier and the regressor share: options, fitting, explaining, saving and loading."""
+"""The public face that the classifier and the regressor share. A `Predictor` does the work behind it."""
 
 from __future__ import annotations
 
 import warnings
-from collections.abc import Hashable, Iterable, Sequence
-from typing import ClassVar, NamedTuple, Self
+from collections.abc import Hashable, Sequence
+from typing import Any, ClassVar, Self
 
 import numpy as np
 import torch
 from sklearn.base import BaseEstimator
 from sklearn.utils import Tags, check_random_state
 from sklearn.utils.validation import check_is_fitted
-from torch import Tensor
 
 from gpsig.data.columns import are_text
-from gpsig.data.plausibility import warn_of_identical_paths, warn_of_long_waits, warn_of_swapped_axes
-from gpsig.data.ragged import RaggedPaths
+from gpsig.data.plausibility import warn_of_identical_paths
 from gpsig.data.reading import Reading
-from gpsig.data.relatives import read_groups
 from gpsig.data.static_channels import check_static_channels
-from gpsig.data.targets import read_weights
-from gpsig.data.typing import CovariatesLike, LabelsLike, Numbers, PathsLike, TimesLike
+from gpsig.data.typing import CovariatesLike, PathsLike, TimesLike
 from gpsig.estimators import saving
-from gpsig.estimators.explaining import stretch_effects
-from gpsig.estimators.familiarity import Familiarity
-from gpsig.estimators.fitted import Fitted
 from gpsig.estimators.kernel import copy_static_kernel
-from gpsig.estimators.observations import Observations
-from gpsig.estimators.posterior import Latent
+from gpsig.estimators.predictor import Predictor, warn_of_shortened_waits
 from gpsig.estimators.reader import Read, Reader
-from gpsig.estimators.relevance import channel_relevance
-from gpsig.estimators.training import Outcome, Settings, train
+from gpsig.estimators.readout import Readout
+from gpsig.estimators.training import Settings
 from gpsig.estimators.training_set import TrainingSet
 from gpsig.kernels.lifts import StaticKernel
 from gpsig.runtime import storage
 from gpsig.runtime.options import check_integer, on_cpu_by_default, read_device
 from gpsig.runtime.storage import FileName
 from gpsig.views.preparation import Preparation
-from gpsig.views.table import RECIPE, VIEWS
+from gpsig.views.table import RECIPE, check_view_names
 
 SEEDS = 2**31 - 1  # Torch's generator is seeded with a number below this
-
-
-class Prediction(NamedTuple):
-    """The GP at some paths, and `(n, outputs)` from `Familiarity.trust`."""
-
-    latent: Latent
-    trust: Tensor
 
 
 class SignatureGP(BaseEstimator):
@@ -107,13 +92,12 @@ class SignatureGP(BaseEstimator):
 
     _format: ClassVar[str]  # the kind of file that `save` writes
     _default_views: ClassVar[Sequence[str]]
+    _readout_type: ClassVar[type[Readout]]
+    _target_shape: tuple[int, ...] = ()  # of one path's targets
     _reader: Reader
     _data: TrainingSet
     _seed: int
-    _preparation: Preparation
-    _fitted: Fitted
-    _familiarity: Familiarity
-    _relevance: np.ndarray | None
+    _predictor: Predictor[Any]
 
     def __init__(
         self,
@@ -160,11 +144,7 @@ class SignatureGP(BaseEstimator):
             array([0., 1.])
         """
         check_is_fitted(self)
-        if self._relevance is None:
-            relevance = np.zeros(self._preparation.channels)
-            relevance[self._preparation.kept_channels.numpy()] = channel_relevance(self._fitted).numpy()
-            self._relevance = relevance
-        return self._relevance
+        return self._predictor.relevance.numpy()
 
     @on_cpu_by_default
     def explain(
@@ -204,8 +184,8 @@ class SignatureGP(BaseEstimator):
             array([2, 2, 2])
         """
         stretches = check_integer("stretches", stretches, least=1)
-        reading, values = self._read(X, times, covariates)
-        return stretch_effects(self._fitted, self._series(reading), values, stretches, self._effect).numpy()
+        read = self._read(X, times, covariates)
+        return self._predictor.explain(read, stretches).reshape(-1, stretches, *self._target_shape).numpy()
 
     def save(self, file: FileName) -> None:
         """Write the fitted estimator to a file that holds no code.
@@ -232,14 +212,6 @@ class SignatureGP(BaseEstimator):
             True
         """
         check_is_fitted(self)
-        learned = {
-            "preparation": saving.store_preparation(self._preparation),
-            "gp": saving.store_fitted(self._fitted),
-            "familiarity": self._familiarity._asdict(),
-            "view_weights": self.view_weights_,
-            "longest": self.n_features_in_,
-            "readout": self._store_readout(),
-        }
         content = {
             "options": saving.store_options(self.get_params(deep=False)),
             "reader": self._reader.to_stored(),
@@ -247,7 +219,7 @@ class SignatureGP(BaseEstimator):
             "data": saving.store_data(self._data),
             "seed": self._seed,
             "recipe": RECIPE,
-            "learned": learned,
+            "learned": saving.store_predictor(self._predictor),
         }
         storage.save(file, content, kind=self._format)
 
@@ -288,7 +260,9 @@ class SignatureGP(BaseEstimator):
         reader = Reader.from_stored(content["reader"])
         data = saving.restore_data(content["data"])
         if content["recipe"] == RECIPE:
-            estimator._restore(reader, data, content["seed"], content["learned"])
+            settings = estimator._check_options(reader)
+            predictor = saving.restore_predictor(content["learned"], data, cls._readout_type, settings)
+            estimator._remember(reader, data, content["seed"], predictor)
         else:
             warnings.warn(saving.refitting_notice(file, content), stacklevel=3)
             estimator._fit(reader, data, content["seed"])
@@ -300,7 +274,7 @@ class SignatureGP(BaseEstimator):
         tags.input_tags.allow_nan = True
         return tags
 
-    # Fitting. A subclass's `fit` calls `_read_training_input`, reads its own y, and calls `_gather` and `_fit`.
+    # A subclass's `fit` calls `_read_training_input`, reads its own y, and passes a `TrainingSet` to `_fit`.
 
     def _read_training_input(
         self, X: PathsLike, y: object, times: TimesLike | None, covariates: CovariatesLike | None
@@ -316,14 +290,6 @@ class SignatureGP(BaseEstimator):
             channels_first=bool(self.channels_first),
         )
 
-    def _gather(self, read: Read, targets: Tensor, weights: np.ndarray, groups: LabelsLike | None) -> TrainingSet:
-        """The paths whose weight is not 0, and all that comes with them."""
-        reading = read.reading
-        numbers = None if groups is None else read_groups(groups, len(reading.paths), reading.ids, scikit_learn=True)
-        relative = torch.from_numpy(weights / weights.max())
-        data = TrainingSet(reading.paths, reading.dated is not None, targets, relative, read.covariates, numbers)
-        return data[relative.nonzero()[:, 0]]
-
     def _fit(self, reader: Reader, data: TrainingSet, seed: int | None = None, reading: Reading | None = None) -> None:
         """Nothing is changed until the fit has succeeded. `reading` is the user's own input, for warnings."""
         settings = self._check_options(reader)
@@ -334,28 +300,15 @@ class SignatureGP(BaseEstimator):
             data = data.without_copies().shuffled(generator)
             preparation = Preparation.learn(data.paths, timed=data.timed)
             if reading is not None:
-                _warn_of_implausible_paths(reading, reader, preparation)
-            series = preparation.series(data.paths)
-            outputs = self._outputs(data)
-            weights = data.relative_weights()
-            observations = Observations(outputs, weights, data.has_classes, data.covariates, data.relatives())
-            outcome = train(series, observations, settings, generator)
-        familiarity = self._calibrate(data, series, outcome)
-        self._remember(reader, data, seed, preparation, outcome.fitted, familiarity, outcome.shares, series.longest)
-
-    def _restore(self, reader: Reader, data: TrainingSet, seed: int, learned: saving.Stored) -> None:
-        settings = self._check_options(reader)
-        preparation = saving.restore_preparation(learned["preparation"])
-        fitted = saving.restore_fitted(learned["gp"], data, preparation, settings.static_kernel, settings.device)
-        familiarity = Familiarity(**learned["familiarity"])
-        self._restore_readout(learned["readout"])
-        self._remember(
-            reader, data, seed, preparation, fitted, familiarity, learned["view_weights"], learned["longest"]
-        )
+                reader.warn_of_swapped_axes(reading)
+                warn_of_identical_paths(reading)
+                warn_of_shortened_waits(reading, preparation)
+            predictor = Predictor.learn(data, preparation, self._readout_type, settings, generator)
+        self._remember(reader, data, seed, predictor)
 
     def _check_options(self, reader: Reader) -> Settings:
         return Settings(
-            view_names=_check_views(self._default_views if self.views is None else self.views),
+            view_names=check_view_names(self._default_views if self.views is None else self.views),
             static_kernel=copy_static_kernel(self.static_kernel),
             steps=check_integer("steps", self.steps, least=0),
             device=read_device(self.device),
@@ -363,68 +316,24 @@ class SignatureGP(BaseEstimator):
             categorical=[] if reader.covariates is None else reader.covariates.categorical,
         )
 
-    def _remember(
-        self,
-        reader: Reader,
-        data: TrainingSet,
-        seed: int,
-        preparation: Preparation,
-        fitted: Fitted,
-        familiarity: Familiarity,
-        shares: dict[str, float],
-        longest: int,
-    ) -> None:
+    def _remember(self, reader: Reader, data: TrainingSet, seed: int, predictor: Predictor[Any]) -> None:
         """Replace all that an earlier fit left."""
         self._reader = reader
         self._data = data
         self._seed = seed
-        self._preparation = preparation
-        self._fitted = fitted
-        self._familiarity = familiarity
-        self._relevance = None
+        self._predictor = predictor
         self.channel_names_ = reader.channel_names
-        self.view_weights_ = dict(sorted(shares.items(), key=lambda item: item[1], reverse=True))
-        self.n_features_in_ = longest
+        self.view_weights_ = dict(predictor.view_weights)
+        self.n_features_in_ = predictor.longest
         if are_text(reader.schema.step_names):
             self.feature_names_in_ = np.array(reader.schema.step_names, dtype=object)
             self.n_features_in_ = len(self.feature_names_in_)
         elif hasattr(self, "feature_names_in_"):
             del self.feature_names_in_
 
-    # Predicting
-
     def _read(self, X: PathsLike, times: TimesLike | None, covariates: CovariatesLike | None) -> Read:
         check_is_fitted(self)
         return self._reader.read(X, times, covariates)
-
-    def _series(self, reading: Reading) -> RaggedPaths:
-        _warn_of_long_waits(reading, self._preparation)
-        return self._preparation.series(reading.paths)
-
-    def _predict(self, read: Read) -> Prediction:
-        series = self._series(read.reading)
-        latent = self._fitted.predict(series, read.covariates)
-        return Prediction(latent, self._familiarity.trust(latent.variance, series.lengths))
-
-    # The readout, which leads from the GP's outputs to probabilities or to targets, is each subclass's own.
-
-    def _outputs(self, data: TrainingSet) -> Tensor:
-        """The `(n, outputs)` values that the GP is fitted to."""
-        raise NotImplementedError
-
-    def _calibrate(self, data: TrainingSet, series: RaggedPaths, outcome: Outcome) -> Familiarity:
-        """Set the readout, and say for which paths it holds."""
-        raise NotImplementedError
-
-    def _effect(self, whole: Tensor, changed: Tensor) -> Tensor:
-        """What `explain` reports, from the GP's `(n, outputs)` means for whole paths and for changed ones."""
-        raise NotImplementedError
-
-    def _store_readout(self) -> saving.Stored:
-        raise NotImplementedError
-
-    def _restore_readout(self, stored: saving.Stored) -> None:
-        raise NotImplementedError
 
     def _store_labels(self) -> saving.Stored:
         """What the user called the classes or the targets, which holds under any recipe."""
@@ -432,42 +341,3 @@ class SignatureGP(BaseEstimator):
 
     def _restore_labels(self, stored: saving.Stored) -> None:
         raise NotImplementedError
-
-
-def read_sample_weight(sample_weight: Numbers | None, reading: Reading) -> np.ndarray:
-    """`(n,)` weights, of which none is negative and some are not 0. By default all are 1."""
-    if sample_weight is None:
-        return np.ones(len(reading.paths))
-    weights = read_weights(sample_weight, len(reading.paths), reading.ids, scikit_learn=True).astype(np.float64)
-    if (weights < 0).any():
-        path = reading.ids.name(int(weights.argmin()))
-        raise ValueError(f"The weight of path {path} is negative. Give it 0 to leave it out.")
-    if not weights.any():
-        raise ValueError("Every path's weight is zero. Give some a weight above zero.")
-    return weights
-
-
-def _warn_of_implausible_paths(reading: Reading, reader: Reader, preparation: Preparation) -> None:
-    warn_of_swapped_axes(reading, f"If they are, pass channels_first={not reader.schema.channels_first}.")
-    warn_of_identical_paths(reading)
-    _warn_of_long_waits(reading, preparation)
-
-
-def _warn_of_long_waits(reading: Reading, preparation: Preparation) -> None:
-    if preparation.grid is not None:
-        warn_of_long_waits(reading, preparation.grid.longest_wait, "Such gaps are shortened.")
-
-
-def _check_views(views: Sequence[str]) -> list[str]:
-    """The views' names, once each."""
-    if isinstance(views, str):
-        raise ValueError(f"views must be a list of names, not one text. Pass views=[{views!r}].")
-    if not isinstance(views, Iterable):
-        raise ValueError(f"views must be a list of names, got {views!r}.")
-    names = list(dict.fromkeys(map(str, views)))
-    if not names:
-        raise ValueError("views must be a list of at least one name, but it is empty. Pass None for the defaults.")
-    for name in names:
-        if name not in VIEWS:
-            raise ValueError(f"views must be a list of some of {list(VIEWS)}, but it holds {name!r}.")
-    return names

@@ -9,24 +9,19 @@ import numpy as np
 import torch
 from sklearn.base import ClassifierMixin
 from torch import Tensor
-from torch.nn.functional import one_hot
 
-from gpsig.data.ragged import RaggedPaths
-from gpsig.data.targets import CLASSES_SHOWN, are_correct, as_values, class_positions, find_classes, read_labels
+from gpsig.data.targets import are_correct, as_values, class_positions, find_classes
 from gpsig.data.typing import CovariatesLike, LabelsLike, Numbers, PathsLike, TimesLike
-from gpsig.estimators.base import SignatureGP, read_sample_weight
-from gpsig.estimators.calibration import fit_softmax
-from gpsig.estimators.familiarity import Familiarity
+from gpsig.estimators.base import SignatureGP
+from gpsig.estimators.classes import check_classes, check_groups, with_class_weights
+from gpsig.estimators.predictor import Predictor
+from gpsig.estimators.probabilities import Probabilities
 from gpsig.estimators.reader import Read
 from gpsig.estimators.saving import Stored
-from gpsig.estimators.training import Outcome
 from gpsig.estimators.training_set import TrainingSet
 from gpsig.kernels.lifts import StaticKernel
-from gpsig.runtime.options import check_number, on_cpu_by_default
+from gpsig.runtime.options import on_cpu_by_default
 from gpsig.views.table import DEFAULT_VIEWS
-
-FEW_CLASSES = 10  # so many fractional labels may be classes, however few paths there are
-MOST_HEAVY = 256  # paths, the heaviest, that also calibrate as paths that have been seen
 
 
 class SignatureGPClassifier(ClassifierMixin, SignatureGP):
@@ -68,11 +63,9 @@ class SignatureGPClassifier(ClassifierMixin, SignatureGP):
 
     _format = "classifier"
     _default_views = DEFAULT_VIEWS
+    _readout_type = Probabilities
+    _predictor: Predictor[Probabilities]
     _is_learned: Tensor  # for each of `classes_`, whether it has any weight; the GP's outputs are those that do
-    # The logits are `_factor * the GP's mean + _offsets`.
-    _factor: float
-    _offsets: Tensor
-    _shares: Tensor
 
     def __init__(
         self,
@@ -130,7 +123,8 @@ class SignatureGPClassifier(ClassifierMixin, SignatureGP):
             This estimator, fitted.
 
         Raises:
-            ValueError: If an option, a path or a label is wrong, or there is only one class. An earlier fit is kept.
+            ValueError: If an option, a path or a label is wrong, if there is only one class, or if `groups` leaves
+                fewer than two classes in several groups. An earlier fit is kept.
 
         Examples:
             >>> from gpsig import SignatureGPClassifier
@@ -141,20 +135,17 @@ class SignatureGPClassifier(ClassifierMixin, SignatureGP):
             ['down', 'up']
         """
         reader, read = self._read_training_input(X, y, times, covariates)
-        reading = read.reading
-        labels = read_labels(y, len(reading.paths), reading.ids, scikit_learn=True)
-        weights = _with_class_weights(read_sample_weight(sample_weight, reading), labels, self.class_weight)
-        is_kept = weights > 0
-        every_class = find_classes(labels)
-        is_learned = np.bincount(class_positions(labels, as_values(every_class)), is_kept) > 0
-        distinct = every_class[is_learned]
-        _check_classes(distinct, len(labels))
-        classes = np.zeros(len(labels), dtype=np.int64)
-        classes[is_kept] = class_positions(labels[is_kept], as_values(distinct))
-        data = self._gather(read, torch.from_numpy(classes), weights, groups)
-        _check_groups(data, distinct)
-        self._fit(reader, data, reading=reading)
-        self.classes_ = every_class
+        labels = read.labels(y)
+        classes = find_classes(labels)
+        positions = class_positions(labels, as_values(classes))
+        weights = with_class_weights(read.weights(sample_weight), positions, as_values(classes), self.class_weight)
+        is_learned = np.bincount(positions, weights) > 0
+        check_classes(classes[is_learned], len(labels))
+        output_of_class = is_learned.cumsum() - 1
+        data = TrainingSet.gather(read, torch.from_numpy(output_of_class[positions]), weights, groups)
+        check_groups(data, classes[is_learned])
+        self._fit(reader, data, reading=read.reading)
+        self.classes_ = classes
         self._is_learned = torch.from_numpy(is_learned)
         return self
 
@@ -265,8 +256,8 @@ class SignatureGPClassifier(ClassifierMixin, SignatureGP):
             0.75
         """
         read = self._read(X, times, covariates)
-        labels = read_labels(y, len(read.reading.paths), read.reading.ids, scikit_learn=True)
-        weights = read_sample_weight(sample_weight, read.reading)
+        labels = read.labels(y)
+        weights = read.weights(sample_weight)
         return float(np.average(are_correct(self._predict_labels(read), labels, self.classes_), weights=weights))
 
     def _predict_labels(self, read: Read) -> np.ndarray:
@@ -274,58 +265,10 @@ class SignatureGPClassifier(ClassifierMixin, SignatureGP):
         return self.classes_[chosen.numpy()]
 
     def _log_probabilities(self, read: Read) -> Tensor:
-        latent, trust = self._predict(read)
-        calibrated = self._logits(latent.mean).log_softmax(1)
-        learned = torch.logaddexp(trust.log() + calibrated, (1 - trust).log() + self._shares.log())
-        return learned.new_full((len(learned), len(self.classes_)), -torch.inf).masked_scatter(
-            self._is_learned, learned
-        )
-
-    def _outputs(self, data: TrainingSet) -> Tensor:
-        frequencies, scale = _frequencies_and_scale(data)
-        return (one_hot(data.targets) - frequencies) / scale
-
-    def _calibrate(self, data: TrainingSet, series: RaggedPaths, outcome: Outcome) -> Familiarity:
-        # A class's only example or only group is bound to be wrong when held out, which says nothing about later paths.
-        is_fair = _count_groups(data)[data.targets[outcome.held_out]] > 1
-        held_out = outcome.held_out[is_fair]
-        means = outcome.latent.mean[is_fair]
-        classes = data.targets[held_out]
-        familiarity = Familiarity.learn(outcome.latent.variance[is_fair], classes, outcome.variance, series.lengths)
-
-        # A path that came very many times will come again, and the GP will then have seen it.
-        capped = data.capped_weights()
-        weights = capped[held_out]
-        excess, heavy = (data.weights - capped).topk(min(MOST_HEAVY, int((data.weights > capped).sum())))
-        if len(heavy):
-            means = torch.cat([means, outcome.fitted.predict(series[heavy], data.covariates[heavy]).mean])
-            classes = torch.cat([classes, data.targets[heavy]])
-            weights = torch.cat([weights, excess * len(outcome.held_out) / len(data)])
-
-        frequencies, scale = _frequencies_and_scale(data)
-        shares = data.targets.bincount(data.weights) / data.weights.sum()
-        shifts = (shares / frequencies).log()  # Bayes' rule, from the classes as the GP saw them to the weighted ones
-        softmax = fit_softmax(means * scale + frequencies, classes, weights / capped.mean(), frequencies, shifts)
-        self._factor = softmax.sharpness * scale
-        self._offsets = softmax.sharpness * frequencies + softmax.frequency_weight * frequencies.log() + shifts
-        self._shares = shares
-        return familiarity
-
-    def _logits(self, mean: Tensor) -> Tensor:
-        return self._factor * mean + self._offsets
-
-    def _effect(self, whole: Tensor, changed: Tensor) -> Tensor:
-        logits = self._logits(whole)
-        is_predicted = one_hot(logits.argmax(1), logits.shape[1]).bool()
-        return _log_odds(logits, is_predicted) - _log_odds(self._logits(changed), is_predicted)
-
-    def _store_readout(self) -> Stored:
-        return {"factor": self._factor, "offsets": self._offsets, "shares": self._shares}
-
-    def _restore_readout(self, stored: Stored) -> None:
-        self._factor = stored["factor"]
-        self._offsets = stored["offsets"]
-        self._shares = stored["shares"]
+        learned = self._predictor.readout.logarithms(self._predictor.predict(read))
+        logarithms = learned.new_full((len(learned), len(self.classes_)), -torch.inf)
+        logarithms[:, self._is_learned] = learned
+        return logarithms
 
     def _store_labels(self) -> Stored:
         return {"classes": self.classes_, "is_learned": self._is_learned}
@@ -333,67 +276,3 @@ class SignatureGPClassifier(ClassifierMixin, SignatureGP):
     def _restore_labels(self, stored: Stored) -> None:
         self.classes_ = stored["classes"]
         self._is_learned = stored["is_learned"]
-
-
-def _with_class_weights(weights: np.ndarray, labels: np.ndarray, class_weight: object) -> np.ndarray:
-    """scikit-learn's `compute_sample_weight` would sort the labels, which not every type allows."""
-    if class_weight is None:
-        return weights
-    classes = as_values(find_classes(labels))
-    positions = class_positions(labels, classes)
-    if isinstance(class_weight, str) and class_weight == "balanced":
-        totals = np.bincount(positions, weights)[positions]
-        return np.divide(weights, totals, out=np.zeros_like(weights), where=totals > 0)
-    if not isinstance(class_weight, Mapping):
-        raise ValueError(
-            f'class_weight must be None, "balanced" or a dict from labels to weights, got {class_weight!r}.'
-        )
-    # As in scikit-learn, a class may be absent from a fold's labels, if every class that is there has a weight.
-    unknown = [label for label in class_weight if label not in classes]
-    if unknown and any(label not in class_weight for label in classes):
-        raise ValueError(f"class_weight names {unknown[0]!r}, which is not one of {classes[:CLASSES_SHOWN]}.")
-    factors = [check_number(f"class_weight[{label!r}]", class_weight.get(label, 1), least=0) for label in classes]
-    return weights * np.array(factors)[positions]
-
-
-def _frequencies_and_scale(data: TrainingSet) -> tuple[Tensor, float]:
-    """The classes' frequencies as the GP sees them, and one scale for all indicators, to keep their sum constant."""
-    totals = data.targets.bincount(data.relative_weights())
-    frequencies = totals / totals.sum()
-    return frequencies, float((frequencies * (1 - frequencies)).mean().sqrt())
-
-
-def _check_classes(distinct: np.ndarray, paths: int) -> None:
-    if len(distinct) == 0:
-        raise ValueError("class_weight leaves every path a weight of zero. Give at least two classes more.")
-    if len(distinct) == 1:
-        raise ValueError(
-            f"y holds only one class, {as_values(distinct)[0]!r}. A classifier needs paths from at least two classes."
-        )
-    is_fractional = distinct.dtype.kind == "f" and (distinct % 1).any()
-    if is_fractional and len(distinct) > max(FEW_CLASSES, paths / 2):
-        raise ValueError("Unknown label type: y looks continuous. Use SignatureGPRegressor for real targets.")
-
-
-def _count_groups(data: TrainingSet) -> Tensor:
-    """`(classes,)`: the number of groups that each class occurs in. Without groups, each path is one."""
-    if data.groups is None:
-        return data.targets.bincount()
-    return torch.stack([data.targets, data.groups]).unique(dim=1)[0].bincount()
-
-
-def _check_groups(data: TrainingSet, classes: np.ndarray) -> None:
-    """Calibration needs two classes that can still be predicted when a group is held out."""
-    counts = _count_groups(data)
-    is_confined = (counts == 1) & (data.targets.bincount() > 1)
-    if is_confined.any() and (counts > 1).sum() < 2:
-        confined = as_values(classes[is_confined.numpy()])[:CLASSES_SHOWN]
-        raise ValueError(
-            f"Each of the classes {confined} lies in a single group, so nothing shows whether a new group's class can "
-            "be told. Give at least two classes two groups each, or leave out groups=."
-        )
-
-
-def _log_odds(logits: Tensor, is_chosen: Tensor) -> Tensor:
-    """`(n,)`: the log-odds of one class in each row against all the others."""
-    return logits[is_chosen] - logits.masked_fill(is_chosen, -torch.inf).logsumexp(1)

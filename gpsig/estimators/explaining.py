@@ -35,10 +35,8 @@ def stretch_effects(
         whole = fitted.predict_chunk(chunk, covariates[positions]).mean
         effects = []
         for stretch in range(stretches):
-            changed = fitted.predict_chunk(
-                without_stretch(chunk, average, stretch, stretches), covariates[positions]
-            ).mean
-            effects.append(loss(whole, changed))
+            changed = without_stretch(chunk, average, stretch, stretches)
+            effects.append(loss(whole, fitted.predict_chunk(changed, covariates[positions]).mean))
         each_chunk.append(torch.stack(effects, dim=1))
     return chunks.join(each_chunk)
 

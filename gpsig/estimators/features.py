@@ -14,7 +14,6 @@ from torch import Tensor
 
 from gpsig.data.clocks import step_clock, with_clock
 from gpsig.data.padded import PaddedPaths, pad_paths
-from gpsig.data.plausibility import warn_of_swapped_axes
 from gpsig.data.ragged import RaggedPaths
 from gpsig.data.resampling import window_means
 from gpsig.data.schema import Schema
@@ -158,12 +157,11 @@ class SignatureFeatures(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseE
         lengthscale = check_number("lengthscale", self.lengthscale, above=0)
         check_static_kernel(self.static_kernel)
         device = read_device(self.device)
-        first = bool(self.channels_first)
         reader, (reading, _) = Reader.learn(
-            X, times, None, static=[], time_channel=self.time_channel, channels_first=first
+            X, times, None, static=[], time_channel=self.time_channel, channels_first=bool(self.channels_first)
         )
         schema = reader.schema
-        warn_of_swapped_axes(reading, f"If they are, pass channels_first={not first}.")
+        reader.warn_of_swapped_axes(reading)
         paths = reading.paths
         components = min(components, len(paths))
         needed = GRAM_COPIES * components**2 * torch.float64.itemsize

@@ -33,7 +33,7 @@ def as_seen(
 ) -> SeenPath:
     """One path, in the form of those that `estimator` was fitted to, after its preparation."""
     reading, _ = estimator._read([path], times, covariates)
-    preparation = estimator._preparation
+    preparation = estimator._predictor.preparation
     grid = preparation.grid
     return SeenPath(
         values=preparation.series(reading.paths).points.numpy(),

@@ -137,7 +137,7 @@ def copy_static_kernel(static_kernel: StaticKernel | None) -> Kernel:
     check_static_kernel(static_kernel)
     if static_kernel is None:
         default = RBFKernel().double().initialize(lengthscale=1.0)
-        return default.requires_grad_(False)  # `Scaling` does a lengthscale's job
+        return default.requires_grad_(False)  # a `ViewKernel`'s scales do a lengthscale's job
     if not isinstance(static_kernel, Kernel):
         return FunctionKernel(deepcopy(static_kernel))
     lift: Kernel = deepcopy(static_kernel).double()

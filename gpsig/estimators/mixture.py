@@ -11,7 +11,7 @@ import torch
 from scipy.optimize import minimize
 from torch import Tensor
 
-from gpsig.estimators.calibration import design_effect
+from gpsig.data.relatives import Relatives
 from gpsig.estimators.covariate_kernel import CovariateKernel
 from gpsig.estimators.observations import Observations
 from gpsig.estimators.posterior import Posterior
@@ -145,6 +145,17 @@ def mixture_loss(unit_grams: Tensor, mixture: Mixture, observations: Observation
             log_density = held_out.log_density(covariance, own.values / scales[outputs].sqrt(), own.relatives)
             loss = loss - share_of_evidence * log_density / mixture.design_effects[outputs].mean()
     return loss
+
+
+def design_effect(errors: Tensor, relatives: Relatives | None) -> float:
+    """How many of these errors are worth one independent error, judged by how alike relatives' are."""
+    if relatives is None or not errors.any():
+        return 1.0
+    sequence, before_relatives = relatives.in_sequence()
+    errors = errors[sequence]
+    so_far = errors.cumsum(0) - errors
+    of_earlier_relatives = so_far - so_far[before_relatives]
+    return max(1.0, 1 + 2 * float(errors @ of_earlier_relatives / errors.square().sum()))
 
 
 def _with_design_effects(unit_grams: Tensor, mixture: Mixture, observations: Observations) -> Mixture:

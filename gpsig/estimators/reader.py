@@ -14,17 +14,48 @@ from torch import Tensor
 
 from gpsig.data.arrays import REAL_KINDS
 from gpsig.data.covariates import CovariateSchema, read_later_covariates
+from gpsig.data.plausibility import warn_of_swapped_axes
 from gpsig.data.reading import Reading
+from gpsig.data.relatives import read_groups
 from gpsig.data.schema import Schema
 from gpsig.data.static_channels import split_channels, split_columns, without_static_names
-from gpsig.data.typing import CovariatesLike, PathsLike, TimesLike
+from gpsig.data.targets import Targets, read_labels, read_targets, read_weights
+from gpsig.data.typing import CovariatesLike, LabelsLike, Numbers, PathsLike, TimesLike
 
 
 class Read(NamedTuple):
-    """Paths on the CPU, without their static channels, and their `(n, k)` covariates. With none, k is 0."""
+    """Paths on the CPU, without their static channels, and their `(n, k)` covariates. With none, k is 0.
+
+    The methods read what else comes with these paths, and refuse what scikit-learn would pair with them differently.
+    """
 
     reading: Reading
     covariates: Tensor
+
+    def labels(self, y: LabelsLike) -> np.ndarray:
+        return read_labels(y, len(self.reading.paths), self.reading.ids, scikit_learn=True)
+
+    def targets(self, y: Numbers, names: list[Hashable] | None = None) -> Targets:
+        found = read_targets(
+            y,
+            len(self.reading.paths),
+            self.reading.ids,
+            names=names,
+            allow_missing=True,
+            scikit_learn=True,
+            for_classes="SignatureGPClassifier",
+        )
+        return found._replace(values=found.values.detach().cpu())
+
+    def weights(self, sample_weight: Numbers | None) -> np.ndarray:
+        """By default all are 1."""
+        count = len(self.reading.paths)
+        if sample_weight is None:
+            return np.ones(count)
+        return read_weights(sample_weight, count, self.reading.ids, scikit_learn=True)
+
+    def groups(self, groups: LabelsLike) -> Tensor:
+        return read_groups(groups, len(self.reading.paths), self.reading.ids, scikit_learn=True)
 
 
 @dataclass(frozen=True)
@@ -77,6 +108,9 @@ class Reader:
         reading, covariates = _without_static_channels(reading, covariates, positions, self.schema)
         values = read_later_covariates(self.covariates, covariates, len(reading.paths), reading.ids, scikit_learn=True)
         return _on_cpu(reading, values)
+
+    def warn_of_swapped_axes(self, reading: Reading) -> None:
+        warn_of_swapped_axes(reading, f"If they are, pass channels_first={not self.schema.channels_first}.")
 
     @property
     def channel_names(self) -> list[Hashable] | None:

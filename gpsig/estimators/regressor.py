@@ -10,24 +10,16 @@ import torch
 from sklearn.base import RegressorMixin
 from sklearn.metrics import r2_score
 from sklearn.utils import Tags
-from torch import Tensor
 
-from gpsig.data.ragged import RaggedPaths
-from gpsig.data.reading import Reading
-from gpsig.data.scaling import Moments, moments
-from gpsig.data.targets import Targets, check_outputs_are_observed, read_targets
+from gpsig.data.targets import check_outputs_are_observed
 from gpsig.data.typing import CovariatesLike, LabelsLike, Numbers, PathsLike, TimesLike
-from gpsig.estimators.base import SignatureGP, read_sample_weight
-from gpsig.estimators.calibration import Widening, strata
-from gpsig.estimators.familiarity import Familiarity
-from gpsig.estimators.mixture import Noises
+from gpsig.estimators.base import SignatureGP
+from gpsig.estimators.intervals import Intervals
+from gpsig.estimators.predictor import Predictor
 from gpsig.estimators.saving import Stored
-from gpsig.estimators.training import Outcome
 from gpsig.estimators.training_set import TrainingSet
 from gpsig.runtime.options import on_cpu_by_default
 from gpsig.views.table import REGRESSION_VIEWS
-
-LEAST_RELATIVE_SPREAD = 1e-12  # of a target's size, so that a constant one is predicted with all but certainty
 
 
 class SignatureGPRegressor(RegressorMixin, SignatureGP):
@@ -55,10 +47,8 @@ class SignatureGPRegressor(RegressorMixin, SignatureGP):
 
     _format = "regressor"
     _default_views = REGRESSION_VIEWS
-    # These two have an entry for each output.
-    _moments: Moments
-    _widening: list[Widening]
-    _target_shape: tuple[int, ...]  # of one path's targets
+    _readout_type = Intervals
+    _predictor: Predictor[Intervals]
     _target_names: list[Hashable] | None
 
     @on_cpu_by_default
@@ -91,7 +81,8 @@ class SignatureGPRegressor(RegressorMixin, SignatureGP):
             This estimator, fitted.
 
         Raises:
-            ValueError: If an option, a path or a target is wrong. An earlier fit is kept.
+            ValueError: If an option, a path or a target is wrong, or if an output is known for only one path or in only
+                one group. An earlier fit is kept.
 
         Examples:
             Paths with times of their own, and two targets for each.
@@ -106,12 +97,12 @@ class SignatureGPRegressor(RegressorMixin, SignatureGP):
             (3, 2)
         """
         reader, read = self._read_training_input(X, y, times, covariates)
-        targets, names = _read_targets(y, read.reading, names=None)
+        targets, names = read.targets(y)
         columns = targets.reshape(len(targets), -1)
-        weights = read_sample_weight(sample_weight, read.reading)
+        weights = read.weights(sample_weight)
         check_outputs_are_observed(columns[torch.from_numpy(weights > 0)], names)
         has_target = ~columns.isnan().all(1).numpy()
-        data = self._gather(read, columns, weights * has_target, groups)
+        data = TrainingSet.gather(read, columns, weights * has_target, groups)
         _check_spread_can_be_learned(data, names)
         self._fit(reader, data, reading=read.reading)
         self._target_shape = tuple(targets.shape[1:])
@@ -181,17 +172,14 @@ class SignatureGPRegressor(RegressorMixin, SignatureGP):
             >>> abs(paths[:2].mean(axis=1) - mean) < 1.645 * std
             array([ True,  True])
         """
-        latent, trust = self._predict(self._read(X, times, covariates))
-        mean = self._in_units(latent.mean)
+        read = self._read(X, times, covariates)
+        prediction = self._predictor.predict(read)
+        readout = self._predictor.readout
+        mean = readout.means(prediction).reshape(-1, *self._target_shape).numpy()
         if not return_std:
-            return mean.numpy()
-        stds = _with_noise(latent.variance, self._fitted.prior.noises).sqrt()
-        widened = [widening.apply(own) for widening, own in zip(self._widening, stds.T, strict=True)]
-        calibrated = torch.stack(widened, dim=1).square()
-        # With nothing known, the error is that from a standardised target, of variance 1, to the prediction.
-        uninformed = calibrated.maximum(1 + latent.mean.square())
-        std = uninformed.lerp(calibrated, trust).sqrt() * self._moments.scale
-        return mean.numpy(), std.reshape(mean.shape).numpy()
+            return mean
+        std = readout.stds(prediction, self._predictor.fitted.prior.noises)
+        return mean, std.reshape(mean.shape).numpy()
 
     @on_cpu_by_default
     def score(
@@ -228,10 +216,10 @@ class SignatureGPRegressor(RegressorMixin, SignatureGP):
             True
         """
         read = self._read(X, times, covariates)
-        targets, names = _read_targets(y, read.reading, self._target_names)
-        weights = read_sample_weight(sample_weight, read.reading)
+        targets, names = read.targets(y, self._target_names)
+        weights = read.weights(sample_weight)
         true = targets.reshape(len(targets), -1)
-        predicted = self._in_units(self._predict(read).latent.mean).reshape(len(targets), -1)
+        predicted = self._predictor.readout.means(self._predictor.predict(read))
         if true.shape != predicted.shape:
             raise ValueError(f"y has {true.shape[1]} outputs, but the training targets had {predicted.shape[1]}.")
         check_outputs_are_observed(true, names)
@@ -246,55 +234,12 @@ class SignatureGPRegressor(RegressorMixin, SignatureGP):
         tags.target_tags.multi_output = True
         return tags
 
-    def _in_units(self, outputs: Tensor) -> Tensor:
-        """`(n, outputs)` standardised values as targets, in the training targets' shape."""
-        return (self._moments.mean + self._moments.scale * outputs).reshape(-1, *self._target_shape)
-
-    def _outputs(self, data: TrainingSet) -> Tensor:
-        return _moments_with_spread(data.targets).standardise(data.targets)
-
-    def _calibrate(self, data: TrainingSet, series: RaggedPaths, outcome: Outcome) -> Familiarity:
-        mean, variance = outcome.latent
-        std = _with_noise(variance, outcome.fitted.prior.noises).sqrt()
-        errors = self._outputs(data)[outcome.held_out] - mean
-        std = std.where(~errors.isnan(), torch.nan)
-        weights = data.capped_weights()[outcome.held_out]
-        widening = []
-        usual_variance = torch.full_like(variance, torch.nan)
-        for output, (own_errors, own_std) in enumerate(zip(errors.T, std.T, strict=True)):
-            widening.append(Widening.learn(own_errors, own_std, weights, outcome.relatives))
-            # The hardest stratum is familiar, however many easy paths there are.
-            hardest = strata(own_std)[0]
-            usual_variance[hardest, output] = variance[hardest, output]
-        self._moments = _moments_with_spread(data.targets)
-        self._widening = widening
-        return Familiarity.learn(usual_variance, torch.zeros_like(outcome.held_out), outcome.variance, series.lengths)
-
-    def _effect(self, whole: Tensor, changed: Tensor) -> Tensor:
-        return self._in_units(whole) - self._in_units(changed)
-
-    def _store_readout(self) -> Stored:
-        widening = [own._asdict() for own in self._widening]
-        return {"mean": self._moments.mean, "scale": self._moments.scale, "widening": widening}
-
-    def _restore_readout(self, stored: Stored) -> None:
-        self._moments = Moments(stored["mean"], stored["scale"])
-        self._widening = [Widening(**own) for own in stored["widening"]]
-
     def _store_labels(self) -> Stored:
         return {"shape": self._target_shape, "names": self._target_names}
 
     def _restore_labels(self, stored: Stored) -> None:
         self._target_shape = stored["shape"]
         self._target_names = stored["names"]
-
-
-def _read_targets(y: Numbers, reading: Reading, names: list[Hashable] | None) -> Targets:
-    count = len(reading.paths)
-    targets = read_targets(
-        y, count, reading.ids, names=names, allow_missing=True, scikit_learn=True, for_classes="SignatureGPClassifier"
-    )
-    return targets._replace(values=targets.values.detach().cpu())
 
 
 def _check_spread_can_be_learned(data: TrainingSet, names: list[Hashable] | None) -> None:
@@ -313,16 +258,3 @@ def _check_spread_can_be_learned(data: TrainingSet, names: list[Hashable] | None
             f"{subject} is known in only one group, which cannot show how it varies between groups. "
             "Add other groups, or leave out groups=."
         )
-
-
-def _moments_with_spread(targets: Tensor) -> Moments:
-    """The moments of the known `(n, outputs)` targets, with a spread that is above 0 even for a constant one."""
-    each_output = [moments(own[~own.isnan()]) for own in targets.T]
-    mean, spread = map(torch.stack, zip(*each_output, strict=True))
-    least = (LEAST_RELATIVE_SPREAD * targets.nan_to_num().abs().amax(0)).clamp(min=torch.finfo(targets.dtype).tiny)
-    return Moments(mean, spread.maximum(least))
-
-
-def _with_noise(variance: Tensor, noises: Noises) -> Tensor:
-    """The variance of new observations, from the GP's own, in standardised units."""
-    return (variance + noises.ratios.cpu()) * noises.scales.cpu()

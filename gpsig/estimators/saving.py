@@ -15,11 +15,14 @@ from gpytorch.kernels import Kernel
 from gpsig.data.ragged import RaggedPaths
 from gpsig.data.scaling import Moments
 from gpsig.estimators.covariate_kernel import CovariateKernel
+from gpsig.estimators.familiarity import Familiarity
 from gpsig.estimators.fitted import Fitted, Prior
 from gpsig.estimators.kernel import SumOfViews, ViewKernel
 from gpsig.estimators.mixture import Noises
 from gpsig.estimators.observations import Observations
 from gpsig.estimators.posterior import Factor, Posterior
+from gpsig.estimators.predictor import AnyReadout, Predictor
+from gpsig.estimators.training import Settings
 from gpsig.estimators.training_set import TrainingSet
 from gpsig.kernels.description import describe, parameter_values, rebuild, set_parameter_values
 from gpsig.kernels.lifts import StaticKernel
@@ -98,16 +101,41 @@ def restore_data(stored: Stored) -> TrainingSet:
     )
 
 
-def store_preparation(preparation: Preparation) -> Stored:
+def store_predictor(predictor: Predictor[Any]) -> Stored:
+    return {
+        "preparation": _store_preparation(predictor.preparation),
+        "gp": _store_fitted(predictor.fitted),
+        "familiarity": predictor.familiarity._asdict(),
+        "view_weights": predictor.view_weights,
+        "longest": predictor.longest,
+        "readout": predictor.readout.to_stored(),
+    }
+
+
+def restore_predictor(
+    stored: Stored, data: TrainingSet, readout_type: type[AnyReadout], settings: Settings
+) -> Predictor[AnyReadout]:
+    preparation = _restore_preparation(stored["preparation"])
+    return Predictor(
+        preparation,
+        _restore_fitted(stored["gp"], data, preparation, settings.static_kernel, settings.device),
+        Familiarity(**stored["familiarity"]),
+        readout_type.from_stored(stored["readout"]),
+        stored["view_weights"],
+        stored["longest"],
+    )
+
+
+def _store_preparation(preparation: Preparation) -> Stored:
     grid = None if preparation.grid is None else _by_field(preparation.grid)
     return {"moments": preparation.moments._asdict(), "grid": grid}
 
 
-def restore_preparation(stored: Stored) -> Preparation:
+def _restore_preparation(stored: Stored) -> Preparation:
     return Preparation(Moments(**stored["moments"]), None if stored["grid"] is None else Grid(**stored["grid"]))
 
 
-def store_fitted(fitted: Fitted) -> Stored:
+def _store_fitted(fitted: Fitted) -> Stored:
     """The rows, and an exact posterior, are far larger than the paths, and are left to be computed again."""
     prior = fitted.prior
     posterior = fitted.posterior
@@ -127,7 +155,7 @@ def store_fitted(fitted: Fitted) -> Stored:
     }
 
 
-def restore_fitted(
+def _restore_fitted(
     stored: Stored, data: TrainingSet, preparation: Preparation, static_kernel: Kernel, device: torch.device
 ) -> Fitted:
     basis = data[torch.arange(len(stored["outputs"]))]

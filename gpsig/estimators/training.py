@@ -45,7 +45,7 @@ LEAST_SNIPPETS = 64  # in a path of typical length, whatever the two budgets abo
 CELLS = 6e10  # of the solver, for conditioning; the views of least weight are left out to stay within them
 
 STAGES = 3  # in the progress bar, besides the gradient steps: the views, their weights, and conditioning
-COVARIATES = "covariates"  # their name among the views' shares
+COVARIATES = "covariates"  # their name among the views' weights
 
 
 class Settings(NamedTuple):
@@ -64,7 +64,7 @@ class Outcome(NamedTuple):
 
     Attributes:
         fitted: The GP.
-        shares: Each view's share of the prior variance between paths, and the covariates'.
+        view_weights: Each view's share of the prior variance between paths, and the covariates', greatest first.
         variance: That variance.
         held_out: The positions of the training series that serve for calibration.
         relatives: Among those.
@@ -72,7 +72,7 @@ class Outcome(NamedTuple):
     """
 
     fitted: Fitted
-    shares: dict[str, float]
+    view_weights: dict[str, float]
     variance: float
     held_out: Tensor
     relatives: Relatives | None
@@ -83,7 +83,7 @@ class _Learned(NamedTuple):
     """What is learned from the sample, with the sample's own inputs and prior covariance."""
 
     prior: Prior
-    shares: dict[str, float]
+    view_weights: dict[str, float]
     inputs: Inputs
     covariance: Tensor
 
@@ -113,7 +113,7 @@ def train(series: RaggedPaths, observations: Observations, settings: Settings, g
     fitted = Fitted(prior, basis, inputs, observations[:size], posterior)
     variance = float(variance_between_paths(learned.covariance))
     on_cpu = Latent(latent.mean.cpu(), latent.variance.cpu())
-    return Outcome(fitted, learned.shares, variance, held_out, observations[held_out].relatives, on_cpu)
+    return Outcome(fitted, learned.view_weights, variance, held_out, observations[held_out].relatives, on_cpu)
 
 
 def _learn(
@@ -147,8 +147,9 @@ def _learn(
     variances = dict(zip(kept, mixture.variances.tolist(), strict=True))
     if has_covariates:
         variances[COVARIATES] = float(variance_between_paths(covariance - of_paths))
-    shares = {name: variance / sum(variances.values()) for name, variance in variances.items()}
-    return _Learned(prior, shares, prior.inputs(rows, sample.covariates), covariance)
+    ranking = sorted(variances, key=variances.__getitem__, reverse=True)
+    view_weights = {name: variances[name] / sum(variances.values()) for name in ranking}
+    return _Learned(prior, view_weights, prior.inputs(rows, sample.covariates), covariance)
 
 
 def _count_patterns(paths: int) -> int:

@@ -13,6 +13,8 @@ from torch.nn.functional import one_hot
 from gpsig.data.copies import find_originals, first_occurrences
 from gpsig.data.ragged import RaggedPaths
 from gpsig.data.relatives import Relatives, find_relatives
+from gpsig.data.typing import LabelsLike
+from gpsig.estimators.reader import Read
 
 LEADING_EXAMPLES = 4  # of each class or output come first, so that any sample holds even a rare one
 # A held-out path counts for at most so many times this quantile of the weights in its class.
@@ -40,6 +42,15 @@ class TrainingSet:
     covariates: Tensor
     groups: Tensor | None
 
+    @classmethod
+    def gather(cls, read: Read, targets: Tensor, weights: np.ndarray, groups: LabelsLike | None) -> TrainingSet:
+        """The paths whose weight is not 0, and all that comes with them."""
+        reading = read.reading
+        numbers = None if groups is None else read.groups(groups)
+        relative = torch.from_numpy(weights / weights.max())
+        data = cls(reading.paths, reading.dated is not None, targets, relative, read.covariates, numbers)
+        return data[relative.nonzero()[:, 0]]
+
     def __len__(self) -> int:
         return len(self.paths)
 
@@ -60,9 +71,8 @@ class TrainingSet:
         """
         groups = [None] * len(self) if self.groups is None else self.groups.tolist()
         covariates = (row.tobytes() for row in self.covariates.numpy())
-        originals = torch.from_numpy(
-            first_occurrences(zip(find_originals(self.paths), groups, covariates, strict=True))
-        )
+        keys = zip(find_originals(self.paths), groups, covariates, strict=True)
+        originals = torch.from_numpy(first_occurrences(keys))
         targets = self.targets.reshape(len(self), -1).double().nan_to_num(torch.inf)
         disagrees = (targets != targets[originals]).any(1)
         is_disputed = torch.isin(originals, originals[disagrees])
@@ -81,7 +91,9 @@ class TrainingSet:
         is_of_kind = one_hot(self.targets).bool() if self.has_classes else ~self.targets.isnan()
         is_heavy = self.weights > self.capped_weights()
         is_of_kind = torch.cat([is_of_kind, is_heavy[:, None]], dim=1)[positions]
-        ranks = is_of_kind.cumsum(0).clamp_(max=LEADING_EXAMPLES + 1).masked_fill_(~is_of_kind, LEADING_EXAMPLES + 1)
+        # A path that is the k-th of any kind has rank k. All that lead no kind share the last rank.
+        last_rank = LEADING_EXAMPLES + 1
+        ranks = is_of_kind.cumsum(0).clamp_(max=last_rank).masked_fill_(~is_of_kind, last_rank)
         return self[positions[ranks.amin(1).argsort(stable=True)]]
 
     def capped_weights(self) -> Tensor:
@@ -97,6 +109,13 @@ class TrainingSet:
         These say how precise each observation is. A whole class's weight says only how much the class matters.
         """
         return self.weights / self._over_each_class(self.capped_weights(), torch.mean)
+
+    def groups_in_each_class(self) -> Tensor:
+        """`(classes,)`: the number of groups that each class occurs in. Without groups, each path is one."""
+        if self.groups is None:
+            return self.targets.bincount()
+        classes, _ = torch.stack([self.targets, self.groups]).unique(dim=1)
+        return classes.bincount()
 
     def relatives(self) -> Relatives | None:
         """The user's groups, or else the windows of one series and the near-copies that the paths' values show."""

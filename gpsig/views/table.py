@@ -125,3 +125,18 @@ def windows_needed(names: Iterable[str]) -> dict[Pooled, int]:
         if isinstance(view.source, Pooled):
             needed[view.source] = max(view.windows, needed.get(view.source, 0))
     return needed
+
+
+def check_view_names(views: Iterable[str]) -> list[str]:
+    """The views' names, once each."""
+    if isinstance(views, str):
+        raise ValueError(f"views must be a list of names, not one text. Pass views=[{views!r}].")
+    if not isinstance(views, Iterable):
+        raise ValueError(f"views must be a list of names, got {views!r}.")
+    names = list(dict.fromkeys(map(str, views)))
+    if not names:
+        raise ValueError("views must be a list of at least one name, but it is empty. Pass None for the defaults.")
+    for name in names:
+        if name not in VIEWS:
+            raise ValueError(f"views must be a list of some of {list(VIEWS)}, but it holds {name!r}.")
+    return names

@@ -52,7 +52,7 @@ def test_intervals_hold_their_share_whether_exact_or_variational(monkeypatch, mo
         monkeypatch.setattr(training, name, value)
     paths, targets = ramps(2000, noise=0.3)
     model = regressor().fit(paths[:1200], targets[:1200])
-    assert len(model._fitted.series) == (1200 if most_exact > 1200 else 96)
+    assert len(model._predictor.fitted.series) == (1200 if most_exact > 1200 else 96)
     mean, std = model.predict(paths[1200:], return_std=True)
     assert np.sqrt(np.mean((mean - targets[1200:]) ** 2)) < 0.35
     assert 0.85 < np.mean(np.abs(mean - targets[1200:]) < 1.645 * std) < 0.95
@@ -72,7 +72,7 @@ def test_views_are_dropped_to_stay_within_the_budget(monkeypatch):
     paths, labels = waves(60)
     monkeypatch.setattr(training, "CELLS", 60**2 / 2 * 500)
     model = classifier(views=None).fit(paths, labels)
-    assert 250 < sum(part.cost for part in model._fitted.prior.kernel.parts.values()) <= 500
+    assert 250 < sum(part.cost for part in model._predictor.fitted.prior.kernel.parts.values()) <= 500
     assert sum(model.view_weights_.values()) == pytest.approx(1)
     assert model.score(*waves(seed=1)) == 1
 
@@ -119,7 +119,9 @@ def test_hundreds_of_channels_make_rows_of_bounded_width():
     paths, labels = waves(12, length=100, channels=600, noise=0.01)
     model = classifier(views=None).fit(paths, labels)
     narrow = classifier(views=None).fit(paths[..., :300], labels)
-    wide_size, narrow_size = (sum(map(torch.numel, each._fitted.inputs.rows.values())) for each in (model, narrow))
+    wide_size, narrow_size = (
+        sum(map(torch.numel, each._predictor.fitted.inputs.rows.values())) for each in (model, narrow)
+    )
     assert wide_size < 1.5 * narrow_size
     assert model.score(paths, labels) == 1
 
@@ -170,7 +172,7 @@ def test_a_gpu_gives_the_cpus_answers_and_its_files_open_on_either(monkeypatch, 
         monkeypatch.setattr(training, name, value)
     (paths, labels), test = waves(90), waves(seed=1)[0]
     on_gpu = classifier(views=None, steps=2, device="cuda").fit(torch.tensor(paths).cuda(), labels)
-    assert on_gpu._fitted.posterior.factors[0].root.is_cuda
+    assert on_gpu._predictor.fitted.posterior.factors[0].root.is_cuda
     expected = on_gpu.predict_proba(test)
     assert_allclose(classifier(views=None, steps=2).fit(paths, labels).predict_proba(test), expected, atol=1e-3)
     on_gpu.save(tmp_path / "model.pt")

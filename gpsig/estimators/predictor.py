@@ -1,0 +1,89 @@
+"""All that an estimator's fit learns, from the paths' scales to the calibration."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Generic, TypeVar
+
+import torch
+from torch import Tensor
+
+from gpsig.data.plausibility import warn_of_long_waits
+from gpsig.data.ragged import RaggedPaths
+from gpsig.data.reading import Reading
+from gpsig.estimators.explaining import stretch_effects
+from gpsig.estimators.familiarity import Familiarity
+from gpsig.estimators.fitted import Fitted
+from gpsig.estimators.observations import Observations
+from gpsig.estimators.reader import Read
+from gpsig.estimators.readout import Prediction, Readout
+from gpsig.estimators.relevance import channel_relevance
+from gpsig.estimators.training import Settings, train
+from gpsig.estimators.training_set import TrainingSet
+from gpsig.views.preparation import Preparation
+
+AnyReadout = TypeVar("AnyReadout", bound=Readout)
+
+
+@dataclass(frozen=True)
+class Predictor(Generic[AnyReadout]):
+    """The steps from paths that have been read to answers.
+
+    Attributes:
+        preparation: Makes series of the paths.
+        fitted: The GP on those.
+        familiarity: Says how far to trust it at each.
+        readout: Turns its outputs into probabilities, or into targets and their spread.
+        view_weights: Each view's share of the prior variance between paths, and the covariates'.
+        longest: The number of points in the longest training series.
+    """
+
+    preparation: Preparation
+    fitted: Fitted
+    familiarity: Familiarity
+    readout: AnyReadout
+    view_weights: dict[str, float]
+    longest: int
+
+    @classmethod
+    def learn(
+        cls,
+        data: TrainingSet,
+        preparation: Preparation,
+        readout_type: type[AnyReadout],
+        settings: Settings,
+        generator: torch.Generator,
+    ) -> Predictor[AnyReadout]:
+        """From shuffled training data."""
+        series = preparation.series(data.paths)
+        outputs = readout_type.outputs(data)
+        weights = data.relative_weights()
+        observations = Observations(outputs, weights, data.has_classes, data.covariates, data.relatives())
+        outcome = train(series, observations, settings, generator)
+        readout, familiarity = readout_type.calibrate(data, series, outcome)
+        return cls(preparation, outcome.fitted, familiarity, readout, outcome.view_weights, series.longest)
+
+    def predict(self, read: Read) -> Prediction:
+        series = self._series(read.reading)
+        latent = self.fitted.predict(series, read.covariates)
+        return Prediction(latent, self.familiarity.trust(latent.variance, series.lengths))
+
+    def explain(self, read: Read, stretches: int) -> Tensor:
+        """`(n, stretches, ...)`: the readout's `effect` of replacing each stretch of each path."""
+        return stretch_effects(self.fitted, self._series(read.reading), read.covariates, stretches, self.readout.effect)
+
+    @cached_property
+    def relevance(self) -> Tensor:
+        """`(channels,)`, which is 0 for those that the series lack."""
+        of_kept = channel_relevance(self.fitted)
+        return of_kept.new_zeros(self.preparation.channels).index_copy(0, self.preparation.kept_channels, of_kept)
+
+    def _series(self, reading: Reading) -> RaggedPaths:
+        warn_of_shortened_waits(reading, self.preparation)
+        return self.preparation.series(reading.paths)
+
+
+def warn_of_shortened_waits(reading: Reading, preparation: Preparation) -> None:
+    if preparation.grid is not None:
+        warn_of_long_waits(reading, preparation.grid.longest_wait, "Such gaps are shortened.")
