@@ -22,8 +22,8 @@ from gpsig.bo.strategy import FIT_ERRORS
 from gpsig.bo.trials import Trials
 from gpsig.data.records import RecordsLike
 from gpsig.data.typing import Numbers
-from gpsig.runtime.devices import cpu_by_default
-from gpsig.runtime.options import check_integer, read_device
+from gpsig.runtime.devices import cpu_by_default, read_device
+from gpsig.runtime.options import check_integer
 from gpsig.runtime.storage import FileName
 
 

@@ -26,7 +26,8 @@ from gpsig.estimators.training import Settings
 from gpsig.estimators.training_set import TrainingSet
 from gpsig.kernels.lifts import StaticKernel
 from gpsig.runtime import storage
-from gpsig.runtime.options import check_integer, on_cpu_by_default, read_device
+from gpsig.runtime.devices import cpu_by_default, read_device
+from gpsig.runtime.options import check_integer
 from gpsig.runtime.storage import FileName
 from gpsig.views.preparation import Preparation
 from gpsig.views.table import RECIPE, check_view_names
@@ -123,7 +124,7 @@ class SignatureGP(BaseEstimator):
         self.verbose = verbose
 
     @property
-    @on_cpu_by_default
+    @cpu_by_default
     def channel_relevance_(self) -> np.ndarray:
         """`(channels,)`, without the time and static ones: how much the predictions owe to each. The values sum to 1.
 
@@ -146,7 +147,7 @@ class SignatureGP(BaseEstimator):
         check_is_fitted(self)
         return self._predictor.relevance.numpy()
 
-    @on_cpu_by_default
+    @cpu_by_default
     def explain(
         self,
         X: PathsLike,
@@ -224,7 +225,7 @@ class SignatureGP(BaseEstimator):
         storage.save(file, content, kind=self._format)
 
     @classmethod
-    @on_cpu_by_default
+    @cpu_by_default
     def load(
         cls, file: FileName, *, static_kernel: StaticKernel | None = None, device: str | torch.device | None = None
     ) -> Self:

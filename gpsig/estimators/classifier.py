@@ -20,7 +20,7 @@ from gpsig.estimators.reader import Read
 from gpsig.estimators.saving import Stored
 from gpsig.estimators.training_set import TrainingSet
 from gpsig.kernels.lifts import StaticKernel
-from gpsig.runtime.options import on_cpu_by_default
+from gpsig.runtime.devices import cpu_by_default
 from gpsig.views.table import DEFAULT_VIEWS
 
 
@@ -94,7 +94,7 @@ class SignatureGPClassifier(ClassifierMixin, SignatureGP):
         )
         self.class_weight = class_weight
 
-    @on_cpu_by_default
+    @cpu_by_default
     def fit(
         self,
         X: PathsLike,
@@ -149,7 +149,7 @@ class SignatureGPClassifier(ClassifierMixin, SignatureGP):
         self._is_learned = torch.from_numpy(is_learned)
         return self
 
-    @on_cpu_by_default
+    @cpu_by_default
     def predict(
         self, X: PathsLike, *, times: TimesLike | None = None, covariates: CovariatesLike | None = None
     ) -> np.ndarray:
@@ -197,7 +197,7 @@ class SignatureGPClassifier(ClassifierMixin, SignatureGP):
         """
         return np.exp(self.predict_log_proba(X, times=times, covariates=covariates))
 
-    @on_cpu_by_default
+    @cpu_by_default
     def predict_log_proba(
         self, X: PathsLike, *, times: TimesLike | None = None, covariates: CovariatesLike | None = None
     ) -> np.ndarray:
@@ -222,7 +222,7 @@ class SignatureGPClassifier(ClassifierMixin, SignatureGP):
         """
         return self._log_probabilities(self._read(X, times, covariates)).numpy()
 
-    @on_cpu_by_default
+    @cpu_by_default
     def score(
         self,
         X: PathsLike,

@@ -23,8 +23,9 @@ from gpsig.kernels.dense import dense_gram
 from gpsig.kernels.lifts import StaticKernel, check_static_kernel
 from gpsig.kernels.parameters import AMPLITUDE_SAMPLE
 from gpsig.models.defaults import SCALING_SAMPLE, scaler_of, started_kernel
+from gpsig.runtime.devices import read_device
 from gpsig.runtime.memory import require_memory
-from gpsig.runtime.options import check_integer, check_number, read_device
+from gpsig.runtime.options import check_integer, check_number
 
 RIDGE = 1e-8  # on the landmarks' Gram, whose diagonal is 1, so that landmarks may be alike
 PAIRS_AT_ONCE = 2**18

@@ -18,7 +18,7 @@ from gpsig.estimators.intervals import Intervals
 from gpsig.estimators.predictor import Predictor
 from gpsig.estimators.saving import Stored
 from gpsig.estimators.training_set import TrainingSet
-from gpsig.runtime.options import on_cpu_by_default
+from gpsig.runtime.devices import cpu_by_default
 from gpsig.views.table import REGRESSION_VIEWS
 
 
@@ -51,7 +51,7 @@ class SignatureGPRegressor(RegressorMixin, SignatureGP):
     _predictor: Predictor[Intervals]
     _target_names: list[Hashable] | None
 
-    @on_cpu_by_default
+    @cpu_by_default
     def fit(
         self,
         X: PathsLike,
@@ -139,7 +139,7 @@ class SignatureGPRegressor(RegressorMixin, SignatureGP):
         covariates: CovariatesLike | None = None,
     ) -> np.ndarray | tuple[np.ndarray, np.ndarray]: ...
 
-    @on_cpu_by_default
+    @cpu_by_default
     def predict(
         self,
         X: PathsLike,
@@ -181,7 +181,7 @@ class SignatureGPRegressor(RegressorMixin, SignatureGP):
         std = readout.stds(prediction, self._predictor.fitted.prior.noises)
         return mean, std.reshape(mean.shape).numpy()
 
-    @on_cpu_by_default
+    @cpu_by_default
     def score(
         self,
         X: PathsLike,

@@ -1,4 +1,4 @@
-"""Code that chooses its own devices, whatever Torch's default one is."""
+"""Choosing a device, whatever Torch's default one is."""
 
 from collections.abc import Callable
 from functools import wraps
@@ -8,6 +8,14 @@ import torch
 
 Arguments = ParamSpec("Arguments")
 Result = TypeVar("Result")
+
+
+def read_device(device: str | torch.device | None) -> torch.device:
+    """The device that an option names, by default the CPU, once it has been seen to work in float64."""
+    try:
+        return torch.zeros(1, dtype=torch.float64, device="cpu" if device is None else device).device
+    except (AssertionError, RuntimeError, TypeError) as error:
+        raise ValueError(f"Cannot work in float64 on device={device!r}: {error}. Use 'cpu' or a CUDA GPU.") from error
 
 
 def cpu_by_default(function: Callable[Arguments, Result]) -> Callable[Arguments, Result]:

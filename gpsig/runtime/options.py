@@ -2,16 +2,10 @@
 
 import math
 import operator
-from collections.abc import Callable
-from contextlib import nullcontext, suppress
-from functools import wraps
-from typing import ParamSpec, SupportsFloat, TypeVar
+from contextlib import suppress
+from typing import SupportsFloat
 
 import numpy as np
-import torch
-
-Arguments = ParamSpec("Arguments")
-Result = TypeVar("Result")
 
 
 def check_integer(name: str, value: object, *, least: int, most: int | None = None) -> int:
@@ -38,23 +32,3 @@ def check_number(
         allowed = " and ".join(f"{words} {bound:g}" for words, bound, _ in given)
         raise ValueError(f"{name} must be {allowed}, got {value!r}.")
     return number
-
-
-def read_device(device: str | torch.device | None) -> torch.device:
-    """The device that an option names, by default the CPU, once it has been seen to work in float64."""
-    try:
-        return torch.zeros(1, dtype=torch.float64, device="cpu" if device is None else device).device
-    except (AssertionError, RuntimeError, TypeError) as error:
-        raise ValueError(f"Cannot work in float64 on device={device!r}: {error}. Use 'cpu' or a CUDA GPU.") from error
-
-
-def on_cpu_by_default(function: Callable[Arguments, Result]) -> Callable[Arguments, Result]:
-    """Decorates a function whose tensors belong on the CPU unless it says otherwise, whatever Torch's default is."""
-
-    @wraps(function)
-    def wrapped(*args: Arguments.args, **kwargs: Arguments.kwargs) -> Result:
-        # The context slows every call to Torch, so it is entered only where it changes something.
-        with nullcontext() if torch.get_default_device().type == "cpu" else torch.device("cpu"):
-            return function(*args, **kwargs)
-
-    return wrapped

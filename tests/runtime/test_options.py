@@ -2,7 +2,8 @@ import numpy as np
 import pytest
 import torch
 
-from gpsig.runtime.options import check_integer, check_number, on_cpu_by_default
+from gpsig.runtime.devices import cpu_by_default
+from gpsig.runtime.options import check_integer, check_number
 
 
 @pytest.mark.parametrize("three", [3, np.uint8(3), torch.tensor(3)])
@@ -31,5 +32,5 @@ def test_a_number_is_held_to_its_bounds():
 
 def test_a_decorated_function_makes_its_tensors_on_the_cpu_under_any_default():
     with torch.device("meta"):
-        assert on_cpu_by_default(torch.zeros)(1).is_cpu
+        assert cpu_by_default(torch.zeros)(1).is_cpu
         assert torch.zeros(1).is_meta
