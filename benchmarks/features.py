@@ -19,7 +19,7 @@ from torch.nn.functional import normalize, pad
 
 import gpsig
 from gpsig.data.schema import Schema
-from gpsig.estimators.features import _outlines
+from gpsig.estimators.features import outlines_of
 
 COMPONENTS = 512
 DEPTH = 4
@@ -60,7 +60,7 @@ def compare(file):
     schema, _ = Schema.learn(train_x)
 
     def theirs(paths, projected):
-        outlines = _outlines(schema.read(paths).paths.padded(), ours.length, schema)
+        outlines = outlines_of(schema.read(paths).paths.padded(), ours.length, schema)
         return random_features(ours._scaler(outlines), projected)
 
     methods = {

@@ -111,11 +111,15 @@ def read_later_covariates(
 
 
 def _as_table(covariates: Any, count: int, ids: Ids, scikit_learn: bool) -> pd.DataFrame:
-    table = ids.align(_as_frame(covariates, count, ids, scikit_learn), "covariates", scikit_learn=scikit_learn)
+    table = _in_path_order(covariates, count, ids, scikit_learn)
     ids.check_count(count, len(table), "rows of covariates")
     if table.shape[1] == 0:
         raise ValueError("The covariates have no column. Leave out covariates=.")
     return table
+
+
+def _in_path_order(covariates: Any, count: int, ids: Ids, scikit_learn: bool) -> pd.DataFrame:
+    return ids.align(_as_frame(covariates, count, ids, scikit_learn), "covariates", scikit_learn=scikit_learn)
 
 
 def _as_frame(covariates: Any, count: int, ids: Ids, scikit_learn: bool) -> pd.DataFrame:
@@ -145,7 +149,7 @@ def _as_column(values: Any, name: Hashable, count: int, ids: Ids, scikit_learn: 
     if np.ndim(values) != 1:
         raise ValueError(f"The covariate {name!r} must have one value for each path, as in a list of {count}.")
     # Ids may pick some of a Series' rows, so the count is taken after they are matched.
-    table = ids.align(_as_frame(values, count, ids, scikit_learn), "covariates", scikit_learn=scikit_learn)
+    table = _in_path_order(values, count, ids, scikit_learn)
     if scikit_learn and len(table) > count:
         raise ValueError(
             f"There are {count} paths but {len(table)} values of the covariate {name!r}. Give one for each path. "

@@ -42,9 +42,10 @@ def pack(paths: PathsLike, *, times: TimesLike | None = None, length: int | None
         [[0.0, 1.0, 1.0, 2.0, 2.0, 3.0], [0.0, 5.0, 1.0, 6.0, 1.0, 6.0]]
     """
     length = None if length is None else check_integer("length", length, least=1)
-    ragged, ids, *_ = read_paths(paths, times)
+    reading = read_paths(paths, times)
+    ragged = reading.paths
     if length is not None and length < ragged.longest:
-        longest = ids.name(int(ragged.lengths.argmax()))
+        longest = reading.ids.name(int(ragged.lengths.argmax()))
         raise ValueError(f"Path {longest} has {ragged.longest} points, more than length={length}.")
     return ragged.padded(length).points.flatten(1)
 

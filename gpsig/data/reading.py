@@ -61,8 +61,7 @@ def read_paths(
     found = collect(paths, Layout(time_name, timed, channels_first, column_names, step_names))
     column_names = found.channel_names
     if static_positions:
-        ignored = static_positions if time_position is None else [*static_positions, time_position]
-        found = found._replace(paths=_with_blank_padding(found.paths, static_positions, ignored))
+        found = found._replace(paths=_with_blank_padding(found.paths, static_positions, time_position))
     if time_position is not None:
         found = _take_time_channel(found, time_position)
     elif times is not None and time_name is None:
@@ -93,14 +92,17 @@ def completed(reading: Reading) -> Reading:
     return reading._replace(paths=filled, gaps=paths.points.isnan())
 
 
-def _with_blank_padding(paths: RaggedPaths, static: Sequence[int], ignored: Sequence[int]) -> RaggedPaths:
-    """The paths with NaN in their static channels, after the last value of any channel that is not ignored."""
-    count = paths.channels
-    is_static, is_ignored = (
-        torch.tensor([channel in chosen or channel - count in chosen for channel in range(count)])
-        for chosen in (static, ignored)
-    )
-    lengths = lengths_to_last(paths, ~paths.points[:, ~is_ignored].isnan().all(1))
+def _with_blank_padding(paths: RaggedPaths, static: Sequence[int], time_position: int | None) -> RaggedPaths:
+    """The paths with NaN in their static channels, after the last value of any other channel but the time."""
+
+    def is_among(positions: Sequence[int | None]) -> Tensor:
+        """Positions may count from the end. Those out of range are refused later."""
+        count = paths.channels
+        return torch.tensor([channel in positions or channel - count in positions for channel in range(count)])
+
+    is_static = is_among(static)
+    measured = paths.points[:, ~is_among([*static, time_position])]
+    lengths = lengths_to_last(paths, ~measured.isnan().all(1))
     own_length = lengths.to(paths.points.device)[paths.owners()]
     # A path with no such value stays as it is, so that the error names the channel that it lacks.
     is_padding = (paths.steps() >= own_length) & (own_length > 0)

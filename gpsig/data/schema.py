@@ -180,14 +180,15 @@ class Schema:
         if getattr(paths, "ndim", None) != 2 or is_long(paths) or self.longest == 1:
             return
         times_are_apart = self.timed and self.time_channel is None
-        if paths.shape[-1] == self.channels - times_are_apart:
+        if paths.shape[-1] == (self.channels - 1 if times_are_apart else self.channels):
             raise _single_path(paths)
 
     def _check_channels(self, paths: RaggedPaths) -> None:
         if paths.channels == self.channels:
             return
-        found = paths.channels - self.timed
-        expected = self.channels - self.timed
+        clocks = 1 if self.timed else 0
+        found = paths.channels - clocks
+        expected = self.channels - clocks
         besides = " besides their time" if self.timed else ""
         complaint = f"These paths have {found} channels{besides}, but were expected to have {expected}."
         if paths.longest == expected:

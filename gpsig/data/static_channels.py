@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from numbers import Integral
 from typing import Any
 
@@ -53,17 +53,15 @@ def split_channels(
     """Paths without the channels at these positions among the user's own, and those channels' `(n, k)` values."""
     paths = reading.paths
     # The reading has any time in front, whether or not it was one of the user's channels.
-    has_time_apart = reading.dated is not None and time_position is None
-    count = paths.channels - has_time_apart
-    own_channels = list(range(-has_time_apart, count))
+    clocks = 0 if reading.dated is None else 1
+    in_reading = list(range(clocks, paths.channels))  # where each of the user's channels is
     if time_position is not None:
-        own_channels.insert(0, own_channels.pop(time_position))
-    positions = _positions(static, count, "channels")
-    if time_position is not None and own_channels[0] in positions:
+        in_reading.insert(time_position % paths.channels, 0)
+    chosen = [in_reading[position] for position in _positions(static, len(in_reading), "channels")]
+    if time_position is not None and 0 in chosen:
         raise ValueError(f"Channel {time_position} is both the time_channel and among the static_channels.")
-    chosen = [own_channels.index(position) for position in positions]
     others = [channel for channel in range(paths.channels) if channel not in chosen]
-    if len(others) == (reading.dated is not None):
+    if len(others) == clocks:
         raise ValueError("static_channels leaves the paths no channel but their time. Name fewer.")
 
     changes = paths.with_points(paths.points[:, chosen]).increments().nonzero()
@@ -116,7 +114,7 @@ def _taken(table: pd.DataFrame, names: list[str]) -> tuple[pd.DataFrame, pd.Data
     return table.drop(columns=names), table[names]
 
 
-def _one_row_each(columns: pd.DataFrame, owners: np.ndarray, name_path: Any) -> pd.DataFrame:
+def _one_row_each(columns: pd.DataFrame, owners: np.ndarray, name_path: Callable[[int], str]) -> pd.DataFrame:
     """Each path's one value in each column. It may be missing from any of the path's other rows."""
     by_path = columns.groupby(owners)
     changes = np.argwhere(by_path.nunique().to_numpy() > 1)

@@ -93,10 +93,10 @@ def holds_times(index: pd.Index) -> bool:
     return index.inferred_type in ("datetime64", "datetime", "date", "time", "period", "timedelta64", "timedelta")
 
 
-def check_index_order(index: pd.Index, name: str, cure: str = "Sort the rows with sort_index().") -> None:
+def check_index_order(index: pd.Index, name: str) -> None:
     """Refuse an index of times that are out of order. Any other index may be mere row labels."""
     if holds_times(index) and not index.is_monotonic_increasing:
-        raise ValueError(f"{name} has unsorted times in its index. {cure}")
+        raise ValueError(f"{name} has unsorted times in its index. Sort the rows with sort_index().")
 
 
 def _in_step_order(times: Any, step_names: Sequence[Hashable] | None) -> Any:

@@ -172,7 +172,7 @@ class SignatureFeatures(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseE
         positions = check_random_state(self.random_state).permutation(len(paths))[: max(components, SCALING_SAMPLE)]
         chunks = paths[torch.from_numpy(positions)].chunks(most_numbers=NUMBERS_AT_ONCE)
         longest = min(length, paths.longest)
-        sample = chunks.join([pad_paths(_outlines(chunk.to(device), length, schema), longest) for chunk in chunks])
+        sample = chunks.join([pad_paths(outlines_of(chunk.to(device), length, schema), longest) for chunk in chunks])
         scaler = scaler_of([sample])
         scaler.scale = scaler.scale * lengthscale
         landmarks = scaler(sample[:components])
@@ -205,13 +205,13 @@ class SignatureFeatures(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseE
         features = np.empty(shape)
         chunks = paths.chunks(most_paths=max(1, PAIRS_AT_ONCE // shape[1]), most_numbers=NUMBERS_AT_ONCE)
         for positions, chunk in zip(chunks.positions, chunks, strict=True):
-            outlines = _outlines(chunk.to(self._whitening.device), self._length, self._reader.schema)
+            outlines = outlines_of(chunk.to(self._whitening.device), self._length, self._reader.schema)
             gram = dense_gram(self._kernel, self._scaler(outlines).flatten(1), self._landmark_rows)
             features[positions.numpy()] = (gram @ self._whitening).numpy(force=True)
         return features
 
 
-def _outlines(paths: PaddedPaths, length: int, schema: Schema) -> Tensor:
+def outlines_of(paths: PaddedPaths, length: int, schema: Schema) -> Tensor:
     """`(n, at most length, channels)`: the paths with a clock, and those that are longer averaged down."""
     if not schema.timed:
         paths = paths.with_points(with_clock(paths.points, step_clock(paths), first=False))

@@ -103,7 +103,8 @@ class SumOfViews(nn.Module):
     @torch.no_grad()
     def forward(self, x: Rows, y: Rows | None = None) -> Tensor:
         """The Gram matrix. A y of None is x itself."""
-        terms = (part(x[name], y and y[name]).mul_(part.weight) for name, part in self.by_name.items())
+        parts = self.by_name.items()
+        terms = (part(x[name], None if y is None else y[name]).mul_(part.weight) for name, part in parts)
         total = next(terms)
         for term in terms:
             total += term

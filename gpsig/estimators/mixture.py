@@ -45,11 +45,13 @@ class Noises(NamedTuple):
 class Mixture(NamedTuple):
     """The parameters of a sum of Grams that each have a variance of 1 between paths.
 
+    A search moves the first three attributes. The last two are set between searches.
+
     Attributes:
         log_weights: `(views,)`.
         log_noise: The noise variance of a path of usual weight.
         covariates: None if there are none.
-        outputs: Each output's scale, and its noise over that one. These are not among the parameters, and nor is:
+        outputs: Each output's scale, and its noise over that one.
         design_effects: `(outputs,)`, how many observations of each are worth one independent observation.
     """
 
@@ -81,9 +83,8 @@ class Mixture(NamedTuple):
 
     def covariance(self, unit_grams: Tensor, covariates: Tensor) -> Tensor:
         """Among the paths of these `(views, n, n)` Grams, without noise."""
-        return full_covariance(
-            torch.tensordot(self.variances, unit_grams, dims=1), self.covariates, covariates, covariates
-        )
+        of_paths = torch.tensordot(self.variances, unit_grams, dims=1)
+        return full_covariance(of_paths, self.covariates, covariates, covariates)
 
 
 def full_covariance(of_paths: Tensor, kernel: CovariateKernel | None, x: Tensor, y: Tensor) -> Tensor:
@@ -186,6 +187,7 @@ def _with_own_noises(unit_grams: Tensor, mixture: Mixture, observations: Observa
 def _at_best_scales(signal: Tensor, noise: float, factor: float, observations: Observations) -> tuple[Tensor, Tensor]:
     """With the noise times `factor`: each output's log posterior density at its likeliest scale, and that scale."""
     values = observations.values
+    # A column of zeros gives the determinant's term alone, and so parts it from each output's sum of squares.
     columns = torch.cat([torch.zeros_like(values[:, :1]), values], dim=1).T[..., None]
     covariance = signal + observations.noises(factor * noise).diag()
     log_densities = held_out.log_density(covariance, columns, observations.relatives)

@@ -41,7 +41,8 @@ class Observations:
     @property
     def independent(self) -> int:
         """The number of outputs that are evidence. Indicators sum to one, so the last of them is not."""
-        return self.values.shape[1] - self.are_indicators
+        outputs = self.values.shape[1]
+        return outputs - 1 if self.are_indicators else outputs
 
     def to(self, device: torch.device) -> Observations:
         values, weights, covariates = (part.to(device) for part in (self.values, self.weights, self.covariates))

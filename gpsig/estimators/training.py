@@ -30,7 +30,8 @@ from gpsig.views.rows import Views
 from gpsig.views.table import VIEWS
 
 SAMPLE = 800  # paths from which the kernel is learned
-MOST_EXACT = 8000  # paths; with more, the GP is variational. So it is if its factors would be larger than two of these
+MOST_EXACT = 8000  # paths; with more, the GP is variational
+MOST_EXACT_FACTORS = 2  # Cholesky factors of that size; it is variational too if its outputs' would take more memory
 INDUCING = 1024
 WORKING_MATRICES = 3  # beside the factors
 CONDITIONING_BATCH = 1024
@@ -95,9 +96,10 @@ def train(series: RaggedPaths, observations: Observations, settings: Settings, g
         learned = _learn(series, observations, settings, generator, bar.update)
         prior = learned.prior
         sets = observations.observed_alike(prior.noises.ratios)
-        is_exact = len(series) <= MOST_EXACT and len(sets) * len(series) ** 2 <= 2 * MOST_EXACT**2
+        is_exact = len(series) <= MOST_EXACT and len(sets) * len(series) ** 2 <= MOST_EXACT_FACTORS * MOST_EXACT**2
         size = len(series) if is_exact else min(len(series), INDUCING)
-        needed = (len(sets) * (1 if is_exact else 2) + WORKING_MATRICES) * size**2 * learned.covariance.element_size()
+        factors = len(sets) if is_exact else 2 * len(sets)  # inducing paths also keep a precision for each
+        needed = (factors + WORKING_MATRICES) * size**2 * learned.covariance.element_size()
         require_memory(needed, prior.device, f"Conditioning on {len(series):,} paths", "Use fewer paths or targets.")
 
         basis = series[:size]
@@ -236,7 +238,8 @@ def _through_inducing(
     projection = project(held_out)
     latent = evidence.posterior().predict_projected(projection, prior.variance)
     evidence.add(projection, observations[held_out])
-    for batch in batches((~is_unrelated).index_fill(0, held_out, False)):
+    is_left = (~is_unrelated).index_fill(0, held_out, False)
+    for batch in batches(is_left):
         evidence.add(project(batch), observations[batch])
     return evidence.posterior(), held_out, latent
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Mapping
 from enum import IntEnum
 from typing import NamedTuple
@@ -65,7 +66,7 @@ def _pool_set(
     paths_at_once = max(1, SNIPPETS_AT_ONCE // snippets.shape[1])
     for first_path in range(0, len(lengths), paths_at_once):
         part = slice(first_path, first_path + paths_at_once)
-        unpadded = snippets[part, : -(-int(lengths[part].max()) // bank.stride)]
+        unpadded = snippets[part, : math.ceil(lengths[part].max() / bank.stride)]
         for number, block in enumerate(unpadded.split(SNIPPETS_AT_ONCE, dim=1)):
             responses = bank.respond(block.contiguous(), patterns).numpy()
             step = number * SNIPPETS_AT_ONCE * bank.stride

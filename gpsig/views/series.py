@@ -8,14 +8,13 @@ from gpsig.data.clocks import step_clock
 from gpsig.data.padded import PaddedPaths
 from gpsig.data.ragged import Chunks, RaggedPaths
 from gpsig.data.resampling import interpolate
+from gpsig.data.scaling import WILD_FRACTION
 
 PATHS_IN_CHUNK = 512
 NUMBERS_IN_CHUNK = 2**21
 LEAST_SPREAD = 1e-8  # of a channel's standard deviation, or of the series' own level; less is taken for rounding
 
-# A series is wild if it reaches so many times further than all but a fraction of the others do.
-WILD_REACH = 4
-WILD_FRACTION = 0.05
+WILD_REACH = 4  # a series is wild if it reaches so many times further than all but `WILD_FRACTION` of the others
 
 
 def in_chunks(series: RaggedPaths) -> Chunks:
