@@ -11,6 +11,7 @@ if TYPE_CHECKING:
     import pandas as pd
 
 NAMES_SHOWN = 8  # in a message
+NUMBER_TYPES = ("integer", "floating", "mixed-integer-float", "decimal")  # as pandas infers them
 
 
 def are_text(names: Sequence[Hashable] | None) -> bool:
@@ -55,10 +56,13 @@ def in_step_order(table: pd.DataFrame, expected: Sequence[Hashable] | None) -> p
 
 
 def check_step_order(steps: pd.Index) -> None:
-    """Refuse a wide table or an array whose steps are labelled by times that are out of order."""
-    if holds_times(steps) and not steps.is_monotonic_increasing:
+    """Refuse a wide table or an array whose steps are labelled by times or numbers that are out of order."""
+    levels = [steps.unique(level) for level in range(steps.nlevels)]
+    has_order = all(len(own) == 1 or holds_times(own) or own.inferred_type in NUMBER_TYPES for own in levels)
+    if has_order and not steps.is_monotonic_increasing:
         raise ValueError(
-            "The steps of these paths are labelled by unsorted times. Sort them, as sort_index(axis=1) does."
+            "The steps of these paths are labelled by unsorted times or numbers. Sort them, as sort_index(axis=1) "
+            "does. If the paths do run in this order, pass .to_numpy()."
         )
 
 

@@ -68,6 +68,20 @@ def test_newest_first_is_refused_wherever_the_times_are(index):
             pack(hold(series[::-1]))
 
 
+@pytest.mark.parametrize("steps", [[1, 2, 3], [0.5, 1.0, 7.0], pd.Index([1, 2.5, 3], dtype=object), DATES])
+@pytest.mark.parametrize("order", [[2, 1, 0], [0, 2, 1]])
+def test_steps_whose_labels_are_out_of_order_are_refused_with_cures_that_work(steps, order):
+    table = pd.DataFrame([[10, 20, 30]], columns=steps).iloc[:, order]
+    under_a_heading = pd.concat({"x": table}, axis=1)
+    array = xr.DataArray(table.to_numpy()[..., None], {"t": table.columns}, ["id", "t", "channel"])
+    for paths in table, under_a_heading, array:
+        with pytest.raises(ValueError, match=r"unsorted times or numbers.*sort_index.*to_numpy"):
+            pack(paths)
+        assert pack(paths.to_numpy()).tolist() == table.to_numpy().tolist()
+    for paths in table, under_a_heading:
+        assert pack(paths.sort_index(axis=1)).tolist() == [[10, 20, 30]]
+
+
 def test_a_time_level_of_text_needs_a_known_order():
     def table(times):
         return pd.Series([1, 2, 3], pd.MultiIndex.from_product([["p"], times]))
