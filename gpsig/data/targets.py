@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable, Iterable, Mapping, Sequence
 from enum import Enum
 from typing import Any, NamedTuple
 
@@ -17,6 +17,7 @@ from gpsig.data.ids import NO_IDS, Ids
 from gpsig.data.typing import LabelsLike, Numbers
 
 CLASSES_SHOWN = 10  # in a message
+_NOT_VECTORS = (str, bytes, set, frozenset, Mapping)
 
 
 class Targets(NamedTuple):
@@ -200,7 +201,8 @@ def _as_label_array(labels: Any) -> np.ndarray:
         return labels.numpy(force=True)
     if np.ma.is_masked(labels):
         return as_objects(labels)
-    if not isinstance(labels, list | tuple):
+    # NumPy does not read a generator or a dict's values. A set or a dict itself has no label for each position.
+    if hasattr(labels, "__array__") or not isinstance(labels, Iterable) or isinstance(labels, _NOT_VECTORS):
         return np.asarray(labels)
     labels = [label.item() if isinstance(label, Tensor) and label.ndim == 0 else label for label in labels]
     kinds = set(map(type, labels))

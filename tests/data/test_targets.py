@@ -2,6 +2,8 @@
 
 import datetime as dt
 import enum
+from collections import deque
+from functools import partial
 
 import numpy as np
 import pandas as pd
@@ -130,9 +132,18 @@ def test_labels_that_numpy_would_merge_stay_apart(labels):
 
 
 @pytest.mark.parametrize("kind", [enum.IntEnum, enum.StrEnum])
-def test_members_of_an_enum_stay_members(kind):
+@pytest.mark.parametrize(
+    "hold", [list, deque, iter, lambda y: dict(enumerate(y)).values(), partial(pd.Series, dtype=object)]
+)
+def test_members_of_an_enum_stay_members(kind, hold):
     members = list(kind("Level", "LOW HIGH"))
-    assert all(found is member for found, member in zip(read_labels(members, 2), members, strict=True))
+    assert all(found is member for found, member in zip(read_labels(hold(members), 2), members, strict=True))
+
+
+@pytest.mark.parametrize("labels", ["ab", {"a", "b"}, {"a": 0, "b": 1}, 2])
+def test_what_has_no_label_for_each_position_is_refused(labels):
+    with pytest.raises(ValueError, match="Expected one label for each path"):
+        read_labels(labels, 2)
 
 
 def test_a_new_label_is_wrong_but_labels_of_another_kind_are_refused():
