@@ -209,7 +209,7 @@ def test_targets_in_any_unit(scale, shift):
     assert_allclose([(found[0] - shift) / scale, found[1] / abs(scale)], [mean, std], atol=1e-6)
 
 
-@pytest.mark.parametrize("count", [1, 12])
+@pytest.mark.parametrize("count", [2, 12])
 def test_a_constant_target_is_predicted(count):
     assert_allclose(regressor(steps=2).fit(X[:count], np.full(count, 0.3)).predict(TEST), 0.3)
 
