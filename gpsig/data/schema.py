@@ -113,6 +113,11 @@ class Schema:
         time_name = self.column_names[self.time_channel]
         return [name for name in self.column_names if name != time_name]
 
+    def time_name(self, times: TimesLike | None) -> str | None:
+        """The name under which later paths hold their times, if they do, given what they were passed as `times`."""
+        source = self.time_channel if times is None else times
+        return source if isinstance(source, str) else None
+
     def read(
         self, paths: PathsLike, times: TimesLike | None = None, *, static_positions: Sequence[int] = ()
     ) -> Reading:

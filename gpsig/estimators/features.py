@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from copy import deepcopy
-from typing import Self
+from typing import Any, Self
 
 import numpy as np
 import torch
@@ -13,6 +13,7 @@ from sklearn.utils.validation import check_is_fitted
 from torch import Tensor
 
 from gpsig.data.clocks import step_clock, with_clock
+from gpsig.data.long_tables import group_rows, is_long
 from gpsig.data.padded import PaddedPaths, pad_paths
 from gpsig.data.ragged import RaggedPaths
 from gpsig.data.resampling import window_means
@@ -33,7 +34,18 @@ NUMBERS_AT_ONCE = 2**21  # in the paths that are read together
 GRAM_COPIES = 24  # that making and decomposing the landmarks' Gram takes, with one of each level's
 
 
-class SignatureFeatures(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstimator):
+class _OutputContainer(TransformerMixin):
+    """scikit-learn gives a transformer's output the index of its input, unless the output is a table already.
+
+    It wraps every subclass's own `transform`, so this one makes that table with an index of our choice.
+    """
+
+    def transform(self, X: object, *, features: np.ndarray) -> Any:
+        """`features` in the container that `set_output` asks for, with any index of `X`."""
+        return features
+
+
+class SignatureFeatures(ClassNamePrefixFeaturesOutMixin, _OutputContainer, BaseEstimator):
     """A scikit-learn transformer from paths to vectors, for linear models, clustering and very large sets.
 
     It is Nyström's method. With Z the landmarks, which are training paths drawn at random, and k a normalised kernel,
@@ -123,7 +135,7 @@ class SignatureFeatures(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseE
         self._fit(X, times)
         return self
 
-    def transform(self, X: PathsLike, *, times: TimesLike | None = None) -> np.ndarray:
+    def transform(self, X: PathsLike, *, times: TimesLike | None = None) -> np.ndarray:  # type: ignore[override]
         """The paths' features. Those of a path do not depend on the others.
 
         Args:
@@ -131,24 +143,34 @@ class SignatureFeatures(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseE
             times: As in `fit`.
 
         Returns:
-            `(n, components)`, in float64.
+            `(n, components)`, in float64. Under `set_output`, a table indexed by (id, time) gives one indexed by id.
 
         Raises:
             ValueError: If a path cannot be read.
             MemoryError: If the result cannot fit in memory.
         """
         check_is_fitted(self)
-        return self._features(self._reader.read(X, times, None).reading.paths)
+        paths = self._reader.read(X, times, None).reading.paths
+        return self._as_output(self._features(paths), X, times)
 
     def fit_transform(self, X: PathsLike, y: object = None, *, times: TimesLike | None = None) -> np.ndarray:
         """`fit` and then `transform`, reading the paths once."""
-        return self._features(self._fit(X, times))
+        paths = self._fit(X, times)
+        return self._as_output(self._features(paths), X, times)
 
     def __sklearn_tags__(self) -> Tags:
         tags = super().__sklearn_tags__()
         tags.input_tags.three_d_array = True
         tags.input_tags.allow_nan = True
         return tags
+
+    def _as_output(self, features: np.ndarray, X: Any, times: TimesLike | None) -> np.ndarray:
+        """A long table's own index has a row for each point, where the features have one for each path."""
+        if not is_long(X):
+            return features
+        time_level = group_rows(X.index, self._reader.schema.time_name(times)).time_level
+        ids = X.index.droplevel(time_level).unique()
+        return super().transform(ids.to_frame(), features=features)
 
     @torch.no_grad()
     def _fit(self, X: PathsLike, times: TimesLike | None) -> RaggedPaths:

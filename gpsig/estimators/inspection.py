@@ -47,7 +47,6 @@ def ids_as_seen(estimator: BaseEstimator, paths: PathsLike, times: TimesLike | N
     """The paths' ids for a fitted estimator or pipeline, which may know what level of an index is the time."""
     if isinstance(estimator, Pipeline):
         return ids_as_seen(estimator[-1], paths, times)
-    if times is None and isinstance(estimator, SignatureGP):
-        time_channel = estimator._reader.schema.time_channel
-        times = time_channel if isinstance(time_channel, str) else None
+    if isinstance(estimator, SignatureGP):
+        return ids_of(paths, estimator._reader.schema.time_name(times))
     return ids_of(paths, times if isinstance(times, str) else None)

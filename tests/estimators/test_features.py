@@ -3,10 +3,13 @@
 import pickle
 
 import numpy as np
+import pandas as pd
 import pytest
 import torch
 from gpytorch.kernels import RBFKernel
 from numpy.testing import assert_allclose
+from pandas.testing import assert_frame_equal
+from sklearn import clone, config_context
 from sklearn.cluster import KMeans
 from sklearn.metrics import adjusted_rand_score
 from sklearn.utils.estimator_checks import parametrize_with_checks
@@ -52,6 +55,33 @@ def test_a_paths_features_are_its_own(monkeypatch, options):
     transformer = pickle.loads(pickle.dumps(transformer))
     assert_allclose(transformer.transform(paths), together, atol=1e-8)
     assert_allclose(np.vstack([transformer.transform([path]) for path in paths]), together, atol=1e-8)
+
+
+@pytest.mark.parametrize("lengths", [(3, 4, 5), (1, 1, 1)])
+@pytest.mark.parametrize("levels", [["id", "t"], ["t", "id"], ["site", "id", "t"]])
+def test_a_long_table_gives_a_table_with_a_row_for_each_id(lengths, levels):
+    paths = [walks(length, 1).numpy() for length in lengths]
+    frames = {name: pd.DataFrame({"x": path[:, 0]}) for name, path in zip("cab", paths, strict=True)}
+    rows = pd.concat(frames, names=["id", "t"]).assign(site="north").reset_index()
+    table = rows.sort_values("t", kind="stable").set_index(levels)[["x"]]
+    ids = rows.drop_duplicates("id").set_index([level for level in levels if level != "t"]).index
+    transformer = SignatureFeatures(time_channel="t", random_state=0)
+    features = clone(transformer).fit_transform(table)
+    assert type(features) is np.ndarray
+    assert_allclose(features, SignatureFeatures(random_state=0).fit_transform(paths, times=list(map(range, lengths))))
+    expected = pd.DataFrame(features, ids, [f"signaturefeatures{number}" for number in range(3)])
+
+    assert_frame_equal(clone(transformer).set_output(transform="pandas").fit_transform(table), expected)
+    with config_context(transform_output="pandas"):
+        assert_frame_equal(transformer.fit(table).transform(table), expected)
+    in_polars = transformer.set_output(transform="polars").transform(table)
+    assert in_polars.columns == list(expected)
+    assert_allclose(in_polars.to_numpy(), features)
+
+
+def test_a_wide_table_keeps_its_index():
+    table = pd.DataFrame(walks(3, 4, 1)[..., 0].numpy(), index=list("cab"))
+    assert SignatureFeatures().set_output(transform="pandas").fit_transform(table).index.equals(table.index)
 
 
 def test_long_paths_cost_no_more_cells(solved):
