@@ -99,6 +99,11 @@ class Relatives:
             begin = end
         return folds
 
+    def of_each(self, positions: Tensor) -> Tensor:
+        """`(positions, n)`: for each of these paths, which paths are it or a relative of it."""
+        starts, ends = self.spans.T
+        return (starts[positions, None] < ends) & (starts < ends[positions, None])
+
     def unrelated_to(self, positions: Tensor) -> Tensor:
         """`(n,)`: whether each path is neither one of these, of which there is at least one, nor a relative of one."""
         chosen = self.spans[positions]

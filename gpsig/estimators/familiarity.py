@@ -33,13 +33,13 @@ class Familiarity(NamedTuple):
 
         Args:
             variances: `(n, outputs)`, the GP's at the held-out paths, or NaN where there is no target.
-            kinds: `(n,)` integers. What is usual for any kind of path, such as a rare class, is usual.
+            kinds: `(n, 1 or outputs)` integers. What is usual for any kind of path, such as a rare class, is usual.
             prior_variance: As in the attributes.
             lengths: Of the training series.
         """
-        each_kind = [variances[kinds == kind].nanquantile(USUAL_QUANTILE, dim=0) for kind in kinds.unique()]
-        unknown = variances.new_full(variances.shape[1:], torch.nan)
-        usual = torch.stack(each_kind).amax(0) if each_kind else unknown
+        usual = variances.new_full(variances.shape[1:], torch.nan)
+        for kind in kinds.unique():
+            usual = usual.fmax(variances.where(kinds == kind, torch.nan).nanquantile(USUAL_QUANTILE, dim=0))
         shortest = int(lengths.kthvalue(1 + len(lengths) // STUBS_ONE_IN).values)
         return cls(usual.nan_to_num(prior_variance), prior_variance, shortest)
 

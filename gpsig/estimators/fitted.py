@@ -14,7 +14,7 @@ from gpsig.estimators.covariate_kernel import CovariateKernel
 from gpsig.estimators.kernel import SumOfViews, extended
 from gpsig.estimators.mixture import MEAN_VARIANCE, Noises, full_covariance
 from gpsig.estimators.observations import Observations
-from gpsig.estimators.posterior import Latent, Posterior
+from gpsig.estimators.posterior import Posterior
 from gpsig.views.rows import Rows, Views
 from gpsig.views.series import in_chunks
 
@@ -27,6 +27,20 @@ class Inputs(NamedTuple):
 
     def part(self, index: slice) -> Inputs:
         return Inputs({name: rows[index] for name, rows in self.rows.items()}, self.covariates[index])
+
+
+class Estimate(NamedTuple):
+    """The GP at some paths, on the CPU.
+
+    Attributes:
+        mean: As in `Latent`.
+        variance: As in `Latent`.
+        nearest: `(n,)`, the position in the basis of the path that each is most like.
+    """
+
+    mean: Tensor
+    variance: Tensor
+    nearest: Tensor
 
 
 @dataclass(frozen=True)
@@ -96,15 +110,14 @@ class Fitted:
         posterior = Posterior.exact(prior.covariance_within(inputs), observations, prior.noises.ratios)
         return cls(prior, series, inputs, observations, posterior)
 
-    def predict(self, series: RaggedPaths, covariates: Tensor) -> Latent:
-        """On the CPU."""
+    def predict(self, series: RaggedPaths, covariates: Tensor) -> Estimate:
         chunks = in_chunks(series)
         each_chunk = map(self.predict_chunk, chunks, (covariates[positions] for positions in chunks.positions))
-        means, variances = zip(*each_chunk, strict=True)
-        return Latent(chunks.join(means), chunks.join(variances))
+        return Estimate(*map(chunks.join, zip(*each_chunk, strict=True)))
 
-    def predict_chunk(self, series: PaddedPaths, covariates: Tensor) -> Latent:
+    def predict_chunk(self, series: PaddedPaths, covariates: Tensor) -> Estimate:
         """As `predict`, for one part of what `in_chunks` gives."""
         inputs = self.prior.inputs(self.prior.views.rows_of_chunk(series), covariates)
-        mean, variance = self.posterior.predict(self.prior.covariance(self.inputs, inputs), self.prior.variance)
-        return Latent(mean.cpu(), variance.cpu())
+        covariance = self.prior.covariance(self.inputs, inputs)
+        mean, variance = self.posterior.predict(covariance, self.prior.variance)
+        return Estimate(mean.cpu(), variance.cpu(), covariance.argmax(0).cpu())

@@ -31,6 +31,9 @@ class Latent(NamedTuple):
     def unknown(cls, paths: int, outputs: int, like: Tensor) -> Latent:
         return cls(*(like.new_full((paths, outputs), torch.nan) for _ in range(2)))
 
+    def cpu(self) -> Latent:
+        return Latent(self.mean.cpu(), self.variance.cpu())
+
 
 class Factor(NamedTuple):
     """What some outputs share.

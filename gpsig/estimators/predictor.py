@@ -66,8 +66,8 @@ class Predictor(Generic[AnyReadout]):
 
     def predict(self, read: Read) -> Prediction:
         series = self._series(read.reading)
-        latent = self.fitted.predict(series, read.covariates)
-        return Prediction(latent, self.familiarity.trust(latent.variance, series.lengths))
+        estimate = self.fitted.predict(series, read.covariates)
+        return Prediction(estimate, self.familiarity.trust(estimate.variance, series.lengths))
 
     def explain(self, read: Read, stretches: int) -> Tensor:
         """`(n, stretches, ...)`: the readout's `effect` of replacing each stretch of each path."""

@@ -54,21 +54,21 @@ class Probabilities:
     @classmethod
     def calibrate(cls, data: TrainingSet, series: RaggedPaths, outcome: Outcome) -> tuple[Self, Familiarity]:
         # A class's only example or only group is bound to be wrong when held out, which says nothing about later paths.
-        is_fair = data.groups_in_each_class()[data.targets[outcome.held_out]] > 1
-        held_out = outcome.held_out[is_fair]
-        means = outcome.latent.mean[is_fair]
-        classes = data.targets[held_out]
-        familiarity = Familiarity.learn(outcome.latent.variance[is_fair], classes, outcome.variance, series.lengths)
+        positions = outcome.held_out.positions
+        is_fair = data.groups_in_each_class()[data.targets[positions]] > 1
+        means, variances = (part[is_fair] for part in outcome.held_out.latent)
+        classes = data.targets[positions[is_fair]]
+        familiarity = Familiarity.learn(variances, classes[:, None], outcome.variance, series.lengths)
 
         # A path that came very many times will come again, and the GP will then have seen it.
         capped = data.capped_weights()
-        weights = capped[held_out]
+        weights = capped[positions[is_fair]]
         heavy_count = min(MOST_HEAVY, int((data.weights > capped).sum()))
         excess, heavy = (data.weights - capped).topk(heavy_count)
         if len(heavy):
             means = torch.cat([means, outcome.fitted.predict(series[heavy], data.covariates[heavy]).mean])
             classes = torch.cat([classes, data.targets[heavy]])
-            weights = torch.cat([weights, excess * len(outcome.held_out) / len(data)])
+            weights = torch.cat([weights, excess * len(positions) / len(data)])
 
         frequencies, scale = _frequencies_and_scale(data)
         shares = data.targets.bincount(data.weights) / data.weights.sum()
@@ -79,8 +79,8 @@ class Probabilities:
 
     def logarithms(self, prediction: Prediction) -> Tensor:
         """`(n, classes)`: those of the calibrated probabilities, mixed with the classes' shares as trust falls."""
-        latent, trust = prediction
-        calibrated = self._logits(latent.mean).log_softmax(1)
+        estimate, trust = prediction
+        calibrated = self._logits(estimate.mean).log_softmax(1)
         return torch.logaddexp(trust.log() + calibrated, (1 - trust).log() + self.shares.log())
 
     def effect(self, whole: Tensor, changed: Tensor) -> Tensor:

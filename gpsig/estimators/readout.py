@@ -6,7 +6,7 @@ from torch import Tensor
 
 from gpsig.data.ragged import RaggedPaths
 from gpsig.estimators.familiarity import Familiarity
-from gpsig.estimators.posterior import Latent
+from gpsig.estimators.fitted import Estimate
 from gpsig.estimators.training import Outcome
 from gpsig.estimators.training_set import TrainingSet
 
@@ -14,7 +14,7 @@ from gpsig.estimators.training_set import TrainingSet
 class Prediction(NamedTuple):
     """The GP at some paths, and `(n, outputs)` from `Familiarity.trust`."""
 
-    latent: Latent
+    estimate: Estimate
     trust: Tensor
 
 

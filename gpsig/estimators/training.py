@@ -60,6 +60,24 @@ class Settings(NamedTuple):
     categorical: list[int]
 
 
+class HeldOut(NamedTuple):
+    """The training series that serve for calibration. All but `covariance` is on the CPU.
+
+    Attributes:
+        positions: `(n,)`, among all the training series.
+        relatives: Among these.
+        latent: The GP at each, as it would be without it and its relatives.
+        covariance: `(n, n)`, their prior one, as far as the posterior's basis shows it.
+        nearest: `(basis,)`, which of them each series of the basis is most like.
+    """
+
+    positions: Tensor
+    relatives: Relatives | None
+    latent: Latent
+    covariance: Tensor
+    nearest: Tensor
+
+
 class Outcome(NamedTuple):
     """What `train` returns.
 
@@ -67,17 +85,13 @@ class Outcome(NamedTuple):
         fitted: The GP.
         view_weights: Each view's share of the prior variance between paths, and the covariates', greatest first.
         variance: That variance.
-        held_out: The positions of the training series that serve for calibration.
-        relatives: Among those.
-        latent: The GP at those, as it would be without them and their relatives.
+        held_out: For calibration.
     """
 
     fitted: Fitted
     view_weights: dict[str, float]
     variance: float
-    held_out: Tensor
-    relatives: Relatives | None
-    latent: Latent
+    held_out: HeldOut
 
 
 class _Learned(NamedTuple):
@@ -107,15 +121,14 @@ def train(series: RaggedPaths, observations: Observations, settings: Settings, g
         covariance = prior.covariance_within(inputs, known=learned.covariance[:size, :size])
         if is_exact:
             posterior = Posterior.exact(covariance, observations, prior.noises.ratios)
-            held_out = torch.arange(size)
             latent = posterior.leave_out(observations, prior.noises.ratios)
+            everyone = torch.arange(size)
+            held_out = HeldOut(everyone, observations.relatives, latent.cpu(), covariance, everyone)
         else:
-            posterior, held_out, latent = _through_inducing(prior, inputs, covariance, series, observations, settings)
+            posterior, held_out = _through_inducing(prior, inputs, covariance, series, observations, settings)
         bar.update()
     fitted = Fitted(prior, basis, inputs, observations[:size], posterior)
-    variance = float(variance_between_paths(learned.covariance))
-    on_cpu = Latent(latent.mean.cpu(), latent.variance.cpu())
-    return Outcome(fitted, learned.view_weights, variance, held_out, observations[held_out].relatives, on_cpu)
+    return Outcome(fitted, learned.view_weights, float(variance_between_paths(learned.covariance)), held_out)
 
 
 def _learn(
@@ -214,7 +227,7 @@ def _through_inducing(
     series: RaggedPaths,
     observations: Observations,
     settings: Settings,
-) -> tuple[Posterior, Tensor, Latent]:
+) -> tuple[Posterior, HeldOut]:
     """Condition on every series in one pass. A few come last, and are first predicted without their relatives."""
     evidence = InducingEvidence(covariance, observations.observed_alike(prior.noises.ratios), prior.noises.ratios)
 
@@ -241,7 +254,9 @@ def _through_inducing(
     is_left = (~is_unrelated).index_fill(0, held_out, False)
     for batch in batches(is_left):
         evidence.add(project(batch), observations[batch])
-    return evidence.posterior(), held_out, latent
+    nearest = (evidence.root @ projection).argmax(1).cpu()
+    relatives = observations[held_out].relatives
+    return evidence.posterior(), HeldOut(held_out, relatives, latent.cpu(), projection.T @ projection, nearest)
 
 
 def _hold_out(observations: Observations) -> tuple[Tensor, Tensor]:

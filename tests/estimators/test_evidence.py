@@ -100,13 +100,31 @@ def test_nearly_idle_paths_do_not_set_the_intervals_of_active_ones(tmp_path, cou
     active, pitch = tones(260, 30)
     targets = pitch + rng.normal(0, 0.1, 260)
     idle = rng.normal(size=(count + 100, 30)) * 10 ** rng.uniform(*decades, (count + 100, 1))
-    model = regressor(views=["spectrum", "size"])
+    model = regressor(views=None)
     model.fit(np.r_[active[:60], idle[:count]], np.r_[targets[:60], np.zeros(count)]).save(tmp_path / "model.pt")
     model = model.load(tmp_path / "model.pt")
     assert coverage(model, active[60:], targets[60:]) > 0.85
     assert np.median(model.predict(active[60:], return_std=True)[1]) < 0.2
     assert coverage(model, idle[count:], 0) > 0.8
     assert np.median(model.predict(idle[count:], return_std=True)[1]) < 0.01
+
+
+@pytest.mark.parametrize("most_exact", [8000, 100])
+def test_each_output_is_calibrated_apart_where_it_is_noisy_and_where_it_is_not(monkeypatch, most_exact):
+    for name, value in {"MOST_EXACT": most_exact, "INDUCING": 64, "SAMPLE": 64, "HELD_OUT_ONE_IN": 2}.items():
+        monkeypatch.setattr(training, name, value)
+    rng = np.random.default_rng(0)
+    is_high = np.arange(1600) % 3 == 0
+    paths = rng.normal(size=(1600, 6)) + 5 * is_high[:, None]
+    noise = np.where(np.c_[is_high, ~is_high], 1, 0.1)
+    targets = noise * rng.normal(size=(1600, 2))
+    gappy = np.where(rng.random((600, 2)) < 0.2, np.nan, targets[:600])
+    model = regressor(views=["profile"]).fit(paths[:600], gappy)
+    for kind in is_high, ~is_high:
+        is_tested = kind & (np.arange(1600) >= 600)
+        assert_allclose(coverage(model, paths[is_tested], targets[is_tested]), 0.9, atol=0.07)
+        _, std = model.predict(paths[is_tested], return_std=True)
+        assert_allclose(np.median(std, axis=0), noise[is_tested][0], rtol=0.4)
 
 
 def test_an_output_from_one_path_or_one_group_is_refused():
