@@ -54,17 +54,19 @@ def moments_of_known(columns: Tensor) -> Moments:
     return Moments(torch.stack(means), torch.stack(spreads))
 
 
-def moments_without_wild_values(points: Tensor, owners: Tensor) -> Moments:
+def moments_without_wild_values(points: Tensor, owners: Tensor | None = None) -> Moments:
     """The moments of paths' points, leaving out values far beyond the range that nearly all the paths keep to.
 
     That range is set by paths and not by points, so a spike that most paths have is within it.
 
     Args:
         points: `(all points, channels)`.
-        owners: `(all points,)`, the number of each one's path. Every path has a point.
+        owners: `(all points,)`, the number of each one's path. Every path has a point. By default, just one.
     """
     points = points.detach()
     found = moments(points)
+    if owners is None:
+        owners = torch.arange(len(points), device=points.device)
     count = int(owners.max()) + 1
     if count < FEWEST_PATHS_TO_JUDGE:
         return found

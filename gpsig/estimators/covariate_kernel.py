@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from gpsig.data.scaling import moments_without_wild_values
+from gpsig.kernels.covariates import covariate_rbf
 from gpsig.models.priors import penalty
 from gpsig.views.rows import LINEAR_RANGE
 
@@ -19,9 +20,7 @@ LOG_LENGTHSCALE_STD = 1.0  # around the root of the number of covariates, at whi
 
 
 class CovariateKernel(NamedTuple):
-    """Makes `p + c · (a + b p)` of a kernel p on paths, where c is an RBF kernel on the covariates.
-
-    Two different categories are as far apart as two typical numbers.
+    """Makes `p + c · (a + b p)` of a kernel p on paths, where c is `covariate_rbf`.
 
     Attributes:
         mean: `(k,)`, of each covariate.
@@ -38,7 +37,7 @@ class CovariateKernel(NamedTuple):
     @classmethod
     def start(cls, covariates: Tensor, categorical: list[int]) -> CovariateKernel:
         """At its priors' means, for `(n, k)` training covariates of which those at these positions are categories."""
-        found = moments_without_wild_values(covariates, torch.arange(len(covariates), device=covariates.device))
+        found = moments_without_wild_values(covariates)
         is_category = torch.zeros_like(found.mean, dtype=torch.bool)
         is_category[categorical] = True
         return cls(found.mean, found.scale, is_category, _prior_means(found.mean))
@@ -55,12 +54,8 @@ class CovariateKernel(NamedTuple):
 
     def similarity(self, x: Tensor, y: Tensor) -> Tensor:
         """`(n, m)`, from 0 to 1."""
-        lengthscales = self.parameters[2:].exp()
-        first, second = ((self._standardised(each) / lengthscales)[:, ~self.is_category] for each in (x, y))
-        exponent = first @ second.T - first.square().sum(1, keepdim=True) / 2 - second.square().sum(1) / 2
-        for position in self.is_category.nonzero()[:, 0]:
-            exponent = exponent - (x[:, position, None] != y[:, position]) / lengthscales[position] ** 2
-        return exponent.exp()
+        categorical = self.is_category.nonzero()[:, 0].tolist()
+        return covariate_rbf(self._standardised(x), self._standardised(y), self.parameters[2:].exp(), categorical)
 
     def penalty(self) -> Tensor:
         """Minus the log prior of the parameters."""
@@ -69,6 +64,7 @@ class CovariateKernel(NamedTuple):
         return of_variances + penalty(self.parameters[2:], mean=means[2:], std=LOG_LENGTHSCALE_STD)
 
     def _standardised(self, covariates: Tensor) -> Tensor:
+        """A wild value grows only as its logarithm, as in the views."""
         return LINEAR_RANGE * ((covariates - self.mean) / (LINEAR_RANGE * self.scale)).asinh()
 
 

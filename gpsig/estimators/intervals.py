@@ -13,11 +13,12 @@ from gpsig.data.ragged import RaggedPaths
 from gpsig.data.relatives import Relatives
 from gpsig.data.scaling import Moments, moments_of_known
 from gpsig.estimators.familiarity import Familiarity
-from gpsig.estimators.mixture import Noises, design_effect
+from gpsig.estimators.mixture import Noises
 from gpsig.estimators.readout import Prediction
 from gpsig.estimators.strata import find_strata
 from gpsig.estimators.training import Outcome
 from gpsig.estimators.training_set import TrainingSet
+from gpsig.models.held_out import design_effect
 
 LEAST_RELATIVE_SPREAD = 1e-12  # of a target's size, so that a constant one is predicted with all but certainty
 
@@ -108,7 +109,7 @@ def _covering_factor(errors: Tensor, weights: Tensor) -> float:
 
 def _optimism(errors: Tensor, relatives: Relatives | None) -> float:
     """How many times larger new errors will be than these, whose targets the kernel has seen."""
-    parameters = LEARNED_PARAMETERS + PARAMETERS_FITTING_RUNS * (design_effect(errors, relatives) - 1)
+    parameters = LEARNED_PARAMETERS + PARAMETERS_FITTING_RUNS * (design_effect(errors[:, None], relatives) - 1)
     return math.sqrt(1 + parameters / max(1, len(errors)))
 
 

@@ -11,7 +11,6 @@ import torch
 from scipy.optimize import minimize
 from torch import Tensor
 
-from gpsig.data.relatives import Relatives
 from gpsig.estimators.covariate_kernel import CovariateKernel
 from gpsig.estimators.observations import Observations
 from gpsig.estimators.posterior import Posterior
@@ -148,23 +147,12 @@ def mixture_loss(unit_grams: Tensor, mixture: Mixture, observations: Observation
     return loss
 
 
-def design_effect(errors: Tensor, relatives: Relatives | None) -> float:
-    """How many of these errors are worth one independent error, judged by how alike relatives' are."""
-    if relatives is None or not errors.any():
-        return 1.0
-    sequence, before_relatives = relatives.in_sequence()
-    errors = errors[sequence]
-    so_far = errors.cumsum(0) - errors
-    of_earlier_relatives = so_far - so_far[before_relatives]
-    return max(1.0, 1 + 2 * float(errors @ of_earlier_relatives / errors.square().sum()))
-
-
 def _with_design_effects(unit_grams: Tensor, mixture: Mixture, observations: Observations) -> Mixture:
     """The mixture with the design effects of its own held-out errors."""
     noises = mixture.noises.ratios
     posterior = Posterior.exact(mixture.covariance(unit_grams, observations.covariates), observations, noises)
-    errors = (observations.values - posterior.leave_out(observations, noises).mean).nan_to_num().cpu()
-    effects = [design_effect(own, observations.relatives) for own in errors.T]
+    errors = observations.values - posterior.leave_out(observations, noises).mean
+    effects = [held_out.design_effect(own, observations.relatives) for own in errors.split(1, dim=1)]
     return mixture._replace(design_effects=noises.new_tensor(effects))
 
 

@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 from gpytorch.kernels import Kernel
+from gpytorch.kernels.kernel import sq_dist
 from linear_operator import to_dense
 from torch import Tensor, nn
 
@@ -37,13 +38,13 @@ class Covariates(nn.Module):
     def __len__(self) -> int:
         return len(self.categories)
 
-    def numbers(self, covariates: Tensor) -> Tensor:
-        """Those that are numbers, standardised."""
-        return ((covariates - self.centre) / self.scale)[..., self.numeric]
+    def standardised(self, covariates: Tensor) -> Tensor:
+        """Categories' codes stay as distinct as they were."""
+        return (covariates - self.centre) / self.scale
 
     def forward(self, covariates: Tensor) -> Tensor:
         """The numbers, and for each category an indicator that is centred, and is ±1 where there are two."""
-        parts = [self.numbers(covariates)]
+        parts = [self.standardised(covariates)[..., self.numeric]]
         for column in self.categorical:
             count = self.categories[column]
             if count <= MOST_CATEGORIES:
@@ -144,15 +145,28 @@ class PathAndCovariateKernel(Kernel):
         return parts
 
     def _on_covariates(self, first: Tensor, second: Tensor, diag: bool) -> Tensor:
-        lengthscales = self.lengthscale[0]
-        numeric = self.covariates.numeric
-        exponents = []
-        if numeric:
-            numbers = [self.covariates.numbers(each) / lengthscales[numeric] for each in (first, second)]
-            exponents.append(self.covar_dist(*numbers, diag=diag, square_dist=True) / 2)
-        if not diag:
-            first = first[..., :, None, :]
-            second = second[..., None, :, :]
-        for column in self.covariates.categorical:
-            exponents.append((first[..., column] != second[..., column]) / lengthscales[column] ** 2)
-        return (-sum(exponents[1:], start=exponents[0])).exp()
+        first, second = map(self.covariates.standardised, (first, second))
+        return covariate_rbf(first, second, self.lengthscale[0], self.covariates.categorical, diag=diag)
+
+
+def covariate_rbf(
+    first: Tensor, second: Tensor, lengthscales: Tensor, categorical: Sequence[int], *, diag: bool = False
+) -> Tensor:
+    """`exp(−Σⱼ dⱼ² / 2ℓⱼ²)`, where dⱼ is the difference between two numbers, or √2 between different categories.
+
+    Args:
+        first: `(..., n, k)` standardised covariates.
+        second: `(..., m, k)`.
+        lengthscales: `(k,)`.
+        categorical: The positions of those that are categories.
+        diag: Whether to give only the `(..., n)` values of rows at equal positions.
+    """
+    numeric = [column for column in range(len(lengthscales)) if column not in categorical]
+    x, y = (each[..., numeric] / lengthscales[numeric] for each in (first, second))
+    exponent = ((x - y).square().sum(-1) if diag else sq_dist(x, y)) / 2
+    if not diag:
+        first = first[..., :, None, :]
+        second = second[..., None, :, :]
+    for column in categorical:
+        exponent = exponent + (first[..., column] != second[..., column]) / lengthscales[column] ** 2
+    return (-exponent).exp()

@@ -51,7 +51,7 @@ def kernel_on_rows(
 
 def covariate_scales(values: Tensor, schema: CovariateSchema) -> Covariates:
     """For `(n, k)` covariates. A category's code keeps a scale of 1."""
-    found = moments_without_wild_values(values, torch.arange(len(values), device=values.device))
+    found = moments_without_wild_values(values)
     scale = found.scale
     scale[schema.categorical] = 1
     return Covariates(found.mean, scale, [len(labels or ()) for labels in schema.categories])

@@ -120,9 +120,14 @@ def leave_out_entries(
 
 
 def count_independent(errors: Tensor, relatives: Relatives | None) -> float:
-    """The number of independent paths that would say as much as these, at most `n`.
+    """The number of independent paths that would say as much as these `n`: that over their `design_effect`."""
+    return len(errors) / design_effect(errors, relatives)
 
-    It is `n` over the design effect `Σᵢⱼ wᵢⱼ eᵢ·eⱼ / Σᵢ eᵢ·eᵢ`, where `wᵢⱼ` is how much the spans of i and j overlap.
+
+def design_effect(errors: Tensor, relatives: Relatives | None) -> float:
+    """How many of these paths are worth one independent path, which is at least 1.
+
+    It is `Σᵢⱼ wᵢⱼ eᵢ·eⱼ / Σᵢ eᵢ·eᵢ`, where `wᵢⱼ` is how much the spans of i and j overlap.
 
     Args:
         errors: `(n, outputs)` held-out errors in standard deviations, of which NaN are missing.
@@ -130,14 +135,13 @@ def count_independent(errors: Tensor, relatives: Relatives | None) -> float:
     """
     errors = errors.nan_to_num().double().cpu()
     if relatives is None or not errors.any():
-        return len(errors)
+        return 1.0
     # The double sum is the integral, along the line, of the squared sum of the errors whose spans cover each point.
     starts, ends = relatives.spans.T
     heights = errors / (ends - starts)[:, None].sqrt()
     places, order = torch.cat([starts, ends]).sort()
     sums = torch.cat([heights, -heights])[order].cumsum(0)[:-1]
-    design_effect = float(sums.square().sum(1) @ places.diff().double() / errors.square().sum())
-    return len(errors) / max(1.0, design_effect)
+    return max(1.0, float(sums.square().sum(1) @ places.diff().double() / errors.square().sum()))
 
 
 def _fold_by_fold(

@@ -6,7 +6,7 @@ import torch
 from gpytorch.likelihoods import FixedNoiseGaussianLikelihood, GaussianLikelihood, Likelihood
 from torch import Tensor
 
-from gpsig.data.scaling import moments
+from gpsig.data.scaling import moments_of_known
 from gpsig.models.likelihoods.noise import CorrelatedGaussianLikelihood, ScaledGaussianLikelihood
 
 GAUSSIAN_LIKELIHOODS = (GaussianLikelihood, FixedNoiseGaussianLikelihood)
@@ -32,11 +32,8 @@ def units_of(targets: Tensor, standardize: bool) -> Units:
     if not standardize:
         outputs = columns.shape[1]
         return Units(columns.new_zeros(outputs), columns.new_ones(outputs))
-    if not columns.isnan().any():
-        found = moments(columns)
-        return Units(found.mean, found.scale)
-    each = [moments(column[~column.isnan()]) for column in columns.T]
-    return Units(torch.stack([found.mean for found in each]), torch.stack([found.scale for found in each]))
+    found = moments_of_known(columns)
+    return Units(found.mean, found.scale)
 
 
 def gaussian_outputs(targets: Tensor, likelihood: object, standardize: bool) -> tuple[Likelihood, Units]:

@@ -26,7 +26,7 @@ def for_any_windows(kernel: Kernel, paths: RaggedPaths, row_format: RowFormat, o
     if options.static_kernel is not None or not isinstance(options.transform, Fade | None) or not are_windows(paths):
         return kernel
     ends = paths.points[paths.ends].detach()
-    found = moments_without_wild_values(ends, torch.arange(len(ends), device=ends.device))
+    found = moments_without_wild_values(ends)
     return _with_term(kernel, found.mean, found.scale, row_format)
 
 
