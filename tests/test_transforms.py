@@ -4,10 +4,12 @@ import torch
 from scipy.integrate import cumulative_trapezoid
 from torch.nn import Sequential
 
+from gpsig import SignatureKernel
 from gpsig.data.padded import pad_paths
 from gpsig.kernels.last_point import LastPointKernel
 from gpsig.models import ExactPathGP, VariationalPathGP
-from gpsig.transforms import Basepoint, ChannelScaler, Cumulative, Fade, Lags, LeadLag, StepClock, TimeGrid
+from gpsig.transforms import Basepoint, Cumulative, Fade, Lags, LeadLag, TimeGrid
+from gpsig.transforms.features import ChannelScaler, StepClock
 
 PATH = torch.tensor([[1.0], [2.0], [4.0]])
 ANY_LENGTH = [
@@ -21,6 +23,11 @@ ANY_LENGTH = [
     Fade(2),
     Fade([0.5, 3], time_channel=1),
 ]
+
+
+def timed(*shape):
+    """Paths of two channels, of which the second could be a time."""
+    return torch.stack([torch.randn(shape), torch.rand(shape).cumsum(-1)], -1).double()
 
 
 def test_values():
@@ -40,9 +47,26 @@ def test_cumulative_matches_scipy():
 @pytest.mark.parametrize("length", [1, 5])
 @pytest.mark.parametrize("transform", ANY_LENGTH, ids=str)
 def test_padding_stays_padding_and_paths_stay_apart(transform, length):
-    paths = torch.randn(2, 3, length, 2, dtype=torch.float64)
+    paths = timed(2, 3, length)
     padded = transform(pad_paths(paths, 9))
     assert torch.equal(padded[1, 2], pad_paths(transform(paths[1, 2]), padded.shape[-2]))
+
+
+@pytest.mark.parametrize("transform", [*ANY_LENGTH[:6], *ANY_LENGTH[7:], TimeGrid(4), Cumulative(length=4)], ids=str)
+def test_arrays_and_lists_give_what_a_tensor_does(transform):
+    paths = timed(3, 4)
+    expected = transform(paths)
+    for given in paths.numpy(), paths.tolist(), list(paths.numpy()), list(paths):
+        assert torch.equal(transform(given), expected)
+    assert torch.equal(transform(paths[0].tolist()), expected[0])
+    with pytest.raises(ValueError, match="from 2 to 4 points"):
+        transform([paths[0], paths[1, :2]])
+    with pytest.raises(ValueError, match="For one channel, add an axis"):
+        transform(np.arange(4.0))
+
+
+def test_integers_get_a_clock_that_is_not_rounded():
+    assert TimeGrid(3)(PATH.long()).tolist() == [[0, 1], [0.5, 2], [1, 4]]
 
 
 @pytest.mark.parametrize("transform", [TimeGrid(3), Cumulative(length=3)])
@@ -93,6 +117,22 @@ def test_fade_shrinks_each_step_by_the_time_left():
     assert (faded[-1] == path[-1]).all()
 
 
+@pytest.mark.parametrize("value", [0.1, [0.1, 7.0], torch.tensor([0.1, 7.0], dtype=torch.float64, requires_grad=True)])
+def test_a_half_life_is_set_in_place(value):
+    fade = Fade([2, 4]).double()
+    parameter = fade.log_half_life
+    fade.half_life = value
+    assert fade.log_half_life is parameter and parameter.requires_grad
+    assert fade.half_life.tolist() == pytest.approx([0.1, 0.1 if isinstance(value, float) else 7], rel=1e-14)
+
+
+def test_negative_and_tied_times_fade_after_a_transform_that_adds_points():
+    times = np.array([-100.0, -50, -50, -1, 0])
+    paths = [np.c_[times, np.arange(5) ** power] for power in (1, 2)]
+    model = ExactPathGP(paths, [1.0, 2.0], transform=Sequential(Lags(1), Fade(30, time_channel=0)))
+    assert model.predict(paths)[0].round().tolist() == [1, 2]
+
+
 def test_a_model_fades_from_the_true_end_of_a_path_that_stands_still():
     paths = [[0, 4, 4, 4], [0, 4], [0, 1, 2, 3, 5, 8]]
     model = ExactPathGP(paths, [1.0, 2.0, 3.0], transform=Fade(1))
@@ -118,6 +158,17 @@ def test_a_model_learns_to_forget_and_is_stored(model_class, effort, tmp_path):
         (lambda: Fade([1, np.nan]), "half_life must be a finite number"),
         (lambda: Fade([1, 2])(PATH), "2 half-lives, but the paths have 1 channels"),
         (lambda: Fade(1, time_channel=1)(PATH), "needs time in channel 1"),
+        (lambda: Fade([]), "half_life is empty"),
+        (lambda: setattr(Fade(1), "half_life", -1), "half_life must be above 0"),
+        (lambda: setattr(Fade(1), "half_life", [1, 2]), "2 half-lives for a Fade that has 1"),
+        (lambda: Fade(1, time_channel=0)([[0.0], [3.0], [1.0]]), "takes channel 0 for time, but that falls by 2"),
+        (lambda: ExactPathGP([[0, 3, 1], [0, 1]], [1, 2], transform=Fade(1, time_channel=0)), "falls by 2"),
+        (
+            lambda: VariationalPathGP(
+                timed(2, 3), [1, 2], covar_module=SignatureKernel(None, channels=2, transform=Fade(1, time_channel=1))
+            ),
+            "learn_inducing=False",
+        ),
     ],
 )
 def test_fades_refusals(make, message):

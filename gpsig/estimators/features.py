@@ -23,10 +23,11 @@ from gpsig.estimators.reader import Reader
 from gpsig.kernels.dense import dense_gram
 from gpsig.kernels.lifts import StaticKernel, check_static_kernel
 from gpsig.kernels.parameters import AMPLITUDE_SAMPLE
-from gpsig.models.defaults import SCALING_SAMPLE, scaler_of, started_kernel
+from gpsig.models.defaults import SCALING_SAMPLE, started_kernel
 from gpsig.runtime.devices import read_device
 from gpsig.runtime.memory import require_memory
 from gpsig.runtime.options import check_integer, check_number
+from gpsig.transforms.features import ChannelScaler
 
 RIDGE = 1e-8  # on the landmarks' Gram, whose diagonal is 1, so that landmarks may be alike
 PAIRS_AT_ONCE = 2**18
@@ -195,7 +196,7 @@ class SignatureFeatures(ClassNamePrefixFeaturesOutMixin, _OutputContainer, BaseE
         chunks = paths[torch.from_numpy(positions)].chunks(most_numbers=NUMBERS_AT_ONCE)
         longest = min(length, paths.longest)
         sample = chunks.join([pad_paths(outlines_of(chunk.to(device), length, schema), longest) for chunk in chunks])
-        scaler = scaler_of([sample])
+        scaler = ChannelScaler.of(sample)
         scaler.scale = scaler.scale * lengthscale
         landmarks = scaler(sample[:components])
         kernel = started_kernel(

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 from copy import deepcopy
-from types import EllipsisType
+from types import EllipsisType, NoneType
 from typing import Any, Self, TypeAlias
 
 import torch
@@ -25,7 +25,7 @@ from gpsig.runtime.options import check_integer
 from gpsig.runtime.precision import ProductsInFloat64, without_autocast
 from gpsig.solvers.backends import check_backend
 
-TRANSFORMS = "gpsig.transforms"
+TRANSFORMS = "gpsig.transforms."  # how the names of their modules begin
 
 Index: TypeAlias = int | slice | Tensor | list[int] | EllipsisType | None
 
@@ -278,7 +278,8 @@ def _is_repeatable(kernel: PathKernel, rows: Tensor) -> bool:
 def is_gpsigs_own(transform: object) -> bool:
     """Whether a transform is None, or is made only of those in `gpsig.transforms`."""
     parts = transform.modules() if isinstance(transform, nn.Module) else [transform]
-    return all(part is None or type(part) is nn.Sequential or type(part).__module__ == TRANSFORMS for part in parts)
+    kinds = {type(part) for part in parts} - {NoneType, nn.Sequential}
+    return all(kind.__module__.startswith(TRANSFORMS) for kind in kinds)
 
 
 def _check_transform(transform: object) -> None:

@@ -11,11 +11,13 @@ from gpsig.data.scaling import moments_without_wild_values
 from gpsig.kernels.base import PathKernel, is_gpsigs_own
 from gpsig.kernels.covariates import Covariates, PathAndCovariateKernel, RunningTotals
 from gpsig.kernels.parameters import AMPLITUDE_SAMPLE
-from gpsig.models.defaults import LIFT_PRIOR_STD, SCALING_SAMPLE, DefaultParts, evenly_spaced, scaler_of, started_kernel
-from gpsig.models.inputs.checks import holds_time_grid
-from gpsig.models.inputs.row_format import Inputs, RowFormat
+from gpsig.models.defaults import LIFT_PRIOR_STD, SCALING_SAMPLE, DefaultParts, evenly_spaced, started_kernel
+from gpsig.models.inputs.parts import holds_time_grid
+from gpsig.models.inputs.row_format import RowFormat
+from gpsig.models.inputs.rows import Inputs
 from gpsig.models.options import ModelOptions
 from gpsig.models.priors import log_normal, register_normal_prior
+from gpsig.transforms.features import ChannelScaler
 
 LENGTHSCALE = 2.0  # for one standardised covariate; that of several grows as their distances do
 WEIGHT_PRIOR_STD = 3.0  # of the weight's logit, wide enough for either part to take over
@@ -78,7 +80,7 @@ def _start_totals(
     sample = training[evenly_spaced(len(training), SCALING_SAMPLE)]
     # The constants have their own scales already, and a rare category must not be stretched.
     chunks = [totals_of(sample[positions], unit_constants=True) for positions in sample.paths.chunks().positions]
-    scaler = scaler_of(chunks)
+    scaler = ChannelScaler.of(*chunks)
     first_ramp = features(sample[:1].paths.padded().points).shape[-1]
     totals.scale = scaler.scale.clone()
     totals.scale[first_ramp:] = torch.hypot(scaler.scale, scaler.centre)[first_ramp:]

@@ -8,9 +8,7 @@ import torch
 from gpytorch.kernels import AdditiveKernel, Kernel, LinearKernel, RBFKernel, ScaleKernel
 from torch import Tensor, nn
 
-from gpsig.data.padded import PaddedPaths
 from gpsig.data.ragged import RaggedPaths
-from gpsig.data.scaling import moments_without_wild_values
 from gpsig.data.typing import PathsLike, TimesLike
 from gpsig.kernels.base import PathKernel
 from gpsig.kernels.function_kernel import FunctionKernel
@@ -21,7 +19,7 @@ from gpsig.kernels.truncated import TruncatedSignatureKernel
 from gpsig.models.inputs.row_format import RowFormat
 from gpsig.models.options import ModelOptions
 from gpsig.models.priors import log_normal, register_prior
-from gpsig.transforms import ChannelScaler, Features, StepClock
+from gpsig.transforms.features import ChannelScaler, Features, StepClock
 
 SCALING_SAMPLE = 4096  # paths from which the channels are standardised
 START_LOG_NORM = 3.0  # the median log k(x, x) at which the lift's amplitude starts
@@ -159,7 +157,7 @@ def default_parts(paths: RaggedPaths, row_format: RowFormat, options: ModelOptio
         features.removes_marks = transform is not None or static_kernel is not None
     sample = paths[evenly_spaced(len(paths), SCALING_SAMPLE)]
     chunks = [features(chunk.points) for chunk in sample.chunks()]
-    features.append(scaler_of(chunks))
+    features.append(ChannelScaler.of(*chunks))
 
     few = features(sample[evenly_spaced(len(sample), AMPLITUDE_SAMPLE)].padded().points)
     signature = started_kernel(
@@ -196,15 +194,6 @@ def _with_amplitude(lift: Kernel, amplitude: float) -> ScaleKernel:
 def evenly_spaced(count: int, most: int) -> slice:
     """At most `most` of `count` paths, from all over, since data often comes sorted."""
     return slice(None, None, math.ceil(count / most))
-
-
-def scaler_of(chunks: list[Tensor]) -> ChannelScaler:
-    """For padded paths that come in chunks of different lengths. A point that is repeated counts once."""
-    paths = RaggedPaths.concatenate([RaggedPaths.from_padded(PaddedPaths(chunk)) for chunk in chunks])
-    is_new = paths.increments().any(-1)
-    is_new[paths.starts] = True
-    found = moments_without_wild_values(paths.points[is_new], paths.owners()[is_new])
-    return ChannelScaler(found.mean, found.scale)
 
 
 def _unscaled_lift(static_kernel: StaticKernel | None, channels: int, clock_added: bool) -> Kernel:

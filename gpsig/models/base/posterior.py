@@ -32,7 +32,8 @@ from gpsig.models.algebra.pairs import Gram, Pairs, SolvedRows
 from gpsig.models.base.snapshots import Fingerprint, gram_as_it_is
 from gpsig.models.correlations import OutputCovariance
 from gpsig.models.defaults import DefaultParts
-from gpsig.models.inputs.row_format import Inputs, RowFormat
+from gpsig.models.inputs.row_format import RowFormat
+from gpsig.models.inputs.rows import Inputs
 from gpsig.models.likelihoods.noise import ScaledGaussianLikelihood
 from gpsig.models.options import ModelOptions
 from gpsig.models.outputs import Units

@@ -10,9 +10,7 @@ from gpytorch.means import Mean
 from gpytorch.models import ExactGP
 from torch import Tensor, nn
 
-from gpsig.data.padded import PaddedPaths
 from gpsig.data.prefixes import gap_positions
-from gpsig.data.ragged import RaggedPaths
 from gpsig.data.relatives import read_groups
 from gpsig.data.targets import Targets, check_outputs_are_observed, read_targets
 from gpsig.data.typing import CovariatesLike, LabelsLike, Numbers, PathsLike, TimesLike
@@ -27,8 +25,9 @@ from gpsig.models.exact.running import check_takes_prefixes, options_for_prefixe
 from gpsig.models.exact.sharing import join_processes
 from gpsig.models.exact.training import train
 from gpsig.models.exact.windows import for_any_windows
-from gpsig.models.inputs.checks import check_own_kernel
-from gpsig.models.inputs.row_format import Inputs, RowFormat
+from gpsig.models.inputs.parts import check_own_kernel
+from gpsig.models.inputs.row_format import RowFormat
+from gpsig.models.inputs.rows import Inputs
 from gpsig.models.options import ModelOptions
 from gpsig.models.outputs import gaussian_outputs, without_lone_output_axis
 from gpsig.runtime.options import check_integer, check_number
@@ -281,8 +280,7 @@ class ExactPathGP(ExactPosterior):
         }
 
     def _restore(self, row_format: RowFormat, options: ModelOptions, data: dict[str, Any]) -> None:
-        points, covariates = row_format.split(data["rows"])
-        training = Inputs(RaggedPaths.from_padded(PaddedPaths(points)), covariates)
+        training = row_format.as_inputs(data["rows"])
         self._build(row_format, training, Targets(data["targets"], data["target_names"]), options)
         self._told_noise = data["told_noise"]
         self.groups = data["groups"]

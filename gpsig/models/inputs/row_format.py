@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import warnings
-from collections.abc import Callable, Iterator
 from dataclasses import asdict, dataclass, replace
 from typing import Any, cast
 
@@ -14,59 +13,20 @@ from torch import Tensor, nn
 from gpsig.data.containers import as_pandas
 from gpsig.data.covariates import CovariateSchema, read_later_covariates
 from gpsig.data.ends import with_marked_ends, with_same_marks, without_marks
-from gpsig.data.ids import NO_IDS, Ids
+from gpsig.data.ids import NO_IDS
 from gpsig.data.long_tables import is_long
 from gpsig.data.packing import pad_rows, unpack
 from gpsig.data.padded import PaddedPaths
 from gpsig.data.prefixes import Horizon
-from gpsig.data.ragged import Chunks, RaggedPaths
+from gpsig.data.ragged import RaggedPaths
 from gpsig.data.reading import Reading
 from gpsig.data.schema import Schema
 from gpsig.data.typing import CovariatesLike, PathsLike, TimesLike
 from gpsig.kernels.base import PathKernel
 from gpsig.kernels.dense import takes_any_width
-from gpsig.models.inputs.checks import check_lengths, holds_time_grid, warn_of_slips
-
-
-@dataclass(frozen=True)
-class Inputs:
-    """Paths with what goes with them, before they are padded.
-
-    Attributes:
-        paths: With their ends marked, if the model has a step clock.
-        covariates: `(n, k)`, or None.
-        ids: The paths' ids.
-    """
-
-    paths: RaggedPaths
-    covariates: Tensor | None = None
-    ids: Ids = NO_IDS
-
-    def __len__(self) -> int:
-        return len(self.paths)
-
-    def __getitem__(self, positions: Tensor | slice) -> Inputs:
-        return Inputs(self.paths[positions], None if self.covariates is None else self.covariates[positions])
-
-    def rows(self, length: int | None = None) -> Tensor:
-        """`(n, width)`, with the paths padded to `length` points, or to the longest."""
-        return joined(self.paths.padded(length).points, self.covariates)
-
-    def row_groups(self, chunks: Chunks) -> Iterator[Tensor]:
-        """The rows of each of some chunks of these paths."""
-        for positions, chunk in zip(chunks.positions, chunks, strict=True):
-            yield joined(chunk.points, None if self.covariates is None else self.covariates[positions])
-
-    def map(self, function: Callable[[Tensor], Tensor]) -> Inputs:
-        """With `function` applied to the points and to the covariates."""
-        covariates = None if self.covariates is None else function(self.covariates)
-        return Inputs(self.paths.with_points(function(self.paths.points)), covariates, self.ids)
-
-
-def joined(points: Tensor, covariates: Tensor | None) -> Tensor:
-    """The rows of `(..., n, length, channels)` paths and their `(..., n, k)` covariates."""
-    rows = points.flatten(-2)
-    return rows if covariates is None else torch.cat([rows, covariates.to(rows)], dim=-1)
+from gpsig.models.inputs.checks import check_mixed_width, check_rows_with_covariates, warn_of_slips
+from gpsig.models.inputs.parts import check_lengths, holds_time_grid
+from gpsig.models.inputs.rows import Inputs, joined
 
 
 @dataclass(frozen=True)
@@ -135,9 +95,8 @@ class RowFormat:
     ) -> Inputs:
         """Read later paths, or packed rows. `modules` are as in `check_lengths`."""
         if times is None and covariates is None and self._are_own_rows(paths):
-            points, values = self.split(self.tensor_as_rows(cast(Tensor, paths)).to(dtype))
-            return Inputs(RaggedPaths.from_padded(PaddedPaths(points)), values)
-        self._check_mixed_width(_matrix_width(paths))
+            return self.as_inputs(self.tensor_as_rows(cast(Tensor, paths)).to(dtype))
+        check_mixed_width(self.schema, _matrix_width(paths))
         reading = self.schema.read_paths_or_rows(paths, times)
         values = read_later_covariates(self.covariates, covariates, len(reading.paths), reading.ids)
         if self.horizon is not None:
@@ -158,10 +117,10 @@ class RowFormat:
         """A tensor from GPyTorch or BoTorch as `(..., n, width)` rows. It may also hold paths."""
         holds_paths = tensor.shape[-1] == self.schema.channels and self.schema.longest > 1
         if self.covariates is None:
-            self._check_mixed_width(tensor.shape[-1])
+            check_mixed_width(self.schema, tensor.shape[-1])
             rows = self.schema.tensor_as_rows(tensor)
         else:
-            self._check_covariates(tensor, self.covariates, holds_paths)
+            check_rows_with_covariates(tensor, self.schema, self.covariates, holds_paths=holds_paths)
             rows = tensor if tensor.ndim > 1 else tensor[None]
         if self.ends_stand_still and not holds_paths:
             self._warn_of_still_ends(self.split(rows)[0])
@@ -184,6 +143,11 @@ class RowFormat:
             return unpack(rows, self.schema.channels), None
         count = len(self.covariates)
         return unpack(rows[..., :-count], self.schema.channels), rows[..., -count:]
+
+    def as_inputs(self, rows: Tensor) -> Inputs:
+        """`(n, width)` rows as paths, with their padding kept, and covariates."""
+        points, covariates = self.split(rows)
+        return Inputs(RaggedPaths.from_padded(PaddedPaths(points)), covariates)
 
     def padded(self, rows: Tensor, width: int) -> Tensor:
         """Rows widened to `width` columns, by repeating each path's last point."""
@@ -250,35 +214,10 @@ class RowFormat:
             return False
         if self.covariates is not None:
             return True
-        holds_points = self.schema.timed and paths.shape[1] % self.schema.channels == 0 < paths.shape[1]
-        is_single_path = paths.shape[1] == self.schema.channels
-        return holds_points and not is_single_path and bool((paths[:, :: self.schema.channels].diff() >= 0).all())
-
-    def _check_mixed_width(self, width: int | None) -> None:
-        schema = self.schema
-        if schema.packed and schema.longest == 1 and width is not None and width % schema.channels:
-            raise ValueError(
-                f"This model's rows have {schema.channels} columns, but these have {width}. Give each path the "
-                "training rows' length with gpsig.pack(paths, length=...), and the same columns beside it."
-            )
-
-    def _check_covariates(self, rows: Tensor, covariates: CovariateSchema, holds_paths: bool) -> None:
         channels = self.schema.channels
-        path_width = rows.shape[-1] - len(covariates)
-        if holds_paths or path_width < channels * self.schema.longest or path_width % channels:
-            raise ValueError(
-                f"This model's rows hold at least {self.schema.longest} points of {channels} channels and then "
-                f"{len(covariates)} covariates, but these are {rows.shape[-1]} wide. Pass covariates= beside the "
-                "paths, or make rows with the model's pack."
-            )
-        for column in covariates.categorical if rows.is_cpu else ():  # a card would have to be waited for
-            codes = rows.detach()[..., path_width + column]
-            count = len(covariates.categories[column] or ())
-            if (codes != codes.round().clamp(0, count - 1)).any():
-                raise ValueError(
-                    f"Column {path_width + column} of these rows is a category, so it must hold whole numbers from 0 "
-                    f"to {count - 1}. Make rows with the model's pack, and optimise them with optimize_acqf_mixed."
-                )
+        width = paths.shape[1]
+        holds_several_points = width > channels and width % channels == 0
+        return self.schema.timed and holds_several_points and bool((paths[:, ::channels].diff() >= 0).all())
 
     def _warn_of_still_ends(self, points: Tensor) -> None:
         """Rows are padded by definition. Here they more probably hold whole paths like the training ones."""

@@ -25,6 +25,7 @@ from gpsig.kernels.function_kernel import FunctionKernel
 from gpsig.models.likelihoods.classes import MulticlassLikelihood
 from gpsig.models.likelihoods.noise import ScaledGaussianLikelihood
 from gpsig.models.priors import MovableLogNormalPrior, register_prior
+from gpsig.transforms.features import ChannelScaler, Features, StepClock
 
 Recipe: TypeAlias = dict[str, Any]
 
@@ -70,14 +71,14 @@ KINDS = {
     "signature": Kind(SignatureKernel, f"normalize {PATH_KERNEL}"),
     "truncated signature": Kind(TruncatedSignatureKernel, f"depth normalize {PATH_KERNEL}"),
     "sequence": Kind(nn.Sequential, members="self"),
-    "features": Kind(transforms.Features, members="self", attributes="removes_marks clock_stops_early"),
+    "features": Kind(Features, members="self", attributes="removes_marks clock_stops_early"),
     "basepoint": Kind(transforms.Basepoint),
-    "channel scaler": Kind(transforms.ChannelScaler, "centre scale"),
+    "channel scaler": Kind(ChannelScaler, "centre scale"),
     "cumulative": Kind(transforms.Cumulative, "time_channel", attributes="grid"),
     "fade": Kind(transforms.Fade, "half_life time_channel"),
     "lags": Kind(transforms.Lags, "lags"),
     "lead-lag": Kind(transforms.LeadLag),
-    "step clock": Kind(transforms.StepClock),
+    "step clock": Kind(StepClock),
     "time grid": Kind(transforms.TimeGrid, "length duration"),
     "constant mean": Kind(means.ConstantMean, "batch_shape"),
     "zero mean": Kind(means.ZeroMean),

@@ -14,7 +14,7 @@ from torch.utils.data import DataLoader, IterableDataset
 
 from gpsig.data.typing import CovariatesLike, LabelsLike, Numbers, PathsLike, TimesLike
 from gpsig.models.distributed import count_processes, own_rank, summed
-from gpsig.models.inputs.row_format import Inputs
+from gpsig.models.inputs.rows import Inputs
 from gpsig.models.outputs import without_lone_output_axis
 from gpsig.models.variational.sparse import SparseGP
 from gpsig.models.variational.targets import read_later_targets

@@ -12,9 +12,10 @@ from gpsig.data.resampling import resample
 from gpsig.data.typing import PathsLike
 from gpsig.kernels.dense import takes_any_width
 from gpsig.models.covariates import covariate_scales
-from gpsig.models.inputs.row_format import Inputs, RowFormat
+from gpsig.models.inputs.row_format import RowFormat
+from gpsig.models.inputs.rows import Inputs
 from gpsig.models.variational.options import InducingOptions
-from gpsig.transforms import ChannelScaler
+from gpsig.transforms.features import ChannelScaler
 
 # The default length is this fraction of the median, within these bounds.
 FRACTION_OF_MEDIAN = 0.75
@@ -33,10 +34,10 @@ def read_inducing(inducing: PathsLike, row_format: RowFormat, *modules: object) 
     if row_format.covariates is not None:
         raise ValueError("Inducing paths would need covariates of their own, so give inducing as a number.")
     if isinstance(inducing, Tensor):
-        points, _ = row_format.split(row_format.tensor_as_rows(inducing.double()))
-        if points.ndim != 3:
+        rows = row_format.tensor_as_rows(inducing.double())
+        if rows.ndim != 2:
             raise ValueError(f"inducing must be one set of paths or packed rows, got shape {tuple(inducing.shape)}.")
-        return Inputs(RaggedPaths.from_padded(PaddedPaths(points)))
+        return row_format.as_inputs(rows)
     return row_format.read(inducing, None, None, torch.float64, *modules)
 
 

@@ -11,7 +11,7 @@ from gpytorch.kernels import Kernel
 from torch import Tensor, nn
 
 from gpsig.kernels.dense import dense_gram
-from gpsig.models.inputs.row_format import Inputs, joined
+from gpsig.models.inputs.rows import Inputs, joined
 from gpsig.models.variational.inducing import shortened
 
 VARIANCE_WITH_SIGNAL = 40.0  # the logits of distinct classes span many units

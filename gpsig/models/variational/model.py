@@ -20,8 +20,9 @@ from gpsig.models.base.saving import ROWS_TRIED
 from gpsig.models.covariates import kernel_on_rows
 from gpsig.models.defaults import default_parts, with_outputscale
 from gpsig.models.distributed import alone, require_group
-from gpsig.models.inputs.checks import check_own_kernel
-from gpsig.models.inputs.row_format import Inputs, RowFormat, joined
+from gpsig.models.inputs.parts import check_own_kernel, check_times_may_move
+from gpsig.models.inputs.row_format import RowFormat
+from gpsig.models.inputs.rows import Inputs, joined
 from gpsig.models.options import ModelOptions
 from gpsig.models.outputs import GAUSSIAN_LIKELIHOODS, without_lone_output_axis
 from gpsig.models.storing.checksums import path_checksums
@@ -167,6 +168,8 @@ class VariationalPathGP(SparseGP):
             kernel = with_outputscale(kernel, start=variance)
         else:
             check_own_kernel(kernel, options, has_covariates=training.covariates is not None)
+            if learn_inducing:
+                check_times_may_move(kernel)
             features = nn.Sequential()
 
         points = starting_points(start.paths, features, inducing, options.covar_module, training.paths.longest)

@@ -15,7 +15,7 @@ from gpsig.models.base.fantasies import ConditionablePathGP
 from gpsig.models.base.posterior import Factorised
 from gpsig.models.base.saving import StorablePathGP
 from gpsig.models.gaussian import whiten
-from gpsig.models.inputs.row_format import Inputs, joined
+from gpsig.models.inputs.rows import Inputs, joined
 from gpsig.models.likelihoods.classes import POINTS_AT_ONCE
 from gpsig.models.storing.records import Layout, layout_of
 from gpsig.models.variational.blocks import InducingBlock, JointInducingBlock, inducing_block

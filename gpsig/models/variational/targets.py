@@ -20,7 +20,7 @@ from gpsig.data.targets import (
     read_targets,
 )
 from gpsig.data.typing import LabelsLike, Numbers
-from gpsig.models.inputs.row_format import Inputs
+from gpsig.models.inputs.rows import Inputs
 from gpsig.models.likelihoods.classes import MulticlassLikelihood, ProbitLikelihood
 from gpsig.models.outputs import GAUSSIAN_LIKELIHOODS, Units, gaussian_outputs, units_of
 

@@ -1,0 +1,229 @@
+"""The transforms that give a path more points or more channels."""
+
+from collections.abc import Iterable, Sequence
+
+import torch
+from torch import Tensor, nn
+
+from gpsig.data.clocks import even_clock, with_clock
+from gpsig.data.typing import PathsLike
+from gpsig.runtime.options import check_integer, check_number
+from gpsig.transforms.points import read_points, with_zeros_in_front
+
+
+class Basepoint(nn.Module):
+    """Start every path at the origin, so that a linear lift sees its level as well as its shape.
+
+        (x₁, x₂, …) ↦ (0, x₁, x₂, …).
+
+    Examples:
+        >>> import torch
+        >>> from gpsig.transforms import Basepoint
+        >>> Basepoint()(torch.tensor([[5.0], [7.0]])).tolist()
+        [[0.0], [5.0], [7.0]]
+    """
+
+    def forward(self, paths: PathsLike) -> Tensor:
+        """Put a point of zeros in front.
+
+        Args:
+            paths: `(..., length, channels)`.
+
+        Returns:
+            `(..., length + 1, channels)`.
+        """
+        return with_zeros_in_front(read_points(paths))
+
+
+class LeadLag(nn.Module):
+    """Pair a path with a copy that moves half a step later. The area between them measures its quadratic variation.
+
+        (x₁, x₂, …) ↦ ((x₁, x₁), (x₂, x₁), (x₂, x₂), …).
+
+    Examples:
+        >>> import torch
+        >>> from gpsig.transforms import LeadLag
+        >>> LeadLag()(torch.tensor([[1.0], [2.0], [4.0]])).tolist()
+        [[1.0, 1.0], [2.0, 1.0], [2.0, 2.0], [4.0, 2.0], [4.0, 4.0]]
+    """
+
+    def forward(self, paths: PathsLike) -> Tensor:
+        """Move the lead and the lag in turn.
+
+        Args:
+            paths: `(..., length, channels)`.
+
+        Returns:
+            `(..., 2 * length - 1, 2 * channels)`: the lead's channels, then the lag's.
+        """
+        points = read_points(paths)
+        doubled = points.repeat_interleave(2, dim=-2)
+        lead = doubled[..., 1:, :]
+        lag = doubled[..., :-1, :]
+        return torch.cat([lead, lag], dim=-1)
+
+
+class Lags(nn.Module):
+    """Append delayed copies of the channels, so that each point carries its recent past.
+
+        x[t] ↦ (x[t], x[t − a], x[t − b], …)    for delays a, b, ….
+
+    Each copy waits at the first point until it starts. The path grows by the largest delay, which lets every copy reach
+    the last point.
+
+    Args:
+        lags: The delays in steps, or a count: `3` means `(1, 2, 3)`.
+
+    Examples:
+        >>> import torch
+        >>> from gpsig.transforms import Lags
+        >>> Lags(1)(torch.tensor([[1.0], [2.0], [4.0]])).tolist()
+        [[1.0, 1.0], [2.0, 1.0], [4.0, 2.0], [4.0, 4.0]]
+    """
+
+    def __init__(self, lags: int | Sequence[int] = 1) -> None:
+        super().__init__()
+        if isinstance(lags, Iterable):
+            self.lags = tuple(check_integer("Each of lags", lag, least=1) for lag in lags)
+        else:
+            count = check_integer("lags", lags, least=1)
+            self.lags = tuple(range(1, count + 1))
+        if not self.lags:
+            raise ValueError("lags is empty. Give at least one delay, as in Lags([1]).")
+
+    def forward(self, paths: PathsLike) -> Tensor:
+        """Append the copies.
+
+        Args:
+            paths: `(..., length, channels)`.
+
+        Returns:
+            `(..., length + max(lags), (1 + len(lags)) * channels)`: the paths' own channels, then each copy's.
+        """
+        points = read_points(paths)
+        length = points.shape[-2]
+        steps = torch.arange(length + max(self.lags), device=points.device)
+        delays = steps.new_tensor((0, *self.lags))
+        sources = (steps[:, None] - delays).clamp(0, length - 1)
+        return points[..., sources, :].flatten(-2)
+
+    def extra_repr(self) -> str:
+        """The settings that printing the module shows."""
+        return f"lags={self.lags}"
+
+
+class TimeGrid(nn.Module):
+    """Put evenly spaced time in front as channel 0, for paths that all have one length.
+
+        xᵢ ↦ (duration · i / (length − 1), xᵢ),    i = 0, …, length − 1.
+
+    Paths of unequal length get their time from `pack(paths, times=...)`, because this clock would run on through
+    their padding.
+
+    Args:
+        length: The number of points of every path.
+        duration: The time at the last point. The first is at 0.
+
+    Examples:
+        >>> import torch
+        >>> from gpsig.transforms import TimeGrid
+        >>> TimeGrid(3)(torch.tensor([[1.0], [2.0], [4.0]])).tolist()
+        [[0.0, 1.0], [0.5, 2.0], [1.0, 4.0]]
+    """
+
+    def __init__(self, length: int, *, duration: float = 1.0) -> None:
+        super().__init__()
+        self.length = check_integer("length", length, least=1)
+        self.duration = check_number("duration", duration, above=0)
+
+    def check(self, length: int) -> None:
+        """Refuse paths of any length but the grid's.
+
+        Args:
+            length: The paths' number of points.
+
+        Raises:
+            ValueError: If it is not the grid's.
+        """
+        if length != self.length:
+            raise ValueError(
+                f"This transform is for paths of exactly {self.length} points, got {length}. "
+                "For unequal lengths, add time with pack(paths, times=...)."
+            )
+
+    def forward(self, paths: PathsLike) -> Tensor:
+        """Add the time.
+
+        Args:
+            paths: `(..., length, channels)`.
+
+        Returns:
+            `(..., length, 1 + channels)`.
+
+        Raises:
+            ValueError: If the paths' length is not the grid's.
+        """
+        points = read_points(paths)
+        self.check(points.shape[-2])
+        return with_clock(points, even_clock(points, self.duration), first=True)
+
+    def extra_repr(self) -> str:
+        """The settings that printing the module shows."""
+        return f"length={self.length}, duration={self.duration}"
+
+
+class Cumulative(nn.Module):
+    """Append the running integral over time, by the trapezoid rule, of every channel but time.
+
+        x(t) ↦ (x(t), ∫₀ᵗ x(s) ds).
+
+    Give one of `time_channel` and `length`.
+
+    Args:
+        time_channel: The channel that holds time: 0 after `pack(..., times=...)` or `TimeGrid`.
+        length: For paths without time, the number of evenly spaced points that every one of them has.
+        duration: The time that those `length` points span.
+
+    Examples:
+        >>> import torch
+        >>> from gpsig.transforms import Cumulative
+        >>> time_and_rate = torch.tensor([[0.0, 2.0], [1.0, 2.0], [3.0, 4.0]])
+        >>> Cumulative(time_channel=0)(time_and_rate)[:, -1].tolist()
+        [0.0, 2.0, 8.0]
+    """
+
+    def __init__(self, *, time_channel: int | None = None, length: int | None = None, duration: float = 1.0) -> None:
+        super().__init__()
+        if (time_channel is None) == (length is None):
+            raise ValueError(
+                "Give Cumulative either time_channel= (0 after pack(..., times=...) or TimeGrid) or length=. "
+                "A plain running sum would count padding."
+            )
+        self.time_channel = 0 if time_channel is None else time_channel
+        self.grid = None if length is None else TimeGrid(length, duration=duration)
+
+    def forward(self, paths: PathsLike) -> Tensor:
+        """Append the integrals.
+
+        Args:
+            paths: `(..., length, channels)`.
+
+        Returns:
+            The paths' own channels, then an integral for each that is not time. The length is unchanged.
+
+        Raises:
+            ValueError: If the paths lack the time channel or anything to integrate, or are not `length` points long.
+        """
+        points = read_points(paths)
+        timed = points if self.grid is None else self.grid(points)
+        channels = timed.shape[-1]
+        if channels < 2 or not -channels <= self.time_channel < channels:
+            raise ValueError(
+                f"Cumulative needs time in channel {self.time_channel} and another channel to integrate, "
+                f"but the paths have {channels}."
+            )
+        position = self.time_channel % channels
+        times = timed[..., position, None]
+        values = torch.cat([timed[..., :position], timed[..., position + 1 :]], dim=-1)
+        integrals = torch.cumulative_trapezoid(values, times, dim=-2)
+        return torch.cat([points, with_zeros_in_front(integrals)], dim=-1)

@@ -1,0 +1,127 @@
+"""The steps that a model's default kernel takes after the user's own transform. They are not public."""
+
+from __future__ import annotations
+
+import torch
+from torch import Tensor, nn
+
+from gpsig.data.clocks import step_clock, with_clock
+from gpsig.data.ends import without_marks
+from gpsig.data.padded import PaddedPaths
+from gpsig.data.ragged import RaggedPaths
+from gpsig.data.scaling import moments_without_wild_values
+from gpsig.transforms.fading import Fade
+
+
+class StepClock(nn.Module):
+    """Append the step number, so that the other channels keep their positions. It stops where padding starts.
+
+    Examples:
+        >>> import torch
+        >>> from gpsig.transforms.features import StepClock
+        >>> StepClock()(torch.tensor([[5.0], [7.0], [7.0]])).tolist()
+        [[5.0, 0.0], [7.0, 1.0], [7.0, 1.0]]
+    """
+
+    def forward(self, paths: Tensor) -> Tensor:
+        """Add the clock.
+
+        Args:
+            paths: `(..., length, channels)`. Every repeat of a last point counts as padding.
+
+        Returns:
+            `(..., length, channels + 1)`.
+        """
+        clock = step_clock(PaddedPaths.from_repeats(paths))
+        return with_clock(paths, clock, first=False)
+
+
+class ChannelScaler(nn.Module):
+    """Standardise each channel as a whole. Scaling each column of a packed row would bend its path.
+
+        x ↦ (x − centre) / scale.
+
+    Args:
+        centre: `(channels,)`, kept as a buffer.
+        scale: `(channels,)`, likewise.
+
+    Examples:
+        >>> import torch
+        >>> from gpsig.transforms.features import ChannelScaler
+        >>> paths = torch.tensor([[[10.0], [30.0], [30.0]]])
+        >>> ChannelScaler.of(paths)(paths).tolist()
+        [[[-1.0], [1.0], [1.0]]]
+    """
+
+    centre: Tensor
+    scale: Tensor
+
+    def __init__(self, centre: Tensor, scale: Tensor) -> None:
+        super().__init__()
+        self.register_buffer("centre", centre)
+        self.register_buffer("scale", scale)
+
+    @classmethod
+    def of(cls, *chunks: Tensor) -> ChannelScaler:
+        """The scaler that gives the points of these paths mean 0 and standard deviation 1, apart from wild values.
+
+        Args:
+            *chunks: Each `(n, length, channels)`, of any length. A point that is repeated, as in padding, counts once.
+
+        Returns:
+            The scaler. A constant channel is divided by its own size.
+        """
+        paths = RaggedPaths.concatenate([RaggedPaths.from_padded(PaddedPaths(chunk)) for chunk in chunks])
+        is_new = paths.increments().any(-1)
+        is_new[paths.starts] = True
+        found = moments_without_wild_values(paths.points[is_new], paths.owners()[is_new])
+        return cls(found.mean, found.scale)
+
+    def forward(self, paths: Tensor) -> Tensor:
+        """Standardise the paths.
+
+        Args:
+            paths: `(..., length, channels)`.
+
+        Returns:
+            The same shape.
+        """
+        return (paths - self.centre) / self.scale
+
+
+class Features(nn.Sequential):
+    """What a model's default kernel compares: any transform of the user's, any `StepClock`, and a `ChannelScaler`.
+
+    Its paths may have their true ends marked, as `data.ends` describes, and the clock then runs on to those.
+
+    Attributes:
+        removes_marks: Whether the marks must come off, since a transform or a lift might see them.
+        clock_stops_early: Whether the clock stops at a path's last change all the same, as in states from 0.1.0.
+    """
+
+    removes_marks = False
+    clock_stops_early = False
+
+    def forward(self, paths: Tensor) -> Tensor:  # type: ignore[override]
+        if not (self.removes_marks or self.clock_stops_early):
+            return super().forward(paths)
+        given = without_marks(paths)
+        points = given.points
+        for part in self:
+            if isinstance(part, StepClock) and not self.clock_stops_early:
+                points = with_clock(points, step_clock(self._with_true_lengths(points, given)), first=False)
+            elif isinstance(part, Fade):
+                points = part(points, given.lengths)
+            else:
+                points = part(points)
+        return points
+
+    def _with_true_lengths(self, transformed: Tensor, given: PaddedPaths) -> PaddedPaths:
+        if transformed.shape[-2] == given.points.shape[-2]:
+            return given.with_points(transformed)
+        # What the transform does to lengths shows on paths that never stand still. These rise at every step.
+        with torch.no_grad():
+            rise = 1 + 3 * given.points.abs().amax(-2, keepdim=True)  # a step falls by at most twice the largest value
+            moving = self[0](given.points + step_clock(given)[..., None] * rise)
+        lengths = [PaddedPaths.from_repeats(points).lengths for points in (transformed, moving)]
+        return PaddedPaths(transformed, torch.maximum(*lengths))
