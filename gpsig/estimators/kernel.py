@@ -12,11 +12,11 @@ from gpytorch.constraints import Positive
 from gpytorch.kernels import Kernel, RBFKernel, ScaleKernel
 from torch import Tensor, nn
 
-from gpsig.kernels.description import acts_on_any_width
 from gpsig.kernels.function_kernel import FunctionKernel
 from gpsig.kernels.functions import signature_gram
 from gpsig.kernels.lifts import StaticKernel, check_static_kernel
 from gpsig.kernels.parameters import AMPLITUDE_SAMPLE, starting_amplitude
+from gpsig.models.storing.descriptions import acts_on_any_width
 from gpsig.views.features import BANDS
 from gpsig.views.rows import FittedView, Rows, Views
 

@@ -24,8 +24,9 @@ from gpsig.estimators.posterior import Factor, Posterior
 from gpsig.estimators.predictor import AnyReadout, Predictor
 from gpsig.estimators.training import Settings
 from gpsig.estimators.training_set import TrainingSet
-from gpsig.kernels.description import describe, parameter_values, rebuild, set_parameter_values
+from gpsig.kernels.constraints import parameter_values, set_parameter_values
 from gpsig.kernels.lifts import StaticKernel
+from gpsig.models.storing.descriptions import describe, rebuild
 from gpsig.runtime.storage import FileName
 from gpsig.views.grid import Grid
 from gpsig.views.patterns import Bank

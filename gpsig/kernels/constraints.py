@@ -1,11 +1,14 @@
-"""Keeps hyperparameters in their ranges, both when they are set and while they are learned."""
+"""Hyperparameters: their ranges, both when they are set and while they are learned, their priors and values."""
 
 import math
 from collections.abc import Sequence
+from functools import partial
 
 import torch
+from gpytorch import Module
 from gpytorch.constraints import Interval
 from gpytorch.kernels import Kernel
+from gpytorch.priors import Prior
 from torch import Tensor
 
 
@@ -70,3 +73,44 @@ class LogInterval(Interval):
     def inverse_transform(self, transformed_tensor: Tensor) -> Tensor:
         """The raw parameter that stands for a value."""
         return transformed_tensor.log()
+
+
+def register_prior(module: Module, name: str, prior: Prior, quantity: str) -> None:
+    """Put a prior on the module's attribute `quantity`. GPyTorch alone would make closures that cannot be pickled."""
+    module.register_prior(name, prior, partial(_get_parameter, quantity), partial(_set_parameter, quantity))
+
+
+def _get_parameter(name: str, module: Module) -> Tensor:
+    return getattr(module, name)
+
+
+def _set_parameter(name: str, module: Module, value: Tensor) -> None:
+    module.initialize(**{name: value})
+
+
+def parameter_values(kernel: Kernel) -> dict[str, Tensor]:
+    """Every parameter as the kernel uses it, on the CPU. Raw values would be wrong under other constraints."""
+    values = {}
+    for name, raw in kernel.named_parameters(remove_duplicate=False):
+        constraint = kernel.constraint_for_parameter_name(name)
+        value = raw if constraint is None else constraint.transform(raw)
+        values[name] = value.detach().cpu()
+    return values
+
+
+def set_parameter_values(kernel: Kernel, values: dict[str, Tensor]) -> None:
+    """Undo `parameter_values`. A parameter that the kernel holds under several names needs only one of them.
+
+    Raises:
+        ValueError: If the kernel's parameters are not those in `values`.
+    """
+    parameters = dict(kernel.named_parameters(remove_duplicate=False))
+    distinct_names = {name for name, _ in kernel.named_parameters()}
+    if not distinct_names <= values.keys() <= parameters.keys():
+        raise ValueError(
+            f"static_kernel has the parameters {sorted(distinct_names)}, but the one that was saved had "
+            f"{sorted(values)}. Pass a kernel that is built in the same way."
+        )
+    for name, value in values.items():
+        constraint = kernel.constraint_for_parameter_name(name)
+        parameters[name].data.copy_(value if constraint is None else constraint.inverse_transform(value.double()))

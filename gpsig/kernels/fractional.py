@@ -9,7 +9,7 @@ from gpytorch.kernels import Kernel
 from gpytorch.priors import Prior
 from torch import Tensor
 
-from gpsig.kernels.constraints import checked, set_constrained
+from gpsig.kernels.constraints import checked, register_prior, set_constrained
 from gpsig.runtime.options import check_number
 
 # A lag that is within rounding of one step counts as one step. The allowance, in steps, is kept between these.
@@ -37,7 +37,7 @@ class _HurstKernel(Kernel):
         self.register_parameter("raw_hurst", torch.nn.Parameter(torch.zeros(self.batch_shape)))
         self.register_constraint("raw_hurst", constraint)
         if hurst_prior is not None:
-            self.register_prior("hurst_prior", hurst_prior, _get_hurst, _set_hurst)
+            register_prior(self, "hurst_prior", hurst_prior, "hurst")
         self.hurst = hurst
 
     @property
@@ -78,14 +78,6 @@ class _HurstKernel(Kernel):
     def _gram(self, x1: Tensor, x2: Tensor, hurst: Tensor) -> Tensor:
         """`(..., n, m)` in float64, from points `(..., n, d)` and `(..., m, d)`, and `hurst` as `(..., 1, 1)`."""
         raise NotImplementedError
-
-
-def _get_hurst(kernel: _HurstKernel) -> Tensor:
-    return kernel.hurst
-
-
-def _set_hurst(kernel: _HurstKernel, value: Tensor) -> None:
-    kernel.hurst = value
 
 
 class FractionalBrownianKernel(_HurstKernel):

@@ -1,22 +1,16 @@
 """The signature kernel and its levels as functions."""
 
-from collections.abc import Sequence
-from typing import TypeAlias, overload
+from typing import overload
 
 import numpy as np
-import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from gpsig.data.clean import holds_tensors, read_clean
-from gpsig.data.padded import PaddedPaths
-from gpsig.data.ragged import RaggedPaths
 from gpsig.data.typing import PathsLike
 from gpsig.kernels import blocks
-from gpsig.kernels.covariance import Settings, check_depth, worth_finding_padding
-from gpsig.kernels.lifts import StaticKernel, check_static_kernel
-
-Tensors: TypeAlias = Tensor | Sequence[Tensor]
+from gpsig.kernels.arguments import Tensors, evaluate
+from gpsig.kernels.covariance import Settings, check_depth
+from gpsig.kernels.lifts import StaticKernel
 
 
 @overload
@@ -102,14 +96,7 @@ def signature_kernel(
         >>> print(f"{gpsig.signature_kernel(x, y):.4f} {i0(2 * 4**0.5):.4f}")
         11.3019 11.3019
     """
-    check_static_kernel(static_kernel)
-    as_tensor = holds_tensors(x) or holds_tensors(y)
-    with torch.set_grad_enabled(as_tensor and torch.is_grad_enabled()):
-        x_paths, y_paths = read_both(x, y, paired=True)
-        values = blocks.paired_values(x_paths, y_paths, Settings(static_kernel, order, normalize, backend))
-    if as_tensor:
-        return values
-    return values.numpy()[()]  # one pair's value becomes a NumPy scalar
+    return evaluate(blocks.paired_values, x, y, Settings(static_kernel, order, normalize, backend), paired=True)
 
 
 @overload
@@ -286,44 +273,9 @@ def signature_levels(
 def _gram(name: str, x: PathsLike, y: PathsLike | None, settings: Settings) -> Tensor | NDArray[np.floating]:
     if callable(y):
         raise TypeError(f"The second argument is y. For x's own Gram, call {name}(x, static_kernel=...).")
-    check_static_kernel(settings.static_kernel)
-    as_tensor = holds_tensors(x) or holds_tensors(y)
-    with torch.set_grad_enabled(as_tensor and torch.is_grad_enabled()):
-        x_paths, y_paths = read_both(x, x if y is None else y, paired=False)
-        gram = blocks.gram(x_paths, y_paths, settings)
-        if settings.depth is not None:
-            gram = gram.movedim(0, -1).contiguous()
-    return gram if as_tensor else gram.numpy()
+    return evaluate(_gram_with_levels_last, x, x if y is None else y, settings, paired=False)
 
 
-def read_both(
-    x: PathsLike, y: PathsLike, *, paired: bool, y_may_be_one_path: bool = False
-) -> tuple[blocks.Paths, blocks.Paths | None]:
-    """Both sets of paths, with None for a y that is x. Tables follow x's columns, and an array a tensor's device."""
-    x_read, channel_names = read_clean(x, "x", paired=paired)
-    y_read = x_read
-    if y is not x:
-        y_read = read_clean(y, "y", paired=paired or y_may_be_one_path, channel_names=channel_names).paths
-    find_padding = True
-    if isinstance(x_read, Tensor) and isinstance(y_read, Tensor):
-        find_padding = worth_finding_padding(x_read, y_read, paired=paired)
-    x_paths = _with_lengths(x_read, find_padding)
-    if y is x:
-        return x_paths, None
-    y_paths = _with_lengths(y_read, find_padding)
-    if not holds_tensors(x):
-        x_paths = _moved(x_paths, y_paths.points.device)
-    elif not holds_tensors(y):
-        y_paths = _moved(y_paths, x_paths.points.device)
-    return x_paths, y_paths
-
-
-def _with_lengths(paths: Tensor | RaggedPaths, find_padding: bool) -> blocks.Paths:
-    """Mark a tensor's trailing repeats as padding for the solver to skip, unless they need their gradient."""
-    if isinstance(paths, RaggedPaths):
-        return paths
-    return PaddedPaths.from_repeats(paths) if find_padding and not paths.requires_grad else PaddedPaths(paths)
-
-
-def _moved(paths: blocks.Paths, device: torch.device) -> blocks.Paths:
-    return paths.to(device) if isinstance(paths, PaddedPaths) else paths.with_points(paths.points.to(device))
+def _gram_with_levels_last(x: blocks.Paths, y: blocks.Paths | None, settings: Settings) -> Tensor:
+    gram = blocks.gram(x, y, settings)
+    return gram if settings.depth is None else gram.movedim(0, -1).contiguous()

@@ -1,18 +1,17 @@
 """Differentiable distances between sets of paths, for training generators and scoring forecasts."""
 
+from functools import partial
 from typing import TypeVar, overload
 
 import numpy as np
-import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from gpsig.data.clean import holds_tensors
 from gpsig.data.typing import PathsLike
 from gpsig.kernels import blocks
+from gpsig.kernels.arguments import Tensors, evaluate
 from gpsig.kernels.covariance import Settings
-from gpsig.kernels.functions import Tensors, read_both
-from gpsig.kernels.lifts import StaticKernel, check_static_kernel
+from gpsig.kernels.lifts import StaticKernel
 from gpsig.runtime.options import check_number
 
 Sums = TypeVar("Sums", Tensor, np.ndarray)
@@ -93,17 +92,7 @@ def signature_mmd(
         >>> print(f"{gpsig.signature_mmd(rising, falling):.4f}")
         4.1114
     """
-    check_static_kernel(static_kernel)
-    settings = Settings(static_kernel, order, normalize, backend)
-    as_tensor = holds_tensors(x) or holds_tensors(y)
-    with torch.set_grad_enabled(as_tensor and torch.is_grad_enabled()):
-        x_paths, y_paths = read_both(x, y, paired=False)
-        y_paths = x_paths if y_paths is None else y_paths
-        n = _count(x_paths, "x")
-        m = _count(y_paths, "y")
-        between = blocks.gram(x_paths, y_paths, settings).sum((-2, -1))
-        value = unbiased_mmd(_sum_within(x_paths, settings), between, _sum_within(y_paths, settings), n, m)
-    return value if as_tensor else value.numpy()[()]
+    return evaluate(_mmd, x, y, Settings(static_kernel, order, normalize, backend), paired=False)
 
 
 @overload
@@ -186,22 +175,29 @@ def signature_score(
         >>> gpsig.signature_score(rising, [rose, fell]).round(2).tolist()
         [-2.3, 1.81]
     """
-    check_static_kernel(static_kernel)
-    repulsion = check_number("repulsion", repulsion, least=0)
+    score = partial(_score, repulsion=check_number("repulsion", repulsion, least=0))
     settings = Settings(static_kernel, order, normalize, backend)
-    as_tensor = holds_tensors(samples) or holds_tensors(observed)
-    with torch.set_grad_enabled(as_tensor and torch.is_grad_enabled()):
-        x_paths, y_paths = read_both(samples, observed, paired=False, y_may_be_one_path=True)
-        n = _count(x_paths, "samples")
-        each_observed = blocks.as_sets(x_paths if y_paths is None else y_paths)
-        between = blocks.gram(x_paths, each_observed, settings).mean((-2, -1))
-        score = repulsion * _sum_within(x_paths, settings) / (n * (n - 1)) - 2 * between
-    return score if as_tensor else score.numpy()[()]
+    return evaluate(score, samples, observed, settings, paired=False, y_may_be_one_path=True)
 
 
 def unbiased_mmd(within_x: Sums, between: Sums, within_y: Sums, n: int, m: int) -> Sums:
     """MMD² from the sums of k over the ordered pairs of distinct paths among n and among m, and over the n m others."""
     return within_x / (n * (n - 1)) + within_y / (m * (m - 1)) - 2 * between / (n * m)
+
+
+def _mmd(x: blocks.Paths, y: blocks.Paths | None, settings: Settings) -> Tensor:
+    y = x if y is None else y
+    n = _count(x, "x")
+    m = _count(y, "y")
+    between = blocks.gram(x, y, settings).sum((-2, -1))
+    return unbiased_mmd(_sum_within(x, settings), between, _sum_within(y, settings), n, m)
+
+
+def _score(samples: blocks.Paths, observed: blocks.Paths | None, settings: Settings, *, repulsion: float) -> Tensor:
+    n = _count(samples, "samples")
+    each_observed = blocks.as_sets(samples if observed is None else observed)
+    between = blocks.gram(samples, each_observed, settings).mean((-2, -1))
+    return repulsion * _sum_within(samples, settings) / (n * (n - 1)) - 2 * between
 
 
 def _sum_within(paths: blocks.Paths, settings: Settings) -> Tensor:

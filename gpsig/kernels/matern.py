@@ -10,7 +10,7 @@ from gpytorch.constraints import Interval
 from gpytorch.priors import Prior
 from torch import Tensor
 
-from gpsig.kernels.constraints import LogInterval, OutOfBoundsError, checked, set_constrained
+from gpsig.kernels.constraints import LogInterval, OutOfBoundsError, checked, register_prior, set_constrained
 from gpsig.solvers.matern.table import RBF_NU
 from gpsig.solvers.matern.values import matern_values
 
@@ -83,7 +83,7 @@ class MaternKernel(gpytorch.kernels.MaternKernel):
             self.register_parameter("raw_nu", torch.nn.Parameter(torch.zeros(self.batch_shape)))
             self.register_constraint("raw_nu", nu_constraint or LogInterval(SMALLEST_NU, LARGEST_NU))
             if nu_prior is not None:
-                self.register_prior("nu_prior", nu_prior, _get_nu, _set_nu)
+                register_prior(self, "nu_prior", nu_prior, "nu")
         elif nu_prior is not None or nu_constraint is not None:
             raise ValueError("nu_prior and nu_constraint apply only to a learned nu. Pass learn_nu=True.")
         self.nu = nu
@@ -137,14 +137,6 @@ class MaternKernel(gpytorch.kernels.MaternKernel):
             lengthscale = lengthscale.mT[..., None]
             nu = nu[..., None]
         return matern_values(x1.double(), x2.double(), lengthscale.double(), nu, paired=diag).to(dtype)
-
-
-def _get_nu(kernel: MaternKernel) -> float | Tensor:
-    return kernel.nu
-
-
-def _set_nu(kernel: MaternKernel, value: Tensor) -> None:
-    kernel.nu = value
 
 
 def keep_nu_above_half(static_kernel: object) -> None:

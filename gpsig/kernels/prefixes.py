@@ -8,14 +8,13 @@ from numpy.typing import NDArray
 from torch import Tensor
 from torch.nn.functional import pad
 
-from gpsig.data.clean import holds_tensors
 from gpsig.data.padded import PaddedPaths
 from gpsig.data.typing import PathsLike
 from gpsig.kernels import blocks
+from gpsig.kernels.arguments import Tensors, evaluate
 from gpsig.kernels.checks import common_device, result_shape
 from gpsig.kernels.covariance import Settings, check_order
-from gpsig.kernels.functions import Tensors, read_both
-from gpsig.kernels.lifts import StaticKernel, check_static_kernel
+from gpsig.kernels.lifts import StaticKernel
 from gpsig.kernels.problem import Problem
 from gpsig.runtime.memory import require_memory
 from gpsig.runtime.precision import without_autocast
@@ -98,16 +97,12 @@ def signature_grid(
         >>> gpsig.signature_grid(out_and_back, [[0], [1]]).round(3).tolist()
         [[1.0, 1.0], [1.0, 2.28], [1.0, 1.0]]
     """
-    check_static_kernel(static_kernel)
     settings = Settings(static_kernel, None if order is None else check_order(order), False, backend)
-    as_tensor = holds_tensors(x) or holds_tensors(y)
-    with torch.set_grad_enabled(as_tensor and torch.is_grad_enabled()):
-        x_paths, y_paths = read_both(x, y, paired=True)
-        grid = _grid(x_paths, x_paths if y_paths is None else y_paths, settings)
-    return grid if as_tensor else grid.numpy()
+    return evaluate(_grid, x, y, settings, paired=True)
 
 
-def _grid(x: blocks.Paths, y: blocks.Paths, settings: Settings) -> Tensor:
+def _grid(x: blocks.Paths, y: blocks.Paths | None, settings: Settings) -> Tensor:
+    y = x if y is None else y
     x_shape, y_shape = blocks.shape_as_sets(x), blocks.shape_as_sets(y)
     rows, columns = x_shape[-2], y_shape[-2]
     shape = torch.Size([*result_shape(x_shape, y_shape, settings.kernel_batch, paired=True)[:-1], rows, columns])

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from gpsig.data.padded import PaddedPaths
 from gpsig.kernels.base import PathKernel
-from gpsig.kernels.constraints import checked, set_constrained
+from gpsig.kernels.constraints import checked, register_prior, set_constrained
 from gpsig.kernels.covariance import Settings, check_depth, check_order, covariance
 from gpsig.kernels.lifts import StaticKernel
 
@@ -86,7 +86,7 @@ class TruncatedSignatureKernel(PathKernel):
         self.register_parameter("raw_weights", torch.nn.Parameter(torch.zeros(*self.batch_shape, self.depth + 1)))
         self.register_constraint("raw_weights", weights_constraint or Positive())
         if weights_prior is not None:
-            self.register_prior("weights_prior", weights_prior, _get_weights, _set_weights)
+            register_prior(self, "weights_prior", weights_prior, "weights")
 
     @property
     def weights(self) -> Tensor:
@@ -114,11 +114,3 @@ class TruncatedSignatureKernel(PathKernel):
     def extra_repr(self) -> str:
         """The settings that printing the kernel shows."""
         return f"channels={self.channels}, depth={self.depth}, order={self.order}, {self._other_settings()}"
-
-
-def _get_weights(kernel: TruncatedSignatureKernel) -> Tensor:
-    return kernel.weights
-
-
-def _set_weights(kernel: TruncatedSignatureKernel, value: Tensor) -> None:
-    kernel.weights = value

@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from gpsig.data.ragged import RaggedPaths
 from gpsig.data.typing import PathsLike, TimesLike
 from gpsig.kernels.base import PathKernel
+from gpsig.kernels.constraints import register_prior
 from gpsig.kernels.function_kernel import FunctionKernel
 from gpsig.kernels.lifts import StaticKernel, check_static_kernel
 from gpsig.kernels.parameters import AMPLITUDE_SAMPLE, starting_amplitude
@@ -18,7 +19,7 @@ from gpsig.kernels.signature import SignatureKernel
 from gpsig.kernels.truncated import TruncatedSignatureKernel
 from gpsig.models.inputs.row_format import RowFormat
 from gpsig.models.options import ModelOptions
-from gpsig.models.priors import log_normal, register_prior
+from gpsig.models.priors import log_normal
 from gpsig.transforms.features import ChannelScaler, Features, StepClock
 
 SCALING_SAMPLE = 4096  # paths from which the channels are standardised

@@ -47,6 +47,11 @@ def summed(tensor: Tensor) -> Tensor:
     return tensor
 
 
+def averaged(values: Tensor) -> Tensor:
+    """The mean over all processes. `values` are overwritten."""
+    return summed(values) / count_processes()
+
+
 def all_agree(value: object) -> bool:
     """Whether every process passed an equal value."""
     if count_processes() == 1:

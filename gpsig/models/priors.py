@@ -2,14 +2,15 @@
 
 import math
 from collections.abc import Callable
-from functools import partial
 from typing import Any
 
 import torch
 from gpytorch import Module
 from gpytorch.constraints import GreaterThan, Positive
-from gpytorch.priors import LogNormalPrior, NormalPrior, Prior
+from gpytorch.priors import LogNormalPrior, NormalPrior
 from torch import Tensor
+
+from gpsig.kernels.constraints import register_prior
 
 
 def penalty(values: Tensor, *, mean: Tensor | float, std: float) -> Tensor:
@@ -44,19 +45,6 @@ def register_normal_prior(module: Module, name: str, *, std: float) -> None:
     for buffer_name, value in list(prior.named_buffers()):
         prior.register_buffer(buffer_name, value, persistent=False)
     register_prior(module, f"{name}_prior", prior, name)
-
-
-def register_prior(module: Module, name: str, prior: Prior, quantity: str) -> None:
-    """Put a prior on the module's attribute `quantity`. GPyTorch alone would make closures that cannot be pickled."""
-    module.register_prior(name, prior, partial(_get_parameter, quantity), partial(_set_parameter, quantity))
-
-
-def _get_parameter(name: str, module: Module) -> Tensor:
-    return getattr(module, name)
-
-
-def _set_parameter(name: str, module: Module, value: Tensor) -> None:
-    module.initialize(**{name: value})
 
 
 class LogPrior:

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from gpsig.models.algebra import kronecker
-from gpsig.models.base.posterior import PathGP
+from gpsig.models.base.prior import PathPrior
 from gpsig.models.correlations import correlation_of
 from gpsig.models.likelihoods.noise import STARTING_NOISE, CorrelatedGaussianLikelihood
 
@@ -20,7 +20,7 @@ ITERATIONS = 20
 LEAST_SHARE = 1e-4  # of an output's variance, that its signal and its noise each start with
 
 
-def needs_splitting(model: PathGP) -> bool:
+def needs_splitting(model: PathPrior) -> bool:
     """Whether the outputs' signals and noises are all to be learned, and are still as the model was made."""
     likelihood = model.likelihood
     if model.output_covariance is None or not isinstance(likelihood, CorrelatedGaussianLikelihood):
@@ -38,7 +38,7 @@ def sample_positions(targets: Tensor) -> Tensor:
     return torch.arange(0, len(targets), math.ceil(stride), device="cpu")
 
 
-def split_outputs(model: PathGP, gram: Tensor, residuals: Tensor) -> None:
+def split_outputs(model: PathPrior, gram: Tensor, residuals: Tensor) -> None:
     """Set the model's signals and noises, given a sample's Gram and its `(n, outputs)` standardised residuals."""
     gram = gram.detach().double()
     residuals = residuals.detach().double()

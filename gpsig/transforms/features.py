@@ -119,9 +119,17 @@ class Features(nn.Sequential):
     def _with_true_lengths(self, transformed: Tensor, given: PaddedPaths) -> PaddedPaths:
         if transformed.shape[-2] == given.points.shape[-2]:
             return given.with_points(transformed)
-        # What the transform does to lengths shows on paths that never stand still. These rise at every step.
+        # What the transform does to lengths shows on paths that never stand still.
         with torch.no_grad():
-            rise = 1 + 3 * given.points.abs().amax(-2, keepdim=True)  # a step falls by at most twice the largest value
-            moving = self[0](given.points + step_clock(given)[..., None] * rise)
+            moving = self[0](_always_moving(given))
         lengths = [PaddedPaths.from_repeats(points).lengths for points in (transformed, moving)]
         return PaddedPaths(transformed, torch.maximum(*lengths))
+
+
+def _always_moving(paths: PaddedPaths) -> Tensor:
+    """The paths with a drift, in proportion to their values, that lasts until each one's true end."""
+    sizes = paths.points.abs()
+    # A channel that never falls may be a time, which `Fade` needs to stay in order.
+    never_falls = (paths.points.diff(dim=-2) >= 0).all(-2, keepdim=True)
+    rates = 1 + torch.where(never_falls, sizes.cummax(-2).values, sizes)
+    return paths.points + step_clock(paths)[..., None] * rates

@@ -18,6 +18,7 @@ from gpytorch.kernels import PolynomialKernel
 from gpytorch.likelihoods import FixedNoiseGaussianLikelihood, GaussianLikelihood, SoftmaxLikelihood
 from gpytorch.mlls import ExactMarginalLogLikelihood
 from gpytorch.priors import NormalPrior
+from gpytorch.settings import prior_mode
 from torch.testing import assert_close
 
 from gpsig import pack
@@ -101,6 +102,33 @@ def test_loo_cv(transform, observation_noise, fixed):
 
 def test_loo_cv_is_in_the_targets_units():
     model = exact(100 * Y + 7)
+    assert_close([part[:, 0] for part in moments(loo_cv(model).posterior)], model.leave_one_out())
+
+
+def windows():
+    series = torch.randn(30, dtype=torch.float64).cumsum(0)
+    return ExactPathGP(series[:-1].unfold(0, 8, 1)[..., None], series[8:])
+
+
+@pytest.mark.parametrize(
+    ("make", "obstacle"),
+    [
+        (lambda: exact(groups=torch.arange(16) // 2), "groups"),
+        (windows, "overlapping windows"),
+        (lambda: exact().condition_on_observations(NEW[:2], Y[:2], noise=5.0), "their own noise"),
+        (lambda: exact(TARGETS), "several outputs"),
+    ],
+)
+def test_loo_cv_is_refused_where_it_would_be_wrong(make, obstacle):
+    model = make().eval()
+    with pytest.raises(ValueError, match=rf"{obstacle}.*Call model.leave_one_out\(\)"):
+        loo_cv(model)
+    with prior_mode():
+        assert_close(model(model.train_inputs[0]).variance, model.forward(model.train_inputs[0].clone()).variance)
+
+
+def test_loo_cv_takes_groups_of_one_and_observations_with_the_usual_noise():
+    model = exact(groups=range(16)).condition_on_observations(NEW[:2], Y[:2])
     assert_close([part[:, 0] for part in moments(loo_cv(model).posterior)], model.leave_one_out())
 
 

@@ -127,6 +127,29 @@ def test_covariates_that_are_forgotten_or_cannot_be_used(make):
         make(PATHS, Y, covariates=FACTS, covar_module=SignatureKernel(RBFKernel(), channels=2))
 
 
+UNIX_TIME = 1.7e9
+
+
+@each_model
+@pytest.mark.parametrize("far", ["The covariate 'dose'", "Channel 1 of the paths", "Column 0 of the targets"])
+def test_float32_is_refused_where_it_would_blur_the_data(make, far):
+    paths = [path + np.array([0, UNIX_TIME * ("paths" in far)]) for path in PATHS[:20]]
+    facts = FACTS[:20].assign(dose=FACTS["dose"] + UNIX_TIME * ("dose" in far))
+    model = make(paths, Y[:20] + UNIX_TIME * ("targets" in far), covariates=facts)
+    before = model.predict(paths, covariates=facts)
+    with pytest.raises(ValueError, match=f"{far} varies by .* Subtract that offset"):
+        model.float()
+    assert_close(model.predict(paths, covariates=facts), before, rtol=0, atol=0)
+
+
+@each_model
+def test_float32_keeps_dates_that_span_years_and_a_constant(make):
+    facts = FACTS.assign(dose=UNIX_TIME + 1e5 * FACTS["dose"], site=UNIX_TIME)
+    model = ready(make, covariates=facts)
+    before = model.predict(PATHS[-5:], covariates=facts[-5:])[0]
+    assert_close(model.float().predict(PATHS[-5:], covariates=facts[-5:])[0], before.float(), rtol=0, atol=1e-3)
+
+
 def mixed_kernel():
     on_path = SignatureKernel(RBFKernel(), channels=2, order=2, active_dims=range(12))
     return ScaleKernel(on_path * RBFKernel(active_dims=[12]))

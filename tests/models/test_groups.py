@@ -37,7 +37,7 @@ def test_a_group_is_left_out_whole(kind):
 
     # The joint prior of the observations, conditioned by hand on the other groups.
     outputs = model.num_outputs
-    prior = model.forward(model.train_inputs[0])
+    prior = model.forward(model.train_inputs[0].clone())
     if kind == "conditioned":
         noise = [model.likelihood.covariance] * 16 + [torch.tensor([0.5, 0.2]).double().diag()] * 2
         by_path = torch.arange(36).view(2, 18).T.flatten()

@@ -13,7 +13,8 @@ from torch.testing import assert_close
 
 import gpsig
 from gpsig import transforms
-from gpsig.models import ExactPathGP, VariationalPathGP, recipes, records
+from gpsig.models import ExactPathGP, VariationalPathGP
+from gpsig.models.storing import recipes, records
 from gpsig.runtime.migrations import current_version
 from tests.support import stored_models
 

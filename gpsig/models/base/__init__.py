@@ -1,1 +1,5 @@
-"""The classes that both models inherit, each of which adds one ability to the one before."""
+"""The classes that both models inherit. Each adds one ability to the one before.
+
+prior → posterior → fantasies
+                  → states → saving
+"""

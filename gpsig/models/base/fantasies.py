@@ -180,8 +180,10 @@ class ConditionablePathGP(PathGP, FantasizeMixin):  # type: ignore[misc]
         expected = (rows.shape[-2], self.num_outputs)
         if noise.shape[-2:] not in (expected, (1, self.num_outputs), (1, 1)):
             raise ValueError(f"noise must end in shape {expected}, like Y, got {tuple(values.shape)}.")
-        is_valid = noise.isfinite() & (noise >= 0)
-        _refuse_first_invalid(is_valid, ids, "The noise of path {} is missing, infinite or negative. Give a variance.")
+        is_invalid = ~(noise.isfinite() & (noise >= 0))
+        if is_invalid.any():
+            name = ids.name(int(is_invalid.nonzero()[0, -2]))
+            raise ValueError(f"The noise of path {name} is missing, infinite or negative. Give a variance.")
         return noise.expand(*noise.shape[:-2], *expected)
 
     def _noise_of(self, variances: Tensor | None) -> Tensor:
@@ -213,10 +215,3 @@ class ConditionablePathGP(PathGP, FantasizeMixin):  # type: ignore[misc]
             extended = factorised._replace(blocks=[*factorised.blocks, new_block], follows_data=follows_data)
             model.prediction_strategy = Cache(model._fingerprint().kept(), extended)
         return model
-
-
-def _refuse_first_invalid(is_valid: Tensor, ids: Ids, complaint: str) -> None:
-    """Raise `complaint`, with the name of the first path that has a False among `(..., q, outputs)`."""
-    if not is_valid.all():
-        position = int((~is_valid).nonzero()[0, -2])
-        raise ValueError(complaint.format(ids.name(position)))

@@ -10,12 +10,12 @@ from gpytorch.likelihoods import Likelihood
 from gpytorch.means import Mean
 from torch import Tensor, nn
 
-from gpsig.kernels.description import parameter_values
+from gpsig.kernels.constraints import parameter_values
 from gpsig.kernels.lifts import StaticKernel
 from gpsig.models.base.states import StatefulPathGP
 from gpsig.models.inputs.row_format import RowFormat
 from gpsig.models.options import ModelOptions
-from gpsig.models.storing.checksums import describe
+from gpsig.models.storing.printing import as_text
 from gpsig.models.storing.recipes import NoRecipeError, follow_recipe, write_recipe
 from gpsig.runtime import storage
 
@@ -66,7 +66,7 @@ class StorablePathGP(StatefulPathGP):
         content = {
             "format": self._format.to_stored(),
             "options": recipes,
-            "to_be_given": {name: describe(part) for name, part in to_be_given.items()},
+            "to_be_given": {name: as_text(part) for name, part in to_be_given.items()},
             "data": _on_cpu(self._stored_data()),
             "state": _on_cpu(self.state_dict()),
             "frozen": [name for name, parameter in self.named_parameters() if not parameter.requires_grad],
@@ -159,7 +159,7 @@ class StorablePathGP(StatefulPathGP):
             raise ValueError(complaint) from error
         own = self._copy().cpu()
         pairs = zip(_behaviour(own), _behaviour(twin), strict=False)
-        has_same_parts = [*map(describe, own.children())] == [*map(describe, twin.children())]
+        has_same_parts = [*map(as_text, own.children())] == [*map(as_text, twin.children())]
         if not has_same_parts or not all(torch.allclose(*pair, rtol=TOLERANCE) for pair in pairs):
             raise ValueError(complaint)
 
@@ -188,7 +188,7 @@ def _check_given_parts(wanted: dict[str, str], given: dict[str, Any], file: stor
                 f"The model in {file} was made with {name}={description}, whose code a file cannot hold. Give it "
                 f"again, as load(file, {name}=...). Its learned values come from the file."
             )
-        if describe(given[name]) != description:
+        if as_text(given[name]) != description:
             raise ValueError(
-                f"The model in {file} was made with {name}={description}, not {describe(given[name])}. Give the same."
+                f"The model in {file} was made with {name}={description}, not {as_text(given[name])}. Give the same."
             )

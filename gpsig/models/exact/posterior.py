@@ -21,6 +21,7 @@ from gpsig.models.base.saving import StorablePathGP
 from gpsig.models.exact.footprints import PREDICTING, require_room
 from gpsig.models.exact.windows import follow_stored_term
 from gpsig.models.gaussian import LeaveOneOut
+from gpsig.models.inputs.rows import Inputs
 
 
 class ExactPosterior(ConditionablePathGP, StorablePathGP, ExactGP):  # type: ignore[misc]
@@ -57,7 +58,7 @@ class ExactPosterior(ConditionablePathGP, StorablePathGP, ExactGP):  # type: ign
         is_own = inputs is self.train_inputs[0] and covariates is None
         rows = self.train_inputs[0] if is_own else self._read_rows(inputs, covariates)[0]
         if not self.training:
-            return self.forward(rows) if settings.prior_mode.on() else self._latent(rows)
+            return self.forward(rows.clone()) if settings.prior_mode.on() else self._latent(rows)
         # A training step reads the whole Gram, so nothing is gained by putting it off.
         rows = self.transform_inputs(self._as_training_rows(rows))
         gram = self._gram(rows)
@@ -108,6 +109,23 @@ class ExactPosterior(ConditionablePathGP, StorablePathGP, ExactGP):  # type: ign
         if torch.equal(rows, self._format.without_marks(own)):
             return own
         raise RuntimeError("In training mode the model takes only its training rows. Call eval() or predict().")
+
+    def _check_prior_request(self, rows: Tensor) -> None:
+        # BoTorch's `loo_cv` asks for the prior at this very tensor, and does the rest with the likelihood alone.
+        if rows is not self.train_inputs[0]:
+            return
+        if self.num_outputs > 1:
+            obstacle = "several outputs"
+        elif self._told_noise is not None:
+            obstacle = "observations that came with their own noise"
+        elif self._relatives() is not None:
+            obstacle = "groups, overlapping windows or copies, which must be left out together"
+        else:
+            return
+        raise ValueError(
+            f"BoTorch's loo_cv would be wrong for this model, since it has {obstacle}. Call model.leave_one_out(). "
+            "If you want only the prior at the training rows, pass model.train_inputs[0].clone()."
+        )
 
     def _follow_stored_kernel(self, stored_names: Collection[str]) -> None:
         if self._default_parts is not None:
@@ -181,6 +199,9 @@ class ExactPosterior(ConditionablePathGP, StorablePathGP, ExactGP):  # type: ign
     def _latent(self, rows: Tensor) -> MultivariateNormal:
         return self._distribution(self._query(rows, self._factorised()))
 
+    def _training_inputs(self) -> Inputs:
+        return self._format.as_inputs(self.train_inputs[0].flatten(0, -2))
+
     def _observed_data(self) -> list[Tensor]:
         told = [] if self._told_noise is None else [self._told_noise]
         return [self.train_inputs[0], self.train_targets, *told]
@@ -226,10 +247,10 @@ class ExactPosterior(ConditionablePathGP, StorablePathGP, ExactGP):  # type: ign
             self._told_noise = _joined(earlier, later)
 
     def _apply(self, fn: Callable[[Tensor], Tensor]) -> Self:  # type: ignore[override]
+        (before,) = self.train_inputs
+        super()._apply(fn)  # first, since it may refuse
         if self._told_noise is not None:
             self._told_noise = fn(self._told_noise)
-        (before,) = self.train_inputs
-        super()._apply(fn)
         self.train_inputs = (self._format.moved(before, self.train_inputs[0]),)
         return self
 

@@ -54,11 +54,6 @@ def shared_gram(gram: Callable[..., Tensor], rows: Tensor) -> Tensor:
     return whole + count_processes() * (own_part - own_part.detach())
 
 
-def averaged(values: Tensor) -> Tensor:
-    """The mean over all processes. `values` are overwritten."""
-    return summed(values) / count_processes()
-
-
 def _own_blocks(count: int) -> list[tuple[slice, slice]]:
     """With two parts of the rows for each process, each gets as many blocks on the diagonal, and as many above it."""
     processes = count_processes()

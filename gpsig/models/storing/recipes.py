@@ -20,11 +20,11 @@ from gpsig.kernels import (
     SignatureKernel,
     TruncatedSignatureKernel,
 )
-from gpsig.kernels.constraints import LogInterval
+from gpsig.kernels.constraints import LogInterval, register_prior
 from gpsig.kernels.function_kernel import FunctionKernel
 from gpsig.models.likelihoods.classes import MulticlassLikelihood
 from gpsig.models.likelihoods.noise import ScaledGaussianLikelihood
-from gpsig.models.priors import MovableLogNormalPrior, register_prior
+from gpsig.models.priors import MovableLogNormalPrior
 from gpsig.transforms.features import ChannelScaler, Features, StepClock
 
 Recipe: TypeAlias = dict[str, Any]

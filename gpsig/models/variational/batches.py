@@ -94,9 +94,10 @@ class Batches:
         return int(summed(torch.tensor(count, device=self.model.target_scale.device)))
 
     def _stand_in(self) -> Share:
-        return self._training_paths_at(self.model._training.paths.lengths.argmin(0, keepdim=True))
+        return self.training_paths_at(self.model._training.paths.lengths.argmin(0, keepdim=True))
 
-    def _training_paths_at(self, positions: Tensor) -> Share:
+    def training_paths_at(self, positions: Tensor) -> Share:
+        """Some of the paths that the model was made with."""
         model = self.model
         targets = model.train_targets[positions]
         noise = model.likelihood.noise_covar.noise[positions] if self.has_fixed_noise else None
@@ -150,7 +151,7 @@ class OwnBatches(Batches):
         steps = shuffled.tensor_split(math.ceil(self.count() / self.size))
         for step in steps[skip:]:
             positions = step[own_rank() :: count_processes()]
-            yield self._training_paths_at(positions) if len(positions) else None
+            yield self.training_paths_at(positions) if len(positions) else None
 
 
 class StreamedBatches(Batches):

@@ -1,13 +1,13 @@
 """Saving a variational fit as it goes, and taking it up again. Only the first process touches the file."""
 
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from gpsig.models.distributed import on_first_process
-from gpsig.models.variational.settings import first_difference, learned_parameters
+from gpsig.models.variational.settings import first_difference, learned_parameters, structure_of
 from gpsig.models.variational.sparse import SparseGP
 from gpsig.runtime import storage
 
@@ -16,7 +16,7 @@ KIND = "checkpoint"
 
 @dataclass
 class Progress:
-    """Where a run stands.
+    """Where a run stands. The names are part of the stored format.
 
     Attributes:
         epoch: The number of epochs that are complete.
@@ -33,105 +33,92 @@ class Progress:
     shuffle_state: Tensor | None = None
 
 
-def stored_settings(file: storage.FileName) -> dict[str, Any] | None:
-    """Those of the run in `file`, if there is one."""
-    return on_first_process(lambda: (_load_if_there(file) or {}).get("settings"))
-
-
-def _load_if_there(file: storage.FileName) -> dict[str, Any] | None:
-    try:
-        return storage.load(file, kind=KIND)
-    except FileNotFoundError:
-        return None
-
-
 class Checkpoint:
-    """The file of one run. A change to the keys that `_content` writes needs a migration.
+    """The file of one run. Making this reads the file, if it is there, and nothing reads it again.
 
     Args:
         file: Where it is, or is to be.
-        model: The model that is being trained.
-        adam: The optimiser of its `learned_parameters`.
-        settings: The run's `settings_of`.
+        save_every: The steps between saves.
+
+    Raises:
+        ValueError: On every process, if the file is damaged.
     """
 
-    def __init__(
-        self, file: storage.FileName, model: SparseGP, adam: torch.optim.Adam, settings: dict[str, Any]
-    ) -> None:
+    def __init__(self, file: storage.FileName, save_every: int) -> None:
         self.file = file
-        self.model = model
-        self.adam = adam
-        self.settings = settings
-        self.learned = learned_parameters(model)
+        self.save_every = save_every
+        self._stored = on_first_process(self._load)
+        self._settings: dict[str, Any] = {}
 
-    def resume(self) -> Progress:
-        """Give the model and the optimiser their stored state, if there is a file, and say where the run stands.
+    @property
+    def stored_batch_size(self) -> int | None:
+        """That of the run that is waiting to be resumed, if there is one."""
+        return None if self._stored is None else self._stored["settings"]["batch_size"]
+
+    def match(self, model: SparseGP, settings: dict[str, Any]) -> None:
+        """Take this run's `settings_of`, and give a default kernel the parts that it has in the file.
 
         Raises:
-            ValueError: On every process, if the file is damaged or is from a run with other settings.
+            ValueError: On every process, if the file is from a run with other settings.
         """
-        content = on_first_process(self._read)
-        if content is None:
-            return Progress()
-        self.model.load_state_dict(content["model"])
-        self._load_moments(content["adam"])
-        stored = content["progress"]
-        return Progress(
-            epoch=stored["epoch"],
-            steps_in_epoch=stored["steps_in_epoch"],
-            steps=stored["steps"],
-            paths=stored["paths"],
-            shuffle_state=stored["shuffle_state"],
-        )
+        if self._stored is not None:
+            stored = self._stored["settings"]
+            self._refuse_difference(stored, settings, model)
+            model._follow_stored_kernel(stored["shapes"])
+            self._refuse_difference(stored, structure_of(model), model)
+        self._settings = settings | structure_of(model)
 
-    def save(self, progress: Progress) -> None:
+    def resume(self, model: SparseGP, adam: torch.optim.Adam) -> Progress:
+        """After `match`, give the model and its optimiser their stored state, and say where the run stands."""
+        if self._stored is None:
+            return Progress()
+        content = self._stored
+        self._stored = None  # a copy of the whole state need not be held during the run
+        model.load_state_dict(content["model"])
+        # Torch knows an optimiser's parameters by their positions.
+        moments = content["adam"]
+        names = learned_parameters(model)
+        by_position = {position: moments[name] for position, name in enumerate(names) if name in moments}
+        adam.load_state_dict(adam.state_dict() | {"state": by_position})
+        return Progress(**content["progress"])
+
+    def save(self, model: SparseGP, adam: torch.optim.Adam, progress: Progress) -> None:
         """Replace the file.
 
         Raises:
             OSError: On every process, if it cannot be written. The error's `model` is the model, trained so far.
         """
         try:
-            on_first_process(lambda: storage.save(self.file, self._content(progress), kind=KIND))
+            on_first_process(lambda: storage.save(self.file, self._content(model, adam, progress), kind=KIND))
         except OSError as error:
             # After `VariationalPathGP(...).fit(...)`, the caller has no other way to reach it.
-            error.model = self.model  # type: ignore[attr-defined]
+            error.model = model  # type: ignore[attr-defined]
             error.add_note(
                 f"The checkpoint {self.file} could not be saved, and any earlier one is as it was. "
                 f"This error's .model is the model after {progress.steps} steps."
             )
             raise
 
-    def _read(self) -> dict[str, Any] | None:
-        content = _load_if_there(self.file)
-        if content is None:
+    def _load(self) -> dict[str, Any] | None:
+        try:
+            return storage.load(self.file, kind=KIND)
+        except FileNotFoundError:
             return None
-        difference = first_difference(content["settings"], self.settings, self.model.classes)
+
+    def _refuse_difference(self, stored: dict[str, Any], current: dict[str, Any], model: SparseGP) -> None:
+        # The file holds the first process's settings, and each may have made its model from a sample of its own.
+        difference = on_first_process(lambda: first_difference(stored, current, model.classes))
         if difference is not None:
             raise ValueError(
                 f"{self.file} is from a run in which {difference}. Repeat that run's settings, or name another file."
             )
-        return content
 
-    def _content(self, progress: Progress) -> dict[str, Any]:
+    def _content(self, model: SparseGP, adam: torch.optim.Adam, progress: Progress) -> dict[str, Any]:
+        """A change to these keys needs a migration."""
+        learned = learned_parameters(model)
         return {
-            "settings": self.settings,
-            "model": dict(self.model.state_dict()),
-            "adam": self._moments(),
-            "progress": {
-                "epoch": progress.epoch,
-                "steps_in_epoch": progress.steps_in_epoch,
-                "steps": progress.steps,
-                "paths": progress.paths,
-                "shuffle_state": progress.shuffle_state,
-            },
+            "settings": self._settings,
+            "model": dict(model.state_dict()),
+            "adam": {name: dict(adam.state[each]) for name, each in learned.items() if each in adam.state},
+            "progress": asdict(progress),
         }
-
-    def _moments(self) -> dict[str, dict[str, Tensor]]:
-        """Adam's state, by the name of each parameter that has had a gradient."""
-        state = self.adam.state
-        return {name: dict(state[parameter]) for name, parameter in self.learned.items() if parameter in state}
-
-    def _load_moments(self, moments: dict[str, dict[str, Tensor]]) -> None:
-        # Torch knows an optimiser's parameters by their positions.
-        by_position = {position: moments[name] for position, name in enumerate(self.learned) if name in moments}
-        self.adam.load_state_dict(self.adam.state_dict() | {"state": by_position})

@@ -1,6 +1,7 @@
 """The paths from which the inducing paths start."""
 
 import math
+from dataclasses import dataclass
 
 import torch
 from gpytorch.kernels import Kernel
@@ -14,13 +15,25 @@ from gpsig.kernels.dense import takes_any_width
 from gpsig.models.covariates import covariate_scales
 from gpsig.models.inputs.row_format import RowFormat
 from gpsig.models.inputs.rows import Inputs
-from gpsig.models.variational.options import InducingOptions
 from gpsig.transforms.features import ChannelScaler
 
 # The default length is this fraction of the median, within these bounds.
 FRACTION_OF_MEDIAN = 0.75
 SHORTEST = 2
 LONGEST_DEFAULT = 32
+
+
+@dataclass(frozen=True)
+class InducingOptions:
+    """How the inducing paths were started. The names are part of the stored format.
+
+    Attributes:
+        checksums: Those of the inducing paths that the user gave, or None if they started from the data.
+        length: The option `inducing_length`.
+    """
+
+    checksums: list[float] | None
+    length: int | None
 
 
 def sample_of(paths: Inputs, count: int) -> Inputs:

@@ -27,9 +27,16 @@ from gpsig.models.options import ModelOptions
 from gpsig.models.outputs import GAUSSIAN_LIKELIHOODS, without_lone_output_axis
 from gpsig.models.storing.checksums import path_checksums
 from gpsig.models.variational.batches import BatchLike, make_batches
-from gpsig.models.variational.inducing import SHORTEST, learning_units, read_inducing, sample_of, starting_points
+from gpsig.models.variational.checkpoints import Checkpoint
+from gpsig.models.variational.inducing import (
+    SHORTEST,
+    InducingOptions,
+    learning_units,
+    read_inducing,
+    sample_of,
+    starting_points,
+)
 from gpsig.models.variational.logits import starting_logit_variance
-from gpsig.models.variational.options import InducingOptions
 from gpsig.models.variational.posterior import InducingPosterior
 from gpsig.models.variational.settings import FitOptions
 from gpsig.models.variational.sizes import USUAL_BATCH, default_batch_size, epochs_to_run, paths_in_epoch
@@ -258,16 +265,17 @@ class VariationalPathGP(SparseGP):
         natural_lr = check_number("natural_lr", natural_lr, above=0, most=1)
         checkpoint_every = check_integer("checkpoint_every", checkpoint_every, least=1)
         seed = check_integer("seed", seed, least=0)
+        run_file = None if checkpoint is None else Checkpoint(checkpoint, checkpoint_every)
         enlargement = 1.0
         if batch_size is None:
             count = len(self.train_targets) if batches is None else 0
-            batch_size = default_batch_size(count, self.target_scale.device, checkpoint)
+            batch_size = default_batch_size(count, self.target_scale.device, run_file)
             enlargement = batch_size / USUAL_BATCH
         source = make_batches(self, batches, batch_size, seed)
         num_paths = paths_in_epoch(source, num_paths)
         epochs = epochs_to_run(source, epochs, num_paths, enlargement)
         options = FitOptions(epochs, num_paths, lr, natural_lr, seed)
-        train(self, source, options, checkpoint, checkpoint_every, verbose)
+        train(self, source, options, run_file, verbose)
         if batches is None and isinstance(self.likelihood, GAUSSIAN_LIKELIHOODS):
             solve_posterior(self, source, verbose=False)
         if self.output_covariance is not None:

@@ -7,7 +7,8 @@ import pandas as pd
 from torch import nn
 
 from gpsig.models.storing import records
-from gpsig.models.storing.checksums import absolute_sum, checksum, describe, path_checksums
+from gpsig.models.storing.checksums import absolute_sum, checksum, path_checksums
+from gpsig.models.storing.printing import as_text
 from gpsig.models.variational.batches import Batches, OwnBatches
 from gpsig.models.variational.sparse import SparseGP
 
@@ -49,7 +50,7 @@ def settings_of(model: SparseGP, batches: Batches, fit: FitOptions) -> dict[str,
     return {
         "batches": "not given" if on_own_paths else "given",
         "own_paths": batches.count() if on_own_paths else None,
-        "likelihood": describe("gaussian" if options.likelihood is None else options.likelihood),
+        "likelihood": as_text("gaussian" if options.likelihood is None else options.likelihood),
         "path_checksums": path_checksums(model._training.paths) if on_own_paths else None,
         "path_absolute_sum": absolute_sum(model._training.paths) if on_own_paths else None,
         "covariate_checksum": checksum(covariates) if on_own_paths and covariates is not None else None,
@@ -57,10 +58,10 @@ def settings_of(model: SparseGP, batches: Batches, fit: FitOptions) -> dict[str,
         "target_checksum": checksum(model.train_targets) if on_own_paths else None,
         "noise_checksum": checksum(model.likelihood.noise_covar.noise) if batches.has_fixed_noise else None,
         "standardize": options.standardize,
-        "covar_module": describe(options.covar_module),
-        "mean_module": describe(options.mean_module),
-        "static_kernel": describe(options.static_kernel),
-        "transform": describe(options.transform),
+        "covar_module": as_text(options.covar_module),
+        "mean_module": as_text(options.mean_module),
+        "static_kernel": as_text(options.static_kernel),
+        "transform": as_text(options.transform),
         "add_time": options.add_time,
         "order": options.order if options.covar_module is None else None,
         "depth": options.depth,
@@ -74,12 +75,11 @@ def settings_of(model: SparseGP, batches: Batches, fit: FitOptions) -> dict[str,
         "lr": fit.lr,
         "natural_lr": fit.natural_lr,
         "epochs": fit.epochs,
-        **structure_of(model),
     }
 
 
 def structure_of(model: SparseGP) -> dict[str, Any]:
-    """The settings that follow from the model's parts, and change if one of those is replaced."""
+    """The further settings that follow from the model's parts, and change if one of those is replaced."""
     return {"shapes": state_shapes(model), "learned": list(learned_parameters(model))}
 
 

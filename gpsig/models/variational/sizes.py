@@ -5,9 +5,8 @@ import math
 import torch
 
 from gpsig.models.variational.batches import Batches
-from gpsig.models.variational.checkpoints import stored_settings
+from gpsig.models.variational.checkpoints import Checkpoint
 from gpsig.runtime.options import check_integer
-from gpsig.runtime.storage import FileName
 
 USUAL_BATCH = 256
 # A card takes little longer over a larger batch. It gets one as far as that leaves an epoch enough steps.
@@ -19,13 +18,12 @@ DEFAULT_PATHS = 100_000
 MOST_DEFAULT_EPOCHS = 300
 
 
-def default_batch_size(count: int, device: torch.device, checkpoint: FileName | None) -> int:
+def default_batch_size(count: int, device: torch.device, checkpoint: Checkpoint | None) -> int:
     """For `count` training paths. A run that began with the usual size, on any device, goes on with it."""
     size = min(LARGEST_CARD_BATCH, count // LEAST_STEPS_IN_EPOCH)
     if device.type != "cuda" or size <= USUAL_BATCH:
         return USUAL_BATCH
-    stored = None if checkpoint is None else stored_settings(checkpoint)
-    began_with_usual = stored is not None and stored["batch_size"] == USUAL_BATCH
+    began_with_usual = checkpoint is not None and checkpoint.stored_batch_size == USUAL_BATCH
     return USUAL_BATCH if began_with_usual else size
 
 

@@ -19,7 +19,7 @@ from gpsig.models.inputs.rows import Inputs, joined
 from gpsig.models.likelihoods.classes import POINTS_AT_ONCE
 from gpsig.models.storing.records import Layout, layout_of
 from gpsig.models.variational.blocks import InducingBlock, JointInducingBlock, inducing_block
-from gpsig.models.variational.options import InducingOptions
+from gpsig.models.variational.inducing import InducingOptions
 from gpsig.models.variational.posterior import InducingPosterior
 
 
@@ -167,6 +167,9 @@ class SparseGP(ConditionablePathGP, StorablePathGP, ApproximateGP):  # type: ign
         layout = (self.target_scale.clone(), marginals.mean.shape[:-1])
         return self._in_target_units(marginals.mean, Covariance(marginals.covariance, marginals.variance, *layout))
 
+    def _training_inputs(self) -> Inputs:
+        return self._training
+
     def _observed_data(self) -> list[Tensor]:
         return [tensor for added in self._observations for tensor in added]
 
@@ -195,10 +198,11 @@ class SparseGP(ConditionablePathGP, StorablePathGP, ApproximateGP):  # type: ign
         super().__setattr__(name, value)
 
     def _apply(self, fn: Callable[[Tensor], Tensor]) -> Self:  # type: ignore[override]
+        super()._apply(fn)  # first, since it may refuse
         self._training = self._format.moved_inputs(self._training, self._training.map(fn))
         self.train_targets = fn(self.train_targets)
         self._observations = [
             Observations(self._format.moved(rows, fn(rows)), fn(targets), fn(variances))
             for rows, targets, variances in self._observations
         ]
-        return super()._apply(fn)
+        return self

@@ -3,7 +3,6 @@
 import math
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Any
 
 import numpy as np
 import torch
@@ -16,21 +15,13 @@ from gpsig.models.distributed import all_agree, count_processes, own_rank, summe
 from gpsig.models.likelihoods.classes import MulticlassLikelihood
 from gpsig.models.signal_and_noise import needs_splitting, sample_positions, split_outputs
 from gpsig.models.variational.batches import Batch, Batches
-from gpsig.models.variational.checkpoints import Checkpoint, Progress, stored_settings
+from gpsig.models.variational.checkpoints import Checkpoint, Progress
 from gpsig.models.variational.objective import Objective
 from gpsig.models.variational.posterior import Evidence, NaturalStep
-from gpsig.models.variational.settings import (
-    FitOptions,
-    first_difference,
-    learned_parameters,
-    settings_of,
-    state_shapes,
-    structure_of,
-)
+from gpsig.models.variational.settings import FitOptions, learned_parameters, settings_of, state_shapes
 from gpsig.models.variational.sparse import SparseGP
 from gpsig.runtime.autograd import frozen
 from gpsig.runtime.postponing import StepRunner
-from gpsig.runtime.storage import FileName
 
 ADAM_BETAS = (0.9, 0.99)
 
@@ -40,15 +31,13 @@ STEP_STREAM = 1
 
 
 @torch.enable_grad()
-def train(
-    model: SparseGP, batches: Batches, options: FitOptions, file: FileName | None, save_every: int, verbose: bool
-) -> None:
-    """Train from the model's present state, or from the checkpoint in `file`, and end in evaluation mode."""
+def train(model: SparseGP, batches: Batches, options: FitOptions, checkpoint: Checkpoint | None, verbose: bool) -> None:
+    """Train from the model's present state, or from the checkpoint's, and end in evaluation mode."""
     posterior = model.variational_strategy
     # Natural steps train these two, so they need no gradients of their own.
     with frozen([posterior.mean, posterior.precision_root]):
         _start_alike(model)
-        trainer = Trainer(model, batches, options, file, save_every)
+        trainer = Trainer(model, batches, options, checkpoint)
         model.train()
         try:
             trainer.run(verbose)
@@ -83,25 +72,19 @@ def solve_posterior(model: SparseGP, batches: Batches, verbose: bool) -> None:
 class Trainer:
     """One run: natural-gradient steps on the posterior, and Adam's on all else. Making it takes up any checkpoint."""
 
-    def __init__(
-        self, model: SparseGP, batches: Batches, options: FitOptions, file: FileName | None, save_every: int
-    ) -> None:
+    def __init__(self, model: SparseGP, batches: Batches, options: FitOptions, checkpoint: Checkpoint | None) -> None:
         self.model = model
         self.batches = batches
         self.options = options
-        self.save_every = save_every
-        # This comes first, since it may replace some of the model's parameters.
-        settings = {} if file is None else _settings_to_resume(model, settings_of(model, batches, options), file)
+        self.checkpoint = checkpoint
+        if checkpoint is not None:  # this comes first, since it may replace some of the model's parameters
+            checkpoint.match(model, settings_of(model, batches, options))
         self.learned = list(learned_parameters(model).values())
         # Adam refuses an empty list of parameters, but not an empty group.
         self.adam = torch.optim.Adam([{"params": self.learned}], lr=options.lr, betas=ADAM_BETAS, fused=True)
         # A process that ran a step again on its own would leave the others waiting for it.
         self.runner = StepRunner(postpone=count_processes() == 1)
-        self.checkpoint = None
-        self.progress = Progress()
-        if file is not None:
-            self.checkpoint = Checkpoint(file, model, self.adam, settings)
-            self.progress = self.checkpoint.resume()
+        self.progress = Progress() if checkpoint is None else checkpoint.resume(model, self.adam)
 
     def run(self, verbose: bool) -> None:
         if self.options.lr > 0 and self.progress.steps == 0 and needs_splitting(self.model):
@@ -135,7 +118,7 @@ class Trainer:
                 progress.paths += batch.total
                 bar.set_postfix(log_likelihood=f"{log_likelihood:.3f}", refresh=False)
                 bar.update(batch.total)
-                if progress.steps % self.save_every == 0:
+                if self.checkpoint is not None and progress.steps % self.checkpoint.save_every == 0:
                     self._save()
         if progress.steps_in_epoch == 0:
             raise ValueError(f"The batches gave no path in epoch {progress.epoch + 1}.")
@@ -188,7 +171,7 @@ class Trainer:
 
     def _save(self) -> None:
         if self.checkpoint is not None:
-            self.checkpoint.save(self.progress)
+            self.checkpoint.save(self.model, self.adam, self.progress)
 
     def _shuffle_state(self) -> Tensor | None:
         generator = self.batches.generator
@@ -208,20 +191,10 @@ class Trainer:
             yield
 
 
-def _settings_to_resume(model: SparseGP, settings: dict[str, Any], file: FileName) -> dict[str, Any]:
-    """`settings`, once the default kernel has the stored run's clock. A file that will be refused changes nothing."""
-    stored = stored_settings(file)
-    structure = structure_of(model)
-    options = {name: value for name, value in settings.items() if name not in structure}
-    if stored is not None and first_difference(stored, options, model.classes) is None:
-        model._follow_stored_kernel(stored["shapes"])
-    return options | structure_of(model)
-
-
 @torch.no_grad()
 def _split_outputs(model: SparseGP, batches: Batches) -> None:
     """On the part of the Gram that the inducing paths hold, since the bound takes the rest for noise."""
-    row_groups, targets, _ = batches._training_paths_at(sample_positions(model.train_targets))
+    row_groups, targets, _ = batches.training_paths_at(sample_positions(model.train_targets))
     inducing = model._inducing_block()
     projection = torch.cat([model._marginals(rows, inducing, model._gram).projection for rows in row_groups], dim=-1)
     prior_mean = torch.cat([model._prior_mean(rows) for rows in row_groups])

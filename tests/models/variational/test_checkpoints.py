@@ -3,6 +3,7 @@
 import shutil
 from functools import partial
 from pathlib import Path
+from unittest import mock
 
 import pandas as pd
 import pytest
@@ -68,6 +69,12 @@ def test_a_new_file_has_the_keys_of_the_latest_sample(tmp_path):
     open_without_training(classifier(), tmp_path / "run.pt")
     new, stored = (torch.load(file)["content"] for file in (tmp_path / "run.pt", sample(VERSIONS[-1])))
     assert {part: set(new[part]) for part in new} == {part: set(stored[part]) for part in stored}
+
+
+def test_a_resumed_run_reads_its_file_once(tmp_path):
+    with mock.patch.object(storage, "load", wraps=storage.load) as load:
+        open_without_training(classifier(), copy_of_sample(VERSIONS[-1], tmp_path))
+    assert load.call_count == 1
 
 
 def small(paths=PATHS, targets=Y, **options):

@@ -4,6 +4,7 @@ import pytest
 import torch
 
 from gpsig.models import VariationalPathGP
+from gpsig.models.variational.checkpoints import Checkpoint
 from gpsig.models.variational.sizes import default_batch_size, epochs_to_run
 
 CPU, CARD = torch.device("cpu"), torch.device("cuda")
@@ -19,6 +20,6 @@ def test_a_card_gets_larger_batches_and_no_fewer_steps(count, on_card):
 
 def test_a_run_that_began_with_the_usual_batch_keeps_it_on_a_card(tmp_path):
     file = tmp_path / "run.pt"
-    assert default_batch_size(10**6, CARD, file) == 4096
+    assert default_batch_size(10**6, CARD, Checkpoint(file, 1)) == 4096
     VariationalPathGP([[0, 1], [0, 2]], [1.0, 2.0]).fit(epochs=1, checkpoint=file, verbose=False)
-    assert default_batch_size(10**6, CARD, file) == 256
+    assert default_batch_size(10**6, CARD, Checkpoint(file, 1)) == 256
