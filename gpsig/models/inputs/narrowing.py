@@ -23,14 +23,12 @@ def check_fits_in(dtype: torch.dtype, training: Inputs, targets: Tensor, outputs
     _check_columns(dtype, moments_without_wild_values(paths.points, paths.owners()), channels)
     if training.covariates is not None and row_format.covariates is not None:
         names = row_format.covariates.names or range(len(row_format.covariates))
-        _check_columns(dtype, _moments_of(training.covariates), [f"The covariate {name!r}" for name in names])
+        found = moments_without_wild_values(training.covariates)
+        _check_columns(dtype, found, [f"The covariate {name!r}" for name in names])
     if targets.is_floating_point():  # and so not classes
         for output, column in enumerate(targets.reshape(-1, outputs).T):
-            _check_columns(dtype, _moments_of(column[~column.isnan(), None]), [f"Column {output} of the targets"])
-
-
-def _moments_of(values: Tensor) -> Moments:
-    return moments_without_wild_values(values, torch.arange(len(values), device=values.device))
+            found = moments_without_wild_values(column[~column.isnan(), None])
+            _check_columns(dtype, found, [f"Column {output} of the targets"])
 
 
 def _check_columns(dtype: torch.dtype, found: Moments, names: Sequence[str]) -> None:
