@@ -1,8 +1,6 @@
-"""One of two processes that fit exact GPs: `python -m tests.models.sharing_worker FOLDER RANK`."""
+"""What each of two processes that fit exact GPs does."""
 
-import sys
 from datetime import timedelta
-from pathlib import Path
 from unittest import mock
 
 import pytest
@@ -27,7 +25,7 @@ def own_model(rank):
     return ExactPathGP(PATHS[rank::2], TARGETS[rank::2, 0])
 
 
-def main(folder, rank):
+def fit_together(folder, rank):
     dist.init_process_group(
         "gloo", init_method=(folder / "store").as_uri(), rank=rank, world_size=2, timeout=timedelta(minutes=2)
     )
@@ -55,7 +53,3 @@ def main(folder, rank):
         model.fit(distributed=True, verbose=False)
     torch.save(results, folder / f"{rank}.pt")
     dist.destroy_process_group()
-
-
-if __name__ == "__main__":
-    main(Path(sys.argv[1]), int(sys.argv[2]))

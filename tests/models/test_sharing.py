@@ -4,12 +4,11 @@ from torch.testing import assert_close
 
 from tests.models import sharing_worker
 from tests.models.sharing_worker import MODELS, STEPS, own_model
-from tests.support.workers import start
+from tests.support.workers import exit_codes, start
 
 
 def test_two_processes_share_the_pairs_and_find_what_one_does(tmp_path):
-    processes = [start(sharing_worker, tmp_path, rank) for rank in range(2)]
-    assert [process.wait(timeout=300) for process in processes] == [0, 0]
+    assert exit_codes(*(start(sharing_worker.fit_together, tmp_path, rank) for rank in range(2))) == [0, 0]
     results = [torch.load(tmp_path / f"{rank}.pt") for rank in range(2)]
     for name, make in MODELS.items():
         assert_close(results[0][name], make().fit(steps=STEPS, verbose=False).state_dict())

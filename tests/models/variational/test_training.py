@@ -10,7 +10,7 @@ from torch.utils.data import DataLoader, TensorDataset
 from gpsig.runtime import storage
 from tests.models.variational import worker
 from tests.models.variational.worker import ROWS, SETTINGS, TARGETS, batches, classifier, interrupted_after, regressor
-from tests.support.workers import start
+from tests.support.workers import exit_codes, start
 
 
 @pytest.fixture(scope="module")
@@ -19,7 +19,7 @@ def uninterrupted():
 
 
 def test_a_killed_run_resumes_to_the_same_result(tmp_path, uninterrupted):
-    assert start(worker, tmp_path).wait(timeout=200) == -signal.SIGKILL
+    assert exit_codes(start(worker.die_while_saving, tmp_path)) == [-signal.SIGKILL]
     assert storage.load(tmp_path / "run.pt", kind="checkpoint")["progress"]["steps"] == 6
     for _ in ("resumed", "already finished"):
         assert_close(classifier().fit(checkpoint=tmp_path / "run.pt", **SETTINGS).state_dict(), uninterrupted)
@@ -49,12 +49,7 @@ def test_a_shuffled_loader_resumes_exactly(tmp_path, own_generator, stop):
 def test_two_processes_give_the_parameters_of_one(tmp_path, uninterrupted):
     with pytest.raises(KeyboardInterrupt), interrupted_after(6):
         classifier().fit(checkpoint=tmp_path / "half.pt", **SETTINGS)
-    processes = [start(worker, tmp_path, rank) for rank in range(2)]
-    try:
-        assert [process.wait(timeout=200) for process in processes] == [0, 0]
-    finally:
-        for process in processes:
-            process.kill()
+    assert exit_codes(*(start(worker.train_together, tmp_path, rank) for rank in range(2))) == [0, 0]
     expected = {
         "own paths": uninterrupted,
         "grouped by length": uninterrupted,

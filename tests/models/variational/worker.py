@@ -1,8 +1,7 @@
-"""Small training runs, and one process of them: `python -m tests.models.variational.worker FOLDER [RANK]`."""
+"""Small training runs, and what the processes that take part in them do."""
 
 import os
 import signal
-import sys
 from datetime import timedelta
 from pathlib import Path
 from unittest import mock
@@ -77,10 +76,3 @@ def die_while_saving(folder):
 
     Path.replace = replace_or_die
     classifier().fit(checkpoint=folder / "run.pt", **SETTINGS)
-
-
-if __name__ == "__main__":
-    if len(sys.argv) == 3:
-        train_together(Path(sys.argv[1]), int(sys.argv[2]))
-    else:
-        die_while_saving(Path(sys.argv[1]))
