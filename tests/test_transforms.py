@@ -141,6 +141,22 @@ def test_a_model_fades_from_the_true_end_of_a_path_that_stands_still():
     np.testing.assert_allclose(faded[:2, :, 0].detach(), [[3, 4, 4, 4, 4, 4], [0, 4, 4, 4, 4, 4]], atol=1e-6)
 
 
+@pytest.mark.parametrize(
+    ("transform", "starts"),
+    [
+        (Sequential(Fade(1), Lags(1)), [[3, 3], [0, 0]]),
+        (Sequential(Basepoint(), Sequential(Fade(1))), [[3], [0]]),
+        (Sequential(LeadLag(), Fade(1)), [[4 - 4 / 2**5, 4 - 4 / 2**4], [2, 0]]),
+    ],
+)
+def test_it_does_so_among_other_transforms_too(transform, starts):
+    """A rise of 4 is halved for each step after it, and the path's start moves up by what is lost."""
+    model = ExactPathGP([[0, 4, 4, 4], [0, 4], [0, 1, 2, 3, 5, 8]], [1.0, 2.0, 3.0], transform=transform)
+    features = model.covar_module.base_kernel.transform
+    faded = features(model.train_inputs[0][..., None]) * features[-1].scale + features[-1].centre
+    np.testing.assert_allclose(faded[:2, 0, :-1].detach(), starts, atol=1e-6)
+
+
 @pytest.mark.parametrize(("model_class", "effort"), [(ExactPathGP, {"steps": 20}), (VariationalPathGP, {"epochs": 20})])
 def test_a_model_learns_to_forget_and_is_stored(model_class, effort, tmp_path):
     paths = [torch.randn(length, dtype=torch.float64) for length in torch.randint(6, 12, (40,)).tolist()]

@@ -64,7 +64,7 @@ class Fade(nn.Module):
         Args:
             paths: `(..., length, channels)`.
             lengths: `(...)`, each path's number of points, where steps are counted. By default, every repeat of a last
-                point is padding. A model that has this as its `transform` passes them.
+                point is padding. A model with a step clock passes them.
 
         Returns:
             The same shape.

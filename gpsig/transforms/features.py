@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
+
 import torch
 from torch import Tensor, nn
 
@@ -107,23 +109,38 @@ class Features(nn.Sequential):
             return super().forward(paths)
         given = without_marks(paths)
         points = given.points
-        for part in self:
+        applied: list[nn.Module] = []
+        for part in _parts_around_fades(self):
             if isinstance(part, StepClock) and not self.clock_stops_early:
-                points = with_clock(points, step_clock(self._with_true_lengths(points, given)), first=False)
+                points = with_clock(points, step_clock(_with_true_lengths(points, given, applied)), first=False)
             elif isinstance(part, Fade):
-                points = part(points, given.lengths)
+                points = part(points, _with_true_lengths(points, given, applied).lengths)
             else:
                 points = part(points)
+            applied.append(part)
         return points
 
-    def _with_true_lengths(self, transformed: Tensor, given: PaddedPaths) -> PaddedPaths:
-        if transformed.shape[-2] == given.points.shape[-2]:
-            return given.with_points(transformed)
-        # What the transform does to lengths shows on paths that never stand still.
-        with torch.no_grad():
-            moving = self[0](_always_moving(given))
-        lengths = [PaddedPaths.from_repeats(points).lengths for points in (transformed, moving)]
-        return PaddedPaths(transformed, torch.maximum(*lengths))
+
+def _parts_around_fades(chain: nn.Sequential) -> Iterator[nn.Module]:
+    """The modules in turn. A `Sequential` that holds a `Fade` is opened, since it would not pass on any lengths."""
+    for part in chain:
+        if type(part) is nn.Sequential and any(isinstance(inner, Fade) for inner in part.modules()):
+            yield from _parts_around_fades(part)
+        else:
+            yield part
+
+
+def _with_true_lengths(transformed: Tensor, given: PaddedPaths, applied: list[nn.Module]) -> PaddedPaths:
+    """The paths that the `applied` modules have made of the `given` ones."""
+    if transformed.shape[-2] == given.points.shape[-2]:
+        return given.with_points(transformed)
+    # What the modules do to lengths shows on paths that never stand still.
+    with torch.no_grad():
+        moving = _always_moving(given)
+        for part in applied:
+            moving = part(moving)
+    lengths = [PaddedPaths.from_repeats(points).lengths for points in (transformed, moving)]
+    return PaddedPaths(transformed, torch.maximum(*lengths))
 
 
 def _always_moving(paths: PaddedPaths) -> Tensor:
