@@ -54,6 +54,8 @@ def default_kernel(
     channel, and an amplitude at which log s(x, x) is about 3. These and σ², which starts at 1 and so suits standardised
     targets, have log-normal priors.
 
+    If the paths have one length and some end by standing still, no row of that length is taken to be padded.
+
     Args:
         paths: The training paths, as anything that `pack` takes or, with `channels`, as packed rows.
         channels: The channels of packed rows, time included.
@@ -88,6 +90,8 @@ def default_kernel(
         static_kernel=static_kernel, transform=transform, add_time=add_time, order=order, depth=depth
     )
     parts = default_parts(training.paths, row_format, options)
+    if row_format.ends_stand_still:  # `pack` will not mark those ends, so they would be taken for padding
+        parts.features.least_length = training.paths.longest
     return with_outputscale(parts.on_given_paths()).to(training.paths.points)
 
 

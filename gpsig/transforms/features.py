@@ -99,16 +99,20 @@ class Features(nn.Sequential):
     Attributes:
         removes_marks: Whether the marks must come off, since a transform or a lift might see them.
         clock_stops_early: Whether the clock stops at a path's last change all the same, as in states from 0.1.0.
+        least_length: If not 0, the first so many points of a row are never padding. It serves rows that have no marks.
     """
 
     removes_marks = False
     clock_stops_early = False
+    least_length = 0
 
     def forward(self, paths: Tensor) -> Tensor:  # type: ignore[override]
-        if not (self.removes_marks or self.clock_stops_early):
+        if not (self.removes_marks or self.clock_stops_early or self.least_length):
             return super().forward(paths)
         given = without_marks(paths)
         points = given.points
+        if self.least_length:
+            given = PaddedPaths(points, given.lengths.clamp_min(min(self.least_length, points.shape[-2])))
         applied: list[nn.Module] = []
         for part in _parts_around_fades(self):
             if isinstance(part, StepClock) and not self.clock_stops_early:

@@ -72,6 +72,18 @@ def test_a_spike_in_every_path_is_not_wild():
     assert scaler(gpsig.default_kernel(paths)).scale[0] == pytest.approx(paths.std())
 
 
+@pytest.mark.parametrize("transform", [None, Lags(1)])
+def test_the_default_kernel_keeps_the_still_ends_of_paths_of_one_length(transform):
+    """As in schedules that end at a bound. A last move of 1e-9 changes little, and cannot be taken for padding."""
+    schedules = np.array([[1, 0, 0, 0, 0], [0, 1, 1, 1, 1], [0, 2, 1, 0, 0], [2, 0, 1, 2, 1]], dtype=float)[..., None]
+    moving = schedules.copy()
+    moving[:, -1] += 1e-9
+    kernel = gpsig.default_kernel(schedules, transform=transform)
+    expected = kernel(gpsig.pack(moving)).to_dense()
+    for length in (5, 8):
+        assert_close(kernel(gpsig.pack(schedules, length=length)).to_dense(), expected)
+
+
 def test_the_default_kernel_is_the_models_own_and_trains_in_botorch():
     rows, ends = gpsig.pack(WALKS), torch.tensor(WALKS[:, -1, :1])
     kernel = gpsig.default_kernel(rows[:50], channels=2)

@@ -16,7 +16,7 @@ def warn_of_slips(training: Reading, *, channels_confirmed: bool) -> None:
         plausibility.warn_of_identical_paths(training)
     if training.dated is not None:
         longest = plausibility.longest_believable_wait(training.paths)
-        plausibility.warn_of_long_waits(training, longest, "One wrong time distorts the time scale of every path.")
+        plausibility.warn_of_long_waits(training, longest, "They are used as they are.")
 
 
 def check_mixed_width(schema: Schema, width: int | None) -> None:

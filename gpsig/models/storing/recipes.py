@@ -71,7 +71,7 @@ KINDS = {
     "signature": Kind(SignatureKernel, f"normalize {PATH_KERNEL}"),
     "truncated signature": Kind(TruncatedSignatureKernel, f"depth normalize {PATH_KERNEL}"),
     "sequence": Kind(nn.Sequential, members="self"),
-    "features": Kind(Features, members="self", attributes="removes_marks clock_stops_early"),
+    "features": Kind(Features, members="self", attributes="removes_marks clock_stops_early least_length"),
     "basepoint": Kind(transforms.Basepoint),
     "channel scaler": Kind(ChannelScaler, "centre scale"),
     "cumulative": Kind(transforms.Cumulative, "time_channel", attributes="grid"),
