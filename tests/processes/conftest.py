@@ -1,0 +1,13 @@
+from functools import lru_cache
+
+import pytest
+
+from gpsig.processes import noise_likelihoods
+
+remembered = lru_cache(maxsize=256)(noise_likelihoods._autocovariance)
+
+
+@pytest.fixture(autouse=True)
+def autocovariances_are_remembered(monkeypatch):
+    """Every search for H starts with the same guesses, and many tests repeat a search."""
+    monkeypatch.setattr(noise_likelihoods, "_autocovariance", remembered)
