@@ -25,6 +25,12 @@ def figures_off_screen():
 
 
 @pytest.fixture
+def plain_layout(monkeypatch):
+    """Figures are drawn whole, but Matplotlib does not fit their panels together, which takes most of its time."""
+    monkeypatch.setattr("matplotlib.layout_engine.ConstrainedLayoutEngine.execute", lambda engine, figure: None)
+
+
+@pytest.fixture
 def solved(monkeypatch):
     """The tiles that the CPU back end solves during a test. Those with `traced` are paths against themselves."""
     tiles, backend = [], cpu.BACKEND

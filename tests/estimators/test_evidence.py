@@ -100,7 +100,7 @@ def test_nearly_idle_paths_do_not_set_the_intervals_of_active_ones(tmp_path, cou
     active, pitch = tones(260, 30)
     targets = pitch + rng.normal(0, 0.1, 260)
     idle = rng.normal(size=(count + 100, 30)) * 10 ** rng.uniform(*decades, (count + 100, 1))
-    model = regressor(views=None)
+    model = regressor(views=["profile", "spectrum", "size"])
     model.fit(np.r_[active[:60], idle[:count]], np.r_[targets[:60], np.zeros(count)]).save(tmp_path / "model.pt")
     model = model.load(tmp_path / "model.pt")
     assert coverage(model, active[60:], targets[60:]) > 0.85

@@ -12,7 +12,7 @@ from tests.support.folders import ROOT
 
 
 @pytest.fixture
-def run(monkeypatch, capsys):
+def run(monkeypatch, capsys, plain_layout):
     monkeypatch.setattr(training, "PATTERNS", 96)  # for speed
 
     def run(script, *arguments):

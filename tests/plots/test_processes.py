@@ -86,11 +86,13 @@ def test_refusals():
         ("rough_processes", {"rough_processes", "long_memory"}),
     ],
 )
+@pytest.mark.usefixtures("plain_layout")
 def test_examples_write_their_pictures(example, pictures, tmp_path):
     runpy.run_path(EXAMPLES / f"{example}.py")["main"](tmp_path)
     assert {picture.stem for picture in tmp_path.glob("*.png")} == pictures
 
 
+@pytest.mark.usefixtures("plain_layout")
 def test_co2_forecast_beats_repeating_the_last_year_on_its_trend(tmp_path, capsys):
     example = runpy.run_path(EXAMPLES / "co2_forecast.py")
     example["main"](tmp_path, origins=[1972, 1976])  # two from which the plain band misses
