@@ -1,5 +1,7 @@
 """A two-sample test on sets of paths."""
 
+from __future__ import annotations
+
 import math
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress

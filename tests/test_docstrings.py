@@ -52,3 +52,5 @@ def test_every_argument_is_described_and_typed(public):
             if name != "self" and parameter.kind not in (parameter.VAR_POSITIONAL, parameter.VAR_KEYWORD):
                 assert re.search(rf"^\s+{name}:", text, re.MULTILINE), (member, name)
                 assert inspect.formatannotation(parameter.annotation).strip("'") != "Any", (member, name)
+        # `help` prints this. A module without `from __future__ import annotations` spells out every alias.
+        assert "numpy._typing" not in str(signature), member

@@ -1,5 +1,7 @@
 """What the trials so far show: the best of them, the model's predictions, and a table."""
 
+from __future__ import annotations
+
 from typing import Any
 
 import pandas as pd

@@ -1,5 +1,7 @@
 """The whole optimisation in one call."""
 
+from __future__ import annotations
+
 import warnings
 from collections.abc import Callable, Mapping
 from pathlib import Path

@@ -1,5 +1,7 @@
 """The optimiser's fitted model, as a BoTorch model in the user's own units."""
 
+from __future__ import annotations
+
 from functools import partial
 from typing import Any
 

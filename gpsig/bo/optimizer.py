@@ -1,5 +1,7 @@
 """Ask for paths, run them, tell the results."""
 
+from __future__ import annotations
+
 import warnings
 from dataclasses import replace
 from types import EllipsisType

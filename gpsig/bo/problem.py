@@ -1,5 +1,7 @@
 """A cheap objective with its space and its goals."""
 
+from __future__ import annotations
+
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any

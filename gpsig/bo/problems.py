@@ -1,5 +1,7 @@
 """Test problems: the cheese machines, six control problems, and two campaigns with limits. All are to be maximised."""
 
+from __future__ import annotations
+
 import numpy as np
 from numpy.typing import NDArray
 

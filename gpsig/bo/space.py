@@ -1,5 +1,7 @@
 """The set of schedules that an experiment allows."""
 
+from __future__ import annotations
+
 from collections.abc import Mapping, Sequence
 from typing import Any
 

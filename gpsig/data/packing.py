@@ -1,5 +1,7 @@
 """Packed rows: the flat form in which GPyTorch and BoTorch carry paths."""
 
+from __future__ import annotations
+
 from typing import TypeVar
 
 import numpy as np

@@ -1,5 +1,7 @@
 """What any kernel on packed rows needs in order to work inside GPyTorch, so that a subclass is only mathematics."""
 
+from __future__ import annotations
+
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 from copy import deepcopy

@@ -1,5 +1,7 @@
 """Fractional Brownian motion and its increments, fractional Gaussian noise."""
 
+from __future__ import annotations
+
 from collections.abc import Sequence
 from typing import Any
 

@@ -1,5 +1,7 @@
 """The signature kernel and its levels as functions."""
 
+from __future__ import annotations
+
 from typing import overload
 
 import numpy as np

@@ -1,5 +1,7 @@
 """Differentiable distances between sets of paths, for training generators and scoring forecasts."""
 
+from __future__ import annotations
+
 from functools import partial
 from typing import TypeVar, overload
 

@@ -1,5 +1,7 @@
 """The Matérn kernel of any smoothness."""
 
+from __future__ import annotations
+
 import math
 from collections.abc import Sequence
 from typing import Any

@@ -1,5 +1,7 @@
 """The signature kernel of every pair of prefixes."""
 
+from __future__ import annotations
+
 from typing import overload
 
 import numpy as np

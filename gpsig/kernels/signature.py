@@ -1,5 +1,7 @@
 """The signature kernel as a GPyTorch kernel."""
 
+from __future__ import annotations
+
 from collections.abc import Callable, Sequence
 
 from torch import Tensor

@@ -1,5 +1,7 @@
 """The truncated signature kernel as a GPyTorch kernel."""
 
+from __future__ import annotations
+
 from collections.abc import Callable, Sequence
 
 import torch

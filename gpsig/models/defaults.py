@@ -1,5 +1,7 @@
 """The default kernel, with its starting values taken from the data."""
 
+from __future__ import annotations
+
 import math
 from collections.abc import Collection
 from dataclasses import dataclass

@@ -1,5 +1,7 @@
 """What kernels believe before they see data."""
 
+from __future__ import annotations
+
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple, TypeAlias
 

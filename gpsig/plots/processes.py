@@ -1,5 +1,7 @@
 """Pictures of one process: its covariance, its samples and its memory."""
 
+from __future__ import annotations
+
 import math
 
 import numpy as np

@@ -1,5 +1,7 @@
 """Covariance in theory and as measured."""
 
+from __future__ import annotations
+
 import numpy as np
 import torch
 from scipy import fft

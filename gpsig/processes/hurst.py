@@ -1,5 +1,7 @@
 """The Hurst exponent by maximum likelihood."""
 
+from __future__ import annotations
+
 import math
 import warnings
 from typing import Literal, NamedTuple, TypeAlias

@@ -1,5 +1,7 @@
 """Draws from a Gaussian process, by the fastest exact method for each term of its kernel."""
 
+from __future__ import annotations
+
 import math
 from collections.abc import Iterator
 

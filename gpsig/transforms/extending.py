@@ -1,5 +1,7 @@
 """The transforms that give a path more points or more channels."""
 
+from __future__ import annotations
+
 from collections.abc import Iterable, Sequence
 
 import torch

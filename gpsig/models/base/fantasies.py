@@ -1,5 +1,7 @@
 """Conditioning on further observations, real or imagined, without solving any earlier pair again."""
 
+from __future__ import annotations
+
 from typing import Self
 
 import torch

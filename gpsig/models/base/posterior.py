@@ -1,5 +1,7 @@
 """Prediction and BoTorch's `posterior`, from a factorisation that is kept until the model changes."""
 
+from __future__ import annotations
+
 from collections.abc import Callable, Iterator
 from copy import deepcopy
 from typing import Any, NamedTuple, Self, TypeAlias

@@ -1,5 +1,7 @@
 """What a model is before it has observed anything: its parts, its units, and how it reads paths."""
 
+from __future__ import annotations
+
 from collections.abc import Hashable
 from contextlib import AbstractContextManager, nullcontext
 

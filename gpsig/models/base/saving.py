@@ -1,5 +1,7 @@
 """Whole models in files that run no code."""
 
+from __future__ import annotations
+
 from copy import deepcopy
 from dataclasses import fields
 from typing import Any, ClassVar, Self

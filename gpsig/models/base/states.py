@@ -1,5 +1,7 @@
 """A model's `state_dict`: what it records beyond the parameters, and how one from an earlier release is taken."""
 
+from __future__ import annotations
+
 from collections.abc import Collection, Mapping
 
 import torch

@@ -1,5 +1,7 @@
 """Exact GP regression on paths."""
 
+from __future__ import annotations
+
 from datetime import timedelta
 from typing import Any, Self
 

@@ -1,5 +1,7 @@
 """The exact posterior, from the training data that a model holds. `model.py` completes the class."""
 
+from __future__ import annotations
+
 from collections.abc import Callable, Collection, Iterable
 from typing import Any, Self
 

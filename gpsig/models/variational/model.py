@@ -1,5 +1,7 @@
 """Sparse variational GPs on paths, for any likelihood and any number of paths."""
 
+from __future__ import annotations
+
 from collections.abc import Iterable
 from contextlib import nullcontext
 from dataclasses import asdict

@@ -1,5 +1,7 @@
 """The posterior of a GP that inducing paths summarise. Training works on this class, and `model.py` completes it."""
 
+from __future__ import annotations
+
 from collections.abc import Callable, Hashable
 from typing import Any, NamedTuple, Self
 
