@@ -19,6 +19,7 @@ from gpsig.data.copies import are_crowded, find_near_copies, find_originals, fir
 from gpsig.data.ids import NO_IDS, Ids
 from gpsig.data.overlaps import Overlaps, find_overlaps
 from gpsig.data.ragged import RaggedPaths
+from gpsig.data.strides import find_strided_overlaps
 from gpsig.data.targets import as_values, read_labels
 from gpsig.data.typing import LabelsLike
 
@@ -151,7 +152,7 @@ def find_relatives(
     distinct = paths if len(kept) == count else paths[torch.from_numpy(kept)]
     lengths = paths.lengths.numpy()
 
-    earlier, later, shift = find_overlaps(distinct)
+    earlier, later, shift = _overlaps(distinct)
     overlaps = Overlaps(kept[earlier], kept[later], shift)
     is_whole = (shift == 0) & (lengths[overlaps.earlier] == lengths[overlaps.later])
     rescaled = np.stack(overlaps.at(is_whole)[:2])
@@ -174,9 +175,19 @@ def find_relatives(
 
 def are_windows(paths: RaggedPaths) -> bool:
     """Whether enough of the paths overlap others at a shift to count as windows of one or more series."""
-    overlaps = find_overlaps(paths)
+    overlaps = _overlaps(paths)
     windows = np.unique(np.concatenate(overlaps.at(overlaps.shift > 0)[:2]))
     return _are_enough(len(windows), len(paths))
+
+
+def _overlaps(paths: RaggedPaths) -> Overlaps:
+    """Those that equal runs prove, and those that a stride proves if the runs have missed most of them."""
+    equal = find_overlaps(paths)
+    strided = find_strided_overlaps(paths)
+    missed = strided.at(~np.isin(strided.earlier, equal.earlier))
+    if len(missed.shift) <= len(strided.shift) / 2:
+        return equal
+    return Overlaps(*map(np.concatenate, zip(equal, missed, strict=True)))
 
 
 def _are_enough(related: int, count: int) -> bool:

@@ -1,19 +1,25 @@
 """Related paths are found where the data proves them, and nowhere else."""
 
+from itertools import product
+
 import numpy as np
 import pandas as pd
 import pytest
 import torch
 from numpy.lib.stride_tricks import sliding_window_view
+from scipy.ndimage import uniform_filter1d
 
 from gpsig.data.ids import Ids
 from gpsig.data.ragged import RaggedPaths
-from gpsig.data.relatives import Relatives, find_relatives, read_groups
+from gpsig.data.relatives import Relatives, are_windows, find_relatives, read_groups
+
+
+def ragged(paths):
+    return RaggedPaths.from_list([torch.tensor(np.array(path)).reshape(len(path), -1) * 1.0 for path in paths])
 
 
 def relatives_of(paths, targets=None, **options):
-    ragged = RaggedPaths.from_list([torch.tensor(np.array(path)).reshape(len(path), -1) * 1.0 for path in paths])
-    return find_relatives(ragged, None if targets is None else torch.tensor(targets), **options)
+    return find_relatives(ragged(paths), None if targets is None else torch.tensor(targets), **options)
 
 
 def related(relatives):
@@ -59,6 +65,51 @@ def test_windows_of_different_series_are_not_related():
     series, starts = np.divmod(np.arange(204), 51)
     expected = (series[:, None] == series) & (abs(starts[:, None] - starts) < 10)
     assert np.array_equal(related(relatives_of(windows)), expected)
+
+
+def jittered(paths, size=0.05):
+    return paths + np.random.default_rng(1).normal(0, size, paths.shape)
+
+
+BLURRED = {
+    "jittered": jittered,
+    "jittered and standardised": lambda windows: standardised(jittered(windows)),
+    "standardised and rounded": lambda windows: standardised(windows).round(1),
+    "smoothed": lambda windows: uniform_filter1d(windows, 3, axis=1),
+    "beside a clock": lambda windows: beside(STEPS, jittered(windows)),
+}
+
+
+@pytest.mark.parametrize("stride", [1, 7])
+@pytest.mark.parametrize("form", BLURRED)
+def test_windows_in_order_are_related_although_each_was_changed_after_being_cut(form, stride):
+    starts = np.arange(200) * stride
+    windows = sliding_window_view(walks(np.random.default_rng(0), 1, 1500)[0], 30)[starts]
+    assert np.array_equal(related(relatives_of(BLURRED[form](windows))), abs(starts[:, None] - starts) < 30)
+
+
+def test_jittered_windows_are_related_across_dropped_ones_and_not_across_series():
+    windows = sliding_window_view(walks(np.random.default_rng(0), 4, 70), 20, axis=1).reshape(-1, 20)
+    kept = np.flatnonzero(np.arange(204) % 5)
+    series, starts = np.divmod(kept, 51)
+    expected = (series[:, None] == series) & (abs(starts[:, None] - starts) < 20)
+    assert np.array_equal(related(relatives_of(jittered(windows[kept]))), expected)
+
+
+MOVING_SHAPES = {
+    "slow tone": lambda times: np.sin(times / 11),
+    "fast tone": lambda times: np.sin(times * 1.9),
+    "bump": lambda times: np.exp(-(((times - 35) / 3) ** 2)),
+    "step": lambda times: 1.0 * (times > 35),
+    "cycle": lambda times: np.random.default_rng(0).normal(size=12)[times % 12],
+}
+
+
+@pytest.mark.parametrize("shape", MOVING_SHAPES)
+def test_a_shape_that_moves_by_a_step_from_path_to_path_is_no_overlap(shape):
+    for count, noise in product([40, 150], [0.001, 0.01, 0.1]):
+        paths = jittered(MOVING_SHAPES[shape](np.arange(count)[:, None] + STEPS), noise)
+        assert not are_windows(ragged(paths)), (count, noise)
 
 
 def test_windows_that_all_overlap_leave_paths_to_predict_from():
@@ -125,10 +176,10 @@ def test_many_tight_classes_and_replicates_are_not_copies():
     rng = np.random.default_rng(0)
     kinds = np.arange(100) % 20
     paths = walks(rng, 20, 30)[kinds]
-    jittered = paths + rng.normal(0, 0.01, paths.shape)
+    near = paths + rng.normal(0, 0.01, paths.shape)
     replicates = rng.normal(size=20)[kinds] + rng.normal(0, 0.3, 100)
-    assert relatives_of(jittered, classes=torch.tensor(kinds)) is None
-    assert relatives_of(jittered, replicates) is None
+    assert relatives_of(near, classes=torch.tensor(kinds)) is None
+    assert relatives_of(near, replicates) is None
     assert relatives_of(paths, replicates) is None
 
 
