@@ -133,7 +133,7 @@ def copies(rng, jitter, count=40, size=3):
     return case._replace(paths=noisy(rng, case.paths.repeat(size, 0), jitter), targets=case.targets.repeat(size))
 
 
-def windows(rng, ahead, standardise=False):
+def windows(rng, ahead, standardise=False, jitter=0.0, decimals=None):
     """Sliding windows of one AR(1) series. Each new path is from a series of its own."""
 
     def series(count, length):
@@ -143,7 +143,10 @@ def windows(rng, ahead, standardise=False):
     spans = np.r_[sliding_window_view(series(1, WINDOWS + span - 1)[0], span), series(NEW, span)]
     if standardise:
         spans = (spans - spans[:, :WINDOW].mean(1, keepdims=True)) / spans[:, :WINDOW].std(1, keepdims=True)
-    return split(spans[:, :WINDOW], spans[:, WINDOW - 1 + np.array(ahead)])._replace(is_forecast=True)
+    paths = noisy(rng, spans[:, :WINDOW], jitter)
+    if decimals is not None:
+        paths = paths.round(decimals)
+    return split(paths, spans[:, WINDOW - 1 + np.array(ahead)])._replace(is_forecast=True)
 
 
 FOR_BOTH_MODELS = {
@@ -163,6 +166,8 @@ FOR_THE_EXACT_MODEL = {
     "12 horizons, from 30 paths": partial(horizons, count=30, outputs=12),
     "40 horizons, from 14 paths": partial(horizons, count=14, outputs=40),
     "A path half run": running,
+}
+RELATED = {
     "25 groups of 6": groups,
     "Exact copies": partial(copies, jitter=0),
     "Jittered copies": partial(copies, jitter=0.02),
@@ -170,8 +175,10 @@ FOR_THE_EXACT_MODEL = {
     "Windows, 10 steps ahead": partial(windows, ahead=[10]),
     "Windows, 4 horizons": partial(windows, ahead=[1, 2, 5, 10]),
     "Windows, each standardised": partial(windows, ahead=[3], standardise=True),
+    "Windows, each standardised and rounded": partial(windows, ahead=[3], standardise=True, decimals=1),
+    "Windows, each jittered": partial(windows, ahead=[10], jitter=0.05),
 }
-CASES = {ExactPathGP: FOR_BOTH_MODELS | FOR_THE_EXACT_MODEL, VariationalPathGP: FOR_BOTH_MODELS}
+CASES = {ExactPathGP: FOR_BOTH_MODELS | FOR_THE_EXACT_MODEL | RELATED, VariationalPathGP: FOR_BOTH_MODELS | RELATED}
 
 
 def errors_and_deviations(kind, case):

@@ -1,4 +1,4 @@
-"""Wider intervals for an exact model whose hyperparameters rest on few independent paths.
+"""Wider intervals for a model whose hyperparameters rest on few independent paths.
 
 The hyperparameters have seen every target, so held-out errors are smaller than new ones will be, by a share of about
 the number of hyperparameters over that of independent paths. Multiplying the signal and the noise by one factor allows

@@ -16,6 +16,7 @@ from gpytorch.models import ApproximateGP
 from torch import Tensor, nn
 
 from gpsig.data.ragged import RaggedPaths
+from gpsig.data.relatives import read_groups
 from gpsig.data.typing import CovariatesLike, LabelsLike, Numbers, PathsLike, TimesLike
 from gpsig.kernels.lifts import StaticKernel
 from gpsig.models.base.saving import ROWS_TRIED
@@ -40,6 +41,7 @@ from gpsig.models.variational.inducing import (
 )
 from gpsig.models.variational.logits import starting_logit_variance
 from gpsig.models.variational.posterior import InducingPosterior
+from gpsig.models.variational.related import allow_for_relatives
 from gpsig.models.variational.settings import FitOptions
 from gpsig.models.variational.sizes import USUAL_BATCH, default_batch_size, epochs_to_run, paths_in_epoch
 from gpsig.models.variational.sparse import Observations, SparseGP
@@ -64,6 +66,8 @@ class VariationalPathGP(SparseGP):
         targets: Their `(n,)` or `(n, outputs)` targets, or their labels, of any hashable type. Of several outputs
             with Gaussian noise, any may be missing for a path: NaN, None or masked.
         covariates: Fixed facts about each path, as for `ExactPathGP`. Each inducing path gets its own.
+        groups: With Gaussian noise, a label for each path, as for `ExactPathGP`. By default, overlapping windows and
+            copies are found.
         channels: The channels of packed rows, time included.
         times: As in `pack`.
         likelihood: `"gaussian"` (the default), `"bernoulli"`, `"multiclass"`, or a GPyTorch likelihood.
@@ -110,6 +114,7 @@ class VariationalPathGP(SparseGP):
         targets: Numbers | LabelsLike,
         *,
         covariates: CovariatesLike | None = None,
+        groups: LabelsLike | None = None,
         channels: int | None = None,
         times: TimesLike | None = None,
         likelihood: Likelihood | str | None = None,
@@ -152,6 +157,9 @@ class VariationalPathGP(SparseGP):
         self._build(
             row_format, training, encoded, options, start, InducingOptions(checksums, inducing_length), learn_inducing
         )
+        if groups is not None and not isinstance(self.likelihood, GAUSSIAN_LIKELIHOODS):
+            raise ValueError("groups= needs Gaussian noise. For labels, give the groups to SignatureGPClassifier.")
+        self.groups = None if groups is None else read_groups(groups, len(training), reading.ids)
 
     def _build(
         self,
@@ -226,6 +234,8 @@ class VariationalPathGP(SparseGP):
         """Maximise the evidence lower bound: natural gradients for the posterior, and Adam for everything else.
 
         If `torch.distributed` is initialised, every process must call this, and they train one model together.
+        With Gaussian noise and no `batches`, related paths are then held out together, and the learned variances are
+        raised until the intervals hold for those.
 
         Args:
             batches: A DataLoader or other iterable of `(paths, targets)`, `(paths, targets, times)` or
@@ -267,6 +277,8 @@ class VariationalPathGP(SparseGP):
         natural_lr = check_number("natural_lr", natural_lr, above=0, most=1)
         checkpoint_every = check_integer("checkpoint_every", checkpoint_every, least=1)
         seed = check_integer("seed", seed, least=0)
+        if batches is not None and self.groups is not None:
+            raise ValueError("The groups belong to the model's own paths, so leave out batches=.")
         run_file = None if checkpoint is None else Checkpoint(checkpoint, checkpoint_every)
         enlargement = 1.0
         if batch_size is None:
@@ -279,6 +291,8 @@ class VariationalPathGP(SparseGP):
         options = FitOptions(epochs, num_paths, lr, natural_lr, seed)
         train(self, source, options, run_file, verbose)
         if batches is None and isinstance(self.likelihood, GAUSSIAN_LIKELIHOODS):
+            if lr > 0:
+                allow_for_relatives(self)
             solve_posterior(self, source, verbose=False)
         if self.output_covariance is not None:
             self.output_covariance.correlation = self.variational_strategy.correlation()
@@ -367,6 +381,7 @@ class VariationalPathGP(SparseGP):
             "targets": self._like_targets(self.train_targets),
             "target_names": self.target_names,
             "classes": self.classes,
+            "groups": self.groups,
             "inducing": len(self.variational_strategy.raw_inducing_points),
             "inducing_options": asdict(self._inducing_options),
             "observations": [[tensor.detach().cpu() for tensor in added] for added in self._observations],
@@ -379,4 +394,5 @@ class VariationalPathGP(SparseGP):
         start = training[training.paths.lengths.argmin().repeat(data["inducing"])]
         inducing = InducingOptions(**data["inducing_options"])
         self._build(row_format, training, targets, options, start, inducing, learn_inducing=False)
+        self.groups = data["groups"]
         self._observations = [Observations(*added) for added in data["observations"]]

@@ -56,11 +56,13 @@ class SparseGP(ConditionablePathGP, StorablePathGP, ApproximateGP):  # type: ign
         variational_strategy: The inducing paths, and the distribution of the function at them.
         features: The map from paths to the standardised paths among which the inducing ones live.
         classes: The labels in the order of the outputs, or None for real targets.
+        groups: The given groups as integers from 0, on the CPU, or None.
     """
 
     variational_strategy: InducingPosterior
     features: nn.Sequential
     classes: list[Hashable] | None
+    groups: Tensor | None
     _inducing_options: InducingOptions
     _training: Inputs
     _observations: list[Observations]
