@@ -41,9 +41,10 @@ def log_improvement(model: Model, means: Tensor, floors: list[float | None]) -> 
     return lambda rows: improvement(rows).clamp(min=LEAST_VOLUME).log()
 
 
-def log_chance_within(belief: Belief, low: float | None, high: float | None) -> Acquisition:
-    """The chance that a score lies between two others."""
-    return LogProbabilityOfFeasibility(AnalyticModel([belief]), {0: (low, high)})
+def log_chance_within(belief: Belief, low: float | None, high: float | None, power: float = 1) -> Acquisition:
+    """The chance that a score lies between two others, to some power."""
+    log_chance = LogProbabilityOfFeasibility(AnalyticModel([belief]), {0: (low, high)})
+    return lambda rows: power * log_chance(rows)
 
 
 def log_chance_of_success(belief: Belief) -> Acquisition:

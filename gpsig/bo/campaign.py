@@ -35,7 +35,7 @@ class Campaign:
         self.space = trials.space
         self._trials = trials
         self._whole = Domain(self.space.limits, self.space.setting_codes)
-        self._strategy = Strategy(self._whole, trials.goals, device)
+        self._cautious = Strategy(self._whole, trials.goals, device, cautious=True)
 
     @property
     def objectives(self) -> list[str] | None:
@@ -132,7 +132,7 @@ class Campaign:
         trials = self._trials
         position = trials.best_position()
         if can_be_modelled(trials.results[:, 0]):
-            position = trials.best_position(self._strategy.expected_ranks(trials))
+            position = trials.best_position(self._cautious.expected_ranks(trials))
         return as_plans(trials.paths[[position]], trials.codes[[position]], self.space.setting_codes)[0]
 
     @cpu_by_default
@@ -161,8 +161,9 @@ class Campaign:
         Examples:
             >>> from gpsig.bo import Optimizer, PathSpace
             >>> optimizer = Optimizer(PathSpace([(0, 1)], steps=2), objectives="titre")
-            >>> optimizer.tell([[0, 0], [0, 1], [1, 1]], {"titre": [10, 20, 30]})
-            >>> optimizer.predict([0, 1])["titre"].median.round().tolist()
+            >>> paths = optimizer.space.sample(20)
+            >>> optimizer.tell(paths, {"titre": 20 * paths.sum((1, 2))})
+            >>> optimizer.predict([0.4, 0.6])["titre"].median.round().tolist()
             [20.0]
         """
         if check_number("level", level, above=0) >= 1:
@@ -197,7 +198,7 @@ class Campaign:
     def _beliefs(self) -> dict[str, Belief]:
         beliefs = {}
         for outcome, name in enumerate(self._trials.goals.names):
-            belief = self._strategy.beliefs.of_outcome(self._trials, outcome, CPU)
+            belief = self._cautious.beliefs.of_outcome(self._trials, outcome, CPU)
             if belief is None:
                 raise ValueError(f"{name!r} has no model until two of its values differ. `tell` more results first.")
             beliefs[name] = belief

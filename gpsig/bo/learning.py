@@ -1,6 +1,7 @@
 """The models of a campaign's outcomes, kept up to date as its trials come in."""
 
 import math
+from functools import partial
 
 import numpy as np
 import torch
@@ -35,9 +36,11 @@ class GrowingModel:
     _surrogate: Surrogate
     _belief: Belief
 
-    def __init__(self, domain: Domain, sign: int = 1) -> None:
-        self._domain = domain
-        self._sign = sign
+    def __init__(self, domain: Domain, sign: int = 1, cautious: bool = False) -> None:
+        region = domain.region
+        self._new_surrogate = partial(
+            Surrogate, region.steps, region.channels, domain.settings.is_category, sign, cautious
+        )
         # Each is a list of (position, value).
         self._fitted_to: list[tuple[int, float]] = []
         self._conditioned_on: list[tuple[int, float]] = []
@@ -52,8 +55,7 @@ class GrowingModel:
         count = _count_to_fit(known)
         observations = list(zip(np.flatnonzero(is_known).tolist(), values[is_known].tolist(), strict=True))
         if observations[:count] != self._fitted_to:
-            region = self._domain.region
-            surrogate = Surrogate(region.steps, region.channels, self._domain.settings.is_category, self._sign)
+            surrogate = self._new_surrogate()
             surrogate.to(rows.device).fit(rows[:count], known[:count])
             self._surrogate = surrogate
             self._fitted_to = observations[:count]
@@ -66,11 +68,11 @@ class GrowingModel:
 class Beliefs:
     """A model for each outcome, and one of success. Each call's trials must extend those of the last."""
 
-    def __init__(self, domain: Domain, goals: Goals, device: torch.device) -> None:
+    def __init__(self, domain: Domain, goals: Goals, device: torch.device, cautious: bool) -> None:
         self._domain = domain
         self._device = device
         wants_low = ~goals.is_objective & np.isinf(goals.low) & np.isfinite(goals.high)
-        self._outcomes = [GrowingModel(domain, -1 if is_low_good else 1) for is_low_good in wants_low]
+        self._outcomes = [GrowingModel(domain, -1 if is_low_good else 1, cautious) for is_low_good in wants_low]
         self._success = GrowingModel(domain)
 
     def working_device(self, trials: Trials) -> torch.device:

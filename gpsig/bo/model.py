@@ -43,9 +43,10 @@ class OutcomeModel(Model):
     Examples:
         >>> from gpsig.bo import Optimizer, PathSpace
         >>> optimizer = Optimizer(PathSpace([(0, 10)], steps=2))
-        >>> optimizer.tell([[0, 0], [0, 10], [10, 10]], [100, 110, 120])
+        >>> paths = optimizer.space.sample(20)
+        >>> optimizer.tell(paths, 100 + paths.sum((1, 2)))
         >>> model = optimizer.model
-        >>> round(model.posterior(model.pack([0, 10])).mean.item())
+        >>> round(model.posterior(model.pack([4, 6])).mean.item())
         110
     """
 

@@ -20,7 +20,7 @@ from gpsig.bo.plans import Plan, PlansLike, holds_plans
 from gpsig.bo.running import read_what_is_fixed
 from gpsig.bo.saving import Files, Run
 from gpsig.bo.space import PathSpace
-from gpsig.bo.strategy import FIT_ERRORS
+from gpsig.bo.strategy import FIT_ERRORS, Strategy
 from gpsig.bo.trials import Trials
 from gpsig.data.records import RecordsLike
 from gpsig.data.typing import Numbers
@@ -84,6 +84,7 @@ class Optimizer(Campaign):
         goals = Goals(objectives, constraints)
         tables.check_names(space, goals)
         super().__init__(Trials.empty(space, goals), self.device)
+        self._bold = Strategy(self._whole, goals, self.device, cautious=False)
         self._files = Files()
 
     @cpu_by_default
@@ -146,6 +147,10 @@ class Optimizer(Campaign):
             _warn(f"This prefix breaks a limit: {breach}. The rest keeps them all, but the trial cannot be the best.")
         if len(trials) >= max(self.first_trials, 1) and trials.goals.is_limited.any() and not trials.feasible.any():
             _warn(f"{trials.why_none_is_feasible()} This proposal looks for a feasible trial.")
+        elif domain.has_prefix and len(trials) >= self.first_trials and not self._cautious.expects_feasible(trials):
+            _warn(
+                "This batch will probably break a limit on its outcomes. This plan is its best chance of keeping them."
+            )
         self._trials = trials
         proposals = self.pending[-count:]
         return proposals[0] if q is None else proposals
@@ -310,6 +315,7 @@ class Optimizer(Campaign):
 
     def _propose(self, trials: Trials, domain: Domain) -> Tensor:
         """The next row of the domain."""
+        strategy = self._cautious if domain.has_prefix else self._bold
         started_count = len(trials) + len(trials.pending)
         # Counting the cancelled proposals too gives each one a random draw of its own.
         draw = started_count + trials.cancelled_count
@@ -318,12 +324,12 @@ class Optimizer(Campaign):
             try:
                 # BoTorch warns of jitter and of climbs that stop short. Neither spoils a proposal.
                 with warnings.catch_warnings(record=True, action="ignore"), torch.enable_grad():
-                    row = self._strategy.propose(trials, domain, seed)
+                    row = strategy.propose(trials, domain, seed)
                 if row is not None:
                     return row
             except FIT_ERRORS as error:
                 _warn(f"The model failed, so this proposal is a random path: {error}", depth=2)
-        return self._strategy.draw(trials, domain, seed=self.seed, skip=draw)
+        return strategy.draw(trials, domain, seed=self.seed, skip=draw)
 
 
 def _describe_outside(trials: Trials, positions: NDArray) -> str:

@@ -21,19 +21,25 @@ CARD_CANDIDATES = 16  # times as many as the CPU scores; they are one large job,
 # The part of an objective's standard deviation that the expected improvement counts. Among so many dimensions, the
 # whole of it would spend most trials on exploring.
 STD_FACTOR = 0.5
-STD_FACTOR_IN_MID_RUN = 0.1  # a batch that is running should above all end well
+CAUTIOUS_STD_FACTOR = 0.1
+CAUTIOUS_LIMIT_POWER = 4  # on each limit's chance, so that a small risk of breaking it outweighs a large gain
 SPARE_DRAWS = 16  # random rows among which a new one is looked for, since a small space repeats itself
 
 
 class Strategy:
     """Proposes plans for one space and one set of goals. Each call's trials must extend those of the last.
 
+    A `cautious` strategy is for answers that must hold, and for a running batch, which should above all end well. It
+    allows for more noise, explores less and takes less risk with the limits.
+
     Attributes:
         beliefs: The models, which are kept between calls.
     """
 
-    def __init__(self, whole: Domain, goals: Goals, device: torch.device) -> None:
-        self.beliefs = Beliefs(whole, goals, device)
+    def __init__(self, whole: Domain, goals: Goals, device: torch.device, *, cautious: bool) -> None:
+        self.beliefs = Beliefs(whole, goals, device, cautious)
+        self._std_factor = CAUTIOUS_STD_FACTOR if cautious else STD_FACTOR
+        self._limit_power = CAUTIOUS_LIMIT_POWER if cautious else 1
         self._whole = whole
         self._goals = goals
         self._device = device
@@ -69,6 +75,12 @@ class Strategy:
         ranks = beliefs[0].moments(rows).mean.argsort().argsort()
         return ranks.where(self._seem_feasible(beliefs, rows), ranks - len(rows)).cpu().numpy()
 
+    def expects_feasible(self, trials: Trials) -> bool:
+        """Whether the last pending plan is predicted to keep the limits on the outcomes."""
+        device = self.beliefs.working_device(trials)
+        row = self._whole.read(trials.pending[-1:], trials.pending_codes[-1:]).to(device)
+        return bool(self._seem_feasible(self._beliefs(trials, device), row))
+
     def _tried(self, trials: Trials) -> Tensor:
         finished = self._whole.read(trials.paths, trials.codes)
         return torch.cat([finished, self._whole.read(trials.pending, trials.pending_codes)])
@@ -92,7 +104,7 @@ class Strategy:
             beliefs = {outcome: acquisition.with_pending(belief, pending) for outcome, belief in beliefs.items()}
             baseline = torch.cat([baseline, pending[self._seem_feasible(beliefs, pending)]])
 
-        factors = self._outcome_factors(beliefs, baseline, STD_FACTOR_IN_MID_RUN if domain.has_prefix else STD_FACTOR)
+        factors = self._outcome_factors(beliefs, baseline)
         if not factors:
             return None
         success = self.beliefs.of_success(trials, device)
@@ -102,7 +114,7 @@ class Strategy:
         factors.append(acquisition.log_smoothness_prior(self._whole, leaders, len(trials)))
         return lambda rows: torch.stack([factor(rows.to(device)) for factor in factors]).sum(0).to(rows.device)
 
-    def _outcome_factors(self, beliefs: dict[int, Belief], baseline: Tensor, std_factor: float) -> list[Acquisition]:
+    def _outcome_factors(self, beliefs: dict[int, Belief], baseline: Tensor) -> list[Acquisition]:
         """The improvement over `baseline`, and each limit's chance. There are none if no objective has a model."""
         factors = []
         objectives = {}
@@ -110,13 +122,13 @@ class Strategy:
             objectives = {outcome: belief for outcome, belief in beliefs.items() if self._goals.is_objective[outcome]}
             if not objectives:
                 return []
-            factors.append(self._log_improvement(objectives, baseline, std_factor))
+            factors.append(self._log_improvement(objectives, baseline))
         for outcome, belief in beliefs.items():
             low, high = self._score_limits(outcome, belief)
             if outcome in objectives:
                 low = None  # an improvement is above it already
             if low is not None or high is not None:
-                factors.append(acquisition.log_chance_within(belief, low, high))
+                factors.append(acquisition.log_chance_within(belief, low, high, self._limit_power))
         return factors
 
     def _beliefs(self, trials: Trials, device: torch.device) -> dict[int, Belief]:
@@ -146,10 +158,10 @@ class Strategy:
                 keeps_limits &= (values >= self._goals.low[outcome]) & (values <= self._goals.high[outcome])
         return keeps_limits
 
-    def _log_improvement(self, objectives: dict[int, Belief], baseline: Tensor, std_factor: float) -> Acquisition:
+    def _log_improvement(self, objectives: dict[int, Belief], baseline: Tensor) -> Acquisition:
         means = torch.stack([belief.moments(baseline).mean for belief in objectives.values()], 1)
         floors = [self._score_limits(outcome, belief)[0] for outcome, belief in objectives.items()]
-        return acquisition.log_improvement(AnalyticModel(list(objectives.values()), std_factor), means, floors)
+        return acquisition.log_improvement(AnalyticModel(list(objectives.values()), self._std_factor), means, floors)
 
     def _score_limits(self, outcome: int, belief: Belief) -> tuple[float | None, float | None]:
         limits = torch.tensor([self._goals.low[outcome], self._goals.high[outcome]])

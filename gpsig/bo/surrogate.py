@@ -18,11 +18,16 @@ from gpsig.bo.warp import Warp, knots, shortfalls
 from gpsig.models import gaussian
 from gpsig.models.algebra.conditioning import Block
 from gpsig.models.priors import on_log_scale, penalty
+from gpsig.models.widening import EFFECTIVE_PARAMETERS
 
 LEAST_NOISE = 1e-8
 MOST_FITTED = 200  # trials that the hyperparameters are learned from; the model is conditioned on all
 SEARCHED_DEVIATIONS = 4  # how far from its prior's mean the fit may take a parameter
 FIT_OPTIONS = {"maxiter": 25, "ftol": 1e-4}
+
+# The kernel can pass through any results, so plans that lie far apart hardly tell noise from detail. A search gains by
+# taking it for detail. A cautious model takes it for noise: its prior on the variance is flat up to about this value.
+CAUTIOUS_NOISE = 0.3
 
 
 class Prior(NamedTuple):
@@ -47,12 +52,14 @@ class Surrogate(nn.Module):
     """The hyperparameters. Its methods take rows `(n, width)` and values that are not all equal.
 
     The GP is of scores, `-log(1 + shortfall / knee)`. They fall in proportion to the shortfall as far as the knee, and
-    with its logarithm beyond. With a `sign` of -1, the best value is the lowest.
+    with its logarithm beyond. With a `sign` of -1, the best value is the lowest. A `cautious` fit finds as much noise
+    as the results allow, and any other as little.
     """
 
-    def __init__(self, points: int, channels: int, is_category: NDArray, sign: int = 1) -> None:
+    def __init__(self, points: int, channels: int, is_category: NDArray, sign: int = 1, cautious: bool = False) -> None:
         super().__init__()
         self._sign = sign
+        self._cautious = cautious
         self.kernel = PlanKernel(points, channels, is_category)
         self.likelihood = GaussianLikelihood(noise_constraint=on_log_scale(LEAST_NOISE))
         self.log_knee = nn.Parameter(torch.zeros(()))
@@ -72,6 +79,8 @@ class Surrogate(nn.Module):
             self._priors["settings"] = Prior(self.kernel.log_setting_lengthscales, median=2.0, std=1.0)
         for prior in self._priors.values():
             prior.logarithm.copy_(prior.mean())
+        if cautious:
+            self.likelihood.noise = CAUTIOUS_NOISE / 10
 
     def fit(self, rows: Tensor, values: Tensor) -> None:
         """Maximise the priors times the marginal likelihood of the values, which also chooses their warp."""
@@ -89,9 +98,13 @@ class Surrogate(nn.Module):
             bounds[name] = (means[name] - reach, means[name] + reach)
 
         def loss() -> Tensor:
-            total_penalty = sum(
-                penalty(prior.logarithm, mean=means[name], std=prior.std) for name, prior in self._priors.items()
-            )
+            penalties = {
+                name: penalty(prior.logarithm, mean=means[name], std=prior.std) for name, prior in self._priors.items()
+            }
+            if self._cautious:
+                # An exponential prior on the variance, as a density of its logarithm.
+                penalties["noise"] = (self.likelihood.noise / CAUTIOUS_NOISE - self.likelihood.raw_noise).sum()
+            total_penalty = sum(penalties.values())
             return (total_penalty - self.log_likelihood(rows, chosen_shortfalls)) / len(rows)
 
         self.requires_grad_(True)
@@ -102,6 +115,11 @@ class Surrogate(nn.Module):
                 scipy_minimize(closure, parameters, bounds, options=dict(FIT_OPTIONS))  # type: ignore[arg-type]
         finally:
             self.requires_grad_(False)
+        if self._cautious:
+            # As in the exact model, allow for the hyperparameters having seen every result. The means do not change.
+            log_optimism = math.log1p(EFFECTIVE_PARAMETERS / len(rows))
+            self.kernel.log_variances.add_(log_optimism)
+            self.likelihood.raw_noise.add_(log_optimism)
 
     def belief(self, rows: Tensor, values: Tensor) -> Belief:
         """The GP of the values' scores less their most likely constant mean."""

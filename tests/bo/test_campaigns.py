@@ -144,7 +144,10 @@ def test_a_missing_outcome_leaves_the_others_in_the_model():
     optimizer = told()
     plan = Plan(np.ones((4, 1)), {"strain": "B", "dose": 1})
     optimizer.tell(plan, {"titre": 12})
-    assert optimizer.predict(plan)["titre"].median == pytest.approx(12, abs=0.1)
+    complete = told()
+    complete.tell(plan, {"titre": 12, "impurity": 4})
+    assert_array_equal(optimizer.predict(plan)["titre"], complete.predict(plan)["titre"])
+    assert optimizer.predict(plan)["titre"].median > told().predict(plan)["titre"].median + 0.1
     assert optimizer.best_value < 12 and not optimizer.feasible[-1] and "0 failed" in repr(optimizer)
     optimizer.tell(optimizer.ask(), {"titre": None, "impurity": 0.5})
     optimizer.tell(tuple(optimizer.ask()), pd.NA)

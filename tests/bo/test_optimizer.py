@@ -216,7 +216,7 @@ def test_a_cards_many_candidates_are_scored_apart_from_the_climb(monkeypatch):
     monkeypatch.setattr(strategy, "best_candidates", counting)
     optimizer = started(SPACE, lambda path: path.sum())
     optimizer.tell(optimizer.ask(), np.nan)
-    optimizer._strategy._candidate_multiple = strategy.CARD_CANDIDATES
+    optimizer._bold._candidate_multiple = strategy.CARD_CANDIDATES
     optimizer.tell(optimizer.ask(2), [1.0, 2.0])
     assert scored == [4096, 4096]
 

@@ -1,0 +1,47 @@
+"""What the optimiser reports allows for noise, even when no plan has been repeated."""
+
+import numpy as np
+import pytest
+
+from gpsig.bo import Optimizer, PathSpace
+
+SPACE = PathSpace([(0, 1)], steps=12)
+
+
+def response(paths):
+    return np.sin(3 * paths[:, :6, 0].mean(1)) + paths[:, 6:, 0].mean(1) ** 2
+
+
+@pytest.mark.parametrize("noise", [0.1, 0.3])
+def test_intervals_at_tried_plans_hold_new_measurements(noise):
+    covered = []
+    for seed in range(3):
+        rng = np.random.default_rng(seed)
+        paths = SPACE.sample(40, seed=seed)
+        truth = response(paths)
+        measured, *repeats = rng.normal(truth, noise * truth.std(), (50, 40))
+        optimizer = Optimizer(SPACE)
+        optimizer.tell(paths, measured)
+        _, low, high = optimizer.predict(paths, level=0.9, observation_noise=True)
+        covered.append((low < repeats) & (repeats < high))
+    assert 0.8 < np.mean(covered) < 0.97
+
+
+def test_without_noise_they_are_narrow():
+    paths = SPACE.sample(40)
+    optimizer = Optimizer(SPACE)
+    optimizer.tell(paths, response(paths))
+    _, low, high = optimizer.predict(paths, observation_noise=True)
+    assert np.median(high - low) < 0.2 * response(paths).std()
+
+
+@pytest.mark.filterwarnings("error:This batch")
+def test_a_running_batch_keeps_a_margin_or_is_said_to_be_lost():
+    paths = SPACE.sample(30)
+    used = paths.mean((1, 2))
+    optimizer = Optimizer(SPACE, objectives="gain", constraints={"waste": (None, 0.4)})
+    optimizer.tell(paths, {"gain": used, "waste": np.random.default_rng(0).normal(used, 0.03)})
+    plan = optimizer.ask(prefix=[0.4] * 6)
+    assert optimizer.predict(plan)["waste"].median < 0.39 and plan.mean() == pytest.approx(0.4, abs=0.03)
+    with pytest.warns(UserWarning, match="This batch will probably break a limit"):
+        optimizer.ask(prefix=[1] * 9, replaces=[])
