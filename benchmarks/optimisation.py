@@ -27,7 +27,8 @@ from tqdm import tqdm
 import gpsig.bo
 from gpsig.bo import Optimizer, maximize, problems
 from gpsig.bo.goals import Goals
-from gpsig.bo.tables import to_table, with_table
+from gpsig.bo.tables import outcomes_in, to_table
+from gpsig.bo.telling import with_results
 from gpsig.bo.trials import Trials
 
 PROBLEMS = [
@@ -51,7 +52,8 @@ COLUMNS = 4
 
 def signature(problem, evaluations, seed):
     table = maximize(problem, problem.space, evaluations, seed, verbose=False).to_frame()
-    return with_table(Trials.empty(problem.space, goals_of(problem)), table)
+    trials = Trials.empty(problem.space, goals_of(problem))
+    return with_results(trials, table, outcomes_in(trials, table), None, repeats=True)[0]
 
 
 SEARCHES = {"signature": signature, "flat": flat, "knots": knots, "sobol": sobol}

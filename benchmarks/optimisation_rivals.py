@@ -16,6 +16,7 @@ from gpsig.bo.domain import Domain
 from gpsig.bo.goals import Goals
 from gpsig.bo.plans import as_plans
 from gpsig.bo.search import best_row, restart_candidates
+from gpsig.bo.telling import with_results
 from gpsig.bo.trials import Trials
 
 FIRST_TRIALS = 10
@@ -105,7 +106,7 @@ def default_gp_ask(trials, seed, *, stock_fit=False):
 
 def with_trial(trials, problem, plan):
     path, settings = plan if problem.space.settings else (plan, {})
-    return trials.with_results(plan, problem(path, **settings), None)
+    return with_results(trials, plan, problem(path, **settings), None, repeats=True)[0]
 
 
 def sobol(problem, evaluations, seed):

@@ -69,6 +69,11 @@ class Campaign:
         return self._trials.feasible
 
     @property
+    def failed(self) -> NDArray:
+        """`(n,)`: whether each trial gave no outcome at all."""
+        return self._trials.failed
+
+    @property
     def pending(self) -> NDArray | list[Plan]:
         """A copy of the proposals that are neither told nor cancelled: `(m, steps, channels)`, or a list of `Plan`s."""
         return as_plans(self._trials.pending, self._trials.pending_codes, self.space.setting_codes)
@@ -177,9 +182,9 @@ class Campaign:
         """Make a table of the finished trials. `tell` takes it back, also after a trip through a CSV file.
 
         Returns:
-            A row for each trial. The columns are its settings, its outcomes, "feasible", and then its path: `path[0]`,
-            `path[1]` and so on. Channels go by their names, or else `path0`, `path1`. Several that have names add a
-            column "channel order", so that the table is read right however its columns are sorted.
+            A row for each trial, indexed by its number. The columns are its settings, its outcomes, "feasible", and
+            then its path: `path[0]`, `path[1]` and so on. Channels go by their names, or else `path0`, `path1`. Several
+            that have names add a column "channel order", so that the table is read right however it is sorted.
 
         Examples:
             >>> from gpsig.bo import Optimizer, PathSpace

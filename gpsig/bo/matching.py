@@ -16,7 +16,7 @@ def are_equal(told: NDArray, known: NDArray) -> NDArray:
 
 
 def are_alike(run: NDArray, proposals: NDArray, width: NDArray, *, must_be_rounded: bool) -> NDArray:
-    """`(m, columns)`: whether each column of `(steps, columns)` values may stand for that of each of m proposals."""
+    """`(m, columns)`: whether each column of a run may stand for a proposal's. Both are `(m or 1, steps, columns)`."""
     is_alike = are_equal(run, proposals).all(1) | _are_rounded(run, proposals, width)
     is_near = (np.abs(proposals - run) <= SAME_TRIAL * width).all(1)
     return is_alike if must_be_rounded else is_alike | is_near

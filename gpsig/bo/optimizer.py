@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import warnings
+from collections.abc import Iterable
 from dataclasses import replace
 from types import EllipsisType
 from typing import Self
@@ -12,7 +13,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from gpsig.bo import tables
+from gpsig.bo import tables, telling
 from gpsig.bo.campaign import Campaign
 from gpsig.bo.domain import Domain
 from gpsig.bo.goals import Constraints, Goals, Objectives
@@ -162,6 +163,7 @@ class Optimizer(Campaign):
         values: Numbers | RecordsLike | EllipsisType | None = ...,
         *,
         settings: RecordsLike | None = None,
+        repeats: bool | None = None,
     ) -> None:
         """Record results: of proposals, in any order, or of earlier experiments.
 
@@ -169,8 +171,9 @@ class Optimizer(Campaign):
         One outside the space informs the model, with a warning, but is never the best. A call that raises changes
         nothing.
 
-        For an outcome that comes late, tell the same plan again with it. Outcomes that add to those of an earlier
-        trial of that plan, and contradict none, complete that trial. Any others make a new one.
+        For an outcome that comes late, tell the same plan again with it, as it was proposed or as it was run. Outcomes
+        that add to those of an earlier trial of that plan, and contradict none, complete that trial. A row of
+        `to_frame` that has a trial's number and plan is that trial, and can only fill its gaps.
 
         Tables are matched to the channels by name, also after `save` and `load`. If the space has no names, the first
         table with text columns fixes them, and must have them in the order of the space's bounds. Times in a
@@ -184,12 +187,17 @@ class Optimizer(Campaign):
             values: One number for each path. A Series is matched by id if the paths have ids. `None`, NaN, NA, a
                 masked value or minus infinity marks a failed trial, which later proposals keep away from.
                 Named outcomes are a dict, a list of dicts, a dict of columns or a table, and any may be missing.
+                The settings may be among them.
             settings: Those of bare paths, given like named outcomes. One dict holds for all the paths.
+            repeats: Whether a plan that is already recorded was run again. True makes every row a new trial. False is
+                for a sheet that was told before: only new rows and outcomes are recorded. By default, a row that only
+                restates a trial, and answers no proposal, is refused. If results have no names, it is a new trial,
+                with a warning.
 
         Raises:
             ValueError: If a path has another shape, a gap, text or other times than the steps', if its columns are not
-                the known ones, if the values are not numbers below infinity, if an outcome or a setting is unknown, or
-                if a late outcome could belong to several trials.
+                the known ones, if the values are not numbers below infinity, if an outcome or a setting is unknown, if
+                a late outcome could belong to several trials, or if a row restates or contradicts its own trial.
 
         Examples:
             >>> import pandas as pd
@@ -208,18 +216,66 @@ class Optimizer(Campaign):
             >>> optimizer
             Optimizer(1 trials, 1 feasible, 0 failed, 0 pending)
         """
+        if not (repeats is None or isinstance(repeats, bool)):
+            raise TypeError(f"repeats must be True, False or None, got {repeats!r}.")
         if values is not ...:
             tables.refuse_own_outcomes(self._trials, paths)
-            trials = self._trials.with_results(paths, values, settings)
         elif settings is None:
-            trials = tables.with_table(self._trials, paths)
+            values = tables.outcomes_in(self._trials, paths)
         else:
             raise TypeError("Give the paths' results too, or None for a failure.")
+        trials, doubt = telling.with_results(self._trials, paths, values, settings, repeats)
+        if doubt:
+            _warn(doubt)
         first_new = len(self._trials)
         outside = first_new + np.flatnonzero(~trials.in_space[first_new:])
         if len(outside):
             _warn(_describe_outside(trials, outside))
         self._trials = trials
+
+    @cpu_by_default
+    def correct(self, trial: int, values: Numbers | RecordsLike | None) -> None:
+        """Change the results of a recorded trial. To change its plan, `remove` it and `tell` it again.
+
+        Args:
+            trial: Its number in `to_frame`.
+            values: Its result, or a dict of the outcomes that change. None erases one, or by itself marks a failure.
+
+        Raises:
+            ValueError: If there is no such trial, or if `tell` would refuse the values.
+
+        Examples:
+            >>> from gpsig.bo import Optimizer, PathSpace
+            >>> optimizer = Optimizer(PathSpace([(0, 1)], steps=8), objectives="titre")
+            >>> optimizer.tell(optimizer.ask(2), {"titre": [32.2, 4.1]})
+            >>> optimizer.correct(0, {"titre": 3.22})
+            >>> optimizer.best_value
+            4.1
+        """
+        self._trials = telling.with_correction(self._trials, self._position(trial), values)
+
+    @cpu_by_default
+    def remove(self, trials: int | Iterable[int]) -> None:
+        """Erase recorded trials. Later ones move up, and so get new numbers. Pending proposals stay.
+
+        Args:
+            trials: One number in `to_frame`, or several.
+
+        Raises:
+            ValueError: If one is no trial's number. None is then erased.
+
+        Examples:
+            >>> from gpsig.bo import Optimizer, PathSpace
+            >>> optimizer = Optimizer(PathSpace([(0, 1)], steps=8))
+            >>> optimizer.tell(optimizer.ask(3), [1, 2, 3])
+            >>> optimizer.remove(1)
+            >>> optimizer.values.tolist()
+            [1.0, 3.0]
+        """
+        numbers = trials if isinstance(trials, Iterable) else [trials]
+        self._trials = self._trials.without_trials([self._position(number) for number in numbers])
+        # The fitted models know the trials by their positions.
+        self._strategy = Strategy(self._whole, self._trials.goals, self.device)
 
     @cpu_by_default
     def cancel(self, paths: PlansLike, *, settings: RecordsLike | None = None) -> None:
@@ -295,6 +351,12 @@ class Optimizer(Campaign):
         optimizer._trials = trials
         optimizer._files = files
         return optimizer
+
+    def _position(self, number: int) -> int:
+        position = check_integer("A trial's number", number, least=0)
+        if position >= len(self._trials):
+            raise ValueError(f"There is no trial {position}. `to_frame` numbers the {len(self._trials)} trials from 0.")
+        return position
 
     def _without_replaced(
         self, start: NDArray, fixed: NDArray, replaces: PlansLike | None, settings: RecordsLike | None

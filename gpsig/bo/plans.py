@@ -85,11 +85,25 @@ def as_plans(paths: NDArray, codes: NDArray, settings: Settings) -> Any:
 
 
 def read_plans(
-    plans: Any, given_settings: RecordsLike | None, path_format: PathFormat, settings: Settings
+    plans: Any,
+    given_settings: RecordsLike | None,
+    path_format: PathFormat,
+    settings: Settings,
+    *,
+    allow_missing: bool = False,
 ) -> tuple[Batch, NDArray]:
     """The paths and the `(n, settings)` codes of one plan or several, or of paths with their settings beside them."""
     if has_step_columns(plans, path_format):
-        return _read_table(as_pandas(plans), given_settings, path_format, settings)
+        batch, given_settings = _read_table(as_pandas(plans), given_settings, path_format, settings)
+    else:
+        batch, given_settings = _read_paths(plans, given_settings, path_format)
+    return batch, settings.read(given_settings, len(batch.paths), batch.ids, allow_missing=allow_missing)
+
+
+def _read_paths(
+    plans: Any, given_settings: RecordsLike | None, path_format: PathFormat
+) -> tuple[Batch, RecordsLike | None]:
+    """The paths and the settings of plans, or of bare paths."""
     if is_plan(plans):
         plans = [plans]
     if holds_plans(plans):
@@ -97,8 +111,7 @@ def read_plans(
             raise ValueError("These plans have their own settings. To give others, pass the plans' paths.")
         given_settings = [own_settings for _, own_settings, *_ in plans]
         plans = [path for path, *_ in plans]
-    batch = path_format.read(plans)
-    return batch, settings.read(given_settings, len(batch.paths), batch.ids)
+    return path_format.read(plans), given_settings
 
 
 def holds_plans(plans: object) -> bool:
@@ -108,13 +121,13 @@ def holds_plans(plans: object) -> bool:
 
 def _read_table(
     table: pd.DataFrame, given_settings: RecordsLike | None, path_format: PathFormat, settings: Settings
-) -> tuple[Batch, NDArray]:
-    """The plans in a table like `to_frame`'s."""
+) -> tuple[Batch, RecordsLike | None]:
+    """The paths and the settings in a table like `to_frame`'s."""
     batch = from_step_columns(table, path_format)
     own_settings = [name for name in settings.names if name in table]
     if own_settings and given_settings is not None:
         raise ValueError(f"This table has its own settings. To give others, drop its columns {own_settings}.")
-    return batch, settings.read(table[own_settings] if own_settings else given_settings, len(table), batch.ids)
+    return batch, table[own_settings] if own_settings else given_settings
 
 
 def is_plan(entry: object) -> bool:

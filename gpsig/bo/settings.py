@@ -16,7 +16,7 @@ from numpy.typing import NDArray
 
 from gpsig.bo.limits import TOLERANCE
 from gpsig.data.ids import NO_IDS, Ids
-from gpsig.data.records import RecordsLike, read_records, refuse_unknown
+from gpsig.data.records import OTHER_COLUMNS, RecordsLike, read_records, refuse_unknown
 from gpsig.runtime.options import check_number
 
 # A (low, high) tuple of real numbers, a range of integers, or a list of categories.
@@ -51,13 +51,15 @@ class Setting:
         """How many values it has."""
         return (self.high - self.low) / self.step + 1 if self.step else math.inf
 
-    def code(self, name: str, value: Any) -> float:
+    def code(self, name: str, value: Any, owner: str) -> float:
         """The code of a value. A number may be out of range, but a category must be known.
 
         A CSV file loses a label's type, so a value also stands for the one category that a file could turn into it.
+        Errors put `owner`, such as " of path 3", after the name.
         """
+        subject = f"The setting {name!r}{owner}"
         if not self.is_category:
-            return check_number(f"The setting {name!r}", value)
+            return check_number(subject, value)
         categories = list(self.argument)
         if isinstance(value, Hashable):
             positions = {category: position for position, category in enumerate(categories)}
@@ -66,7 +68,7 @@ class Setting:
             alike = [position for category, position in positions.items() if _are_alike_in_a_file(category, value)]
             if len(alike) == 1:
                 return alike[0]
-        complaint = f"The setting {name!r} must be one of {categories}, got {value!r}."
+        complaint = f"{subject} must be one of {categories}, got {value!r}."
         if not isinstance(value, str):
             options = f"dtype={{{name!r}: str}}, keep_default_na=False, na_values=['']"
             complaint += f" To keep a CSV file's labels as they are, use pd.read_csv(file, {options})."
@@ -113,13 +115,23 @@ class Settings:
         ids.check_count(count, len(records), "settings")
         codes = np.full((count, len(self)), np.nan)
         for row, record in enumerate(records):
-            refuse_unknown(list(record), self.names, "setting", "Name each in PathSpace(settings=...).")
+            refuse_unknown(
+                list(record), self.names, "setting", f"Name each in PathSpace(settings=...). {OTHER_COLUMNS}"
+            )
             for column, (name, setting) in enumerate(self._settings.items()):
                 if name in record:
-                    codes[row, column] = setting.code(name, record[name])
-                elif not allow_missing:
-                    raise ValueError(f"Path {ids.name(row)} has no value for the setting {name!r}. Pass settings=.")
+                    codes[row, column] = setting.code(name, record[name], ids.of_path(row, count))
+        if not allow_missing:
+            self.refuse_missing(codes, ids)
         return codes
+
+    def refuse_missing(self, codes: NDArray, ids: Ids) -> None:
+        """Raise if a trial lacks a setting."""
+        if np.isnan(codes).any():
+            row, column = np.argwhere(np.isnan(codes))[0].tolist()
+            raise ValueError(
+                f"Path {ids.name(row)} has no value for the setting {self.names[column]!r}. Pass settings=."
+            )
 
     def values(self, codes: NDArray) -> dict[str, Any]:
         """One trial's settings by name."""

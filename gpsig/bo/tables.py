@@ -43,13 +43,24 @@ def refuse_own_outcomes(trials: Trials, plans: object) -> None:
             raise ValueError(f"This table has its own results. Tell it by itself, or drop its columns {outcomes}.")
 
 
-def with_table(trials: Trials, table: object) -> Trials:
-    """The record with the trials of such a table. An outcome with no column is missing from them all."""
+def outcomes_in(trials: Trials, table: object) -> pd.DataFrame:
+    """The results in such a table. An outcome with no column is missing from them all."""
     others = other_columns(table, trials.path_format)
-    known = [*trials.space.settings, *trials.goals.names, FEASIBLE, TRIAL]
-    refuse_unknown(others, list(dict.fromkeys(known)), "column", "Drop any other.")
+    known = list(dict.fromkeys([*trials.space.settings, *trials.goals.names, FEASIBLE, TRIAL]))
+    unknown = [name for name in others if name not in known]
+    refuse_unknown(others, known, "column", f"No other is recorded, so pass table.drop(columns={unknown}).")
     outcomes = [name for name in trials.goals.names if name in others]
     if not outcomes:
         raise ValueError(f"The table has no column for an outcome. Add one for any of {trials.goals.names}.")
-    frame = as_pandas(table)
-    return trials.with_results(frame, frame[outcomes], None)
+    return as_pandas(table)[outcomes]
+
+
+def trial_numbers(trials: Trials, plans: object) -> list[object] | None:
+    """The number that each row has kept from `to_frame`, or None if these plans have none."""
+    if not has_step_columns(plans, trials.path_format):
+        return None
+    table = as_pandas(plans)
+    if TRIAL in table.index.names:
+        return table.index.get_level_values(TRIAL).tolist()
+    is_users_own = TRIAL in trials.space.settings or TRIAL in trials.goals.names
+    return table[TRIAL].tolist() if TRIAL in table and not is_users_own else None

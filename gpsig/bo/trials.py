@@ -1,7 +1,7 @@
 """The record of an optimisation: finished, failed and pending trials."""
 
 from dataclasses import dataclass, replace
-from typing import Any, Self
+from typing import Self, TypeAlias
 
 import numpy as np
 import torch
@@ -15,8 +15,9 @@ from gpsig.bo.matching import are_alike, are_equal
 from gpsig.bo.plans import PlansLike, Trial, read_plans
 from gpsig.bo.space import PathSpace
 from gpsig.data.path_format import PathFormat
-from gpsig.data.records import RecordsLike, check_one_order
-from gpsig.data.results import read_results
+from gpsig.data.records import RecordsLike
+
+PlanArrays: TypeAlias = tuple[NDArray, NDArray]  # (n, steps, channels) paths, and their (n, settings) codes
 
 FEWEST_LEADERS = 3
 
@@ -140,40 +141,39 @@ class Trials:
             pending_codes=np.concatenate([self.pending_codes, codes[None]]),
         )
 
-    def with_results(self, plans: PlansLike, values: Any, settings: RecordsLike | None) -> Self:
-        """The record with these results. Each completes an earlier trial, or makes a new one."""
-        batch, codes = read_plans(plans, settings, self.path_format, self.space.setting_codes)
-        names = self.goals.names
-        results = read_results(values, names, len(codes), batch.ids, is_named=self.goals.is_named)
-        check_one_order({"outcomes": values, "settings": settings}, [*names, *self.space.settings], batch.ids)
-
-        trials = replace(self, path_format=batch.path_format)
-        is_new = np.zeros(len(codes), dtype=bool)
+    def with_trials(self, paths: NDArray, codes: NDArray, results: NDArray) -> Self:
+        """The record with these new trials, and without the proposals that they answer."""
+        trials = self
         in_space = np.zeros(len(codes), dtype=bool)
         was_asked = np.zeros(len(codes), dtype=bool)
-        for row, (path, own_codes) in enumerate(zip(batch.paths, codes, strict=True)):
-            repeated = np.flatnonzero(are_equal(path, self.paths).all((1, 2)) & are_equal(own_codes, self.codes).all(1))
-            is_pending = (trials._distances(path, own_codes) == 0).any()
-            position = None if is_pending else trials._awaiting(results[row], repeated)
-            if position is not None:
-                trials = trials._with_late_outcomes(position, results[row])
-                continue
-            # A repeat of an old trial does not answer a proposal that merely lies close to it.
-            answered = trials._matches(path, own_codes, must_be_rounded=len(repeated) > 0)[:1]
+        for row, (path, own_codes) in enumerate(zip(paths, codes, strict=True)):
+            answered = trials.answered_by(path, own_codes)
             if len(answered) and are_equal(path, trials.pending[answered[0]]).all():
                 # float32 can cost a narrow range far from 0 more than the limits tolerate.
                 path = trials.pending[answered[0]]
-            is_new[row] = True
             in_space[row] = self.breach(path, own_codes) is None
             was_asked[row] = len(answered) > 0
             trials = trials._without(answered)
         return replace(
             trials,
-            paths=np.concatenate([self.paths, batch.paths[is_new]]),
-            codes=np.concatenate([self.codes, codes[is_new]]),
-            results=np.concatenate([trials.results, results[is_new]]),
-            in_space=np.concatenate([self.in_space, in_space[is_new]]),
-            was_asked=np.concatenate([self.was_asked, was_asked[is_new]]),
+            paths=np.concatenate([self.paths, paths]),
+            codes=np.concatenate([self.codes, codes]),
+            results=np.concatenate([self.results, results]),
+            in_space=np.concatenate([self.in_space, in_space]),
+            was_asked=np.concatenate([self.was_asked, was_asked]),
+        )
+
+    def without_trials(self, positions: list[int]) -> Self:
+        """The record without these trials. They count as withdrawn, so that no random path is drawn twice."""
+        is_kept = ~np.isin(np.arange(len(self)), positions)
+        return replace(
+            self,
+            paths=self.paths[is_kept],
+            codes=self.codes[is_kept],
+            results=self.results[is_kept],
+            in_space=self.in_space[is_kept],
+            was_asked=self.was_asked[is_kept],
+            cancelled_count=self.cancelled_count + int(np.count_nonzero(~is_kept)),
         )
 
     def without_proposals(self, plans: PlansLike, settings: RecordsLike | None) -> Self:
@@ -199,36 +199,24 @@ class Trials:
             )
         return self._without(matches[:1])
 
-    def _awaiting(self, outcomes: NDArray, positions: NDArray) -> int | None:
-        """Which of these trials of one plan the outcomes complete, or None if they make a trial of their own.
+    def runs_of(self, path: NDArray, codes: NDArray) -> NDArray:
+        """The positions of the trials that ran this very plan."""
+        return np.flatnonzero(are_equal(path, self.paths).all((1, 2)) & are_equal(codes, self.codes).all(1))
 
-        They complete one that has not failed, if they add to its outcomes and contradict none.
-        """
-        known = self.results[positions]
-        is_given = ~np.isnan(outcomes)
-        is_known = ~np.isnan(known)
-        is_confirmed = are_equal(outcomes, known)
-        is_added_to = (is_given & ~is_known).any(1)
-        is_contradicted = (is_given & is_known & ~is_confirmed).any(1)
-        is_waiting = is_added_to & ~is_contradicted & ~self.failed[positions]
-        if not is_waiting.any():
-            return None
-        if is_waiting.sum() == 1:
-            return int(positions[is_waiting][0])
-        # Of several, the one that is meant has had all its outcomes told again.
-        is_restated = is_waiting & (is_confirmed == is_known).all(1)
-        if not is_restated.any():
-            raise ValueError(
-                f"The trials {positions[is_waiting].tolist()} all ran this plan, and lack an outcome that is told "
-                "here. To say which is meant, tell the outcomes that it already has too."
-            )
-        return int(positions[is_restated][is_confirmed[is_restated].sum(1).argmax()])
+    def runs_like(self, path: NDArray, codes: NDArray, *, among: NDArray) -> NDArray:
+        """Those of some trials that this plan may stand for, or that may stand for it."""
+        told = (path[None], codes[None])
+        recorded = (self.paths[among], self.codes[among])
+        return among[self._stand_for(told, recorded) | self._stand_for(recorded, told)]
 
-    def _with_late_outcomes(self, position: int, outcomes: NDArray) -> Self:
-        results = self.results.copy()
-        is_missing = np.isnan(results[position])
-        results[position, is_missing] = outcomes[is_missing]
-        return replace(self, results=results)
+    def is_pending(self, path: NDArray, codes: NDArray) -> bool:
+        """Whether this very plan is pending."""
+        return bool((self._distances(path, codes) == 0).any())
+
+    def answered_by(self, path: NDArray, codes: NDArray) -> NDArray:
+        """The position of the proposal that a new trial of this plan answers, in an array that may be empty."""
+        # A repeat of an old trial does not answer a proposal that merely lies close to it.
+        return self._matches(path, codes, must_be_rounded=len(self.runs_of(path, codes)) > 0)[:1]
 
     def _without(self, proposals: NDArray) -> Self:
         return replace(
@@ -239,15 +227,21 @@ class Trials:
 
     def _matches(self, path: NDArray, codes: NDArray, *, must_be_rounded: bool = False) -> NDArray:
         """The proposals that a path, or its start, may stand for, from the nearest on."""
-        settings = self.space.setting_codes
-        starts = self.pending[:, : len(path)]
-        alike_channels = are_alike(path, starts, self.space.limits.width, must_be_rounded=must_be_rounded)
-        alike_numbers = are_alike(
-            codes[None], self.pending_codes[:, None], settings.width, must_be_rounded=must_be_rounded
+        proposals = (self.pending[:, : len(path)], self.pending_codes)
+        positions = np.flatnonzero(
+            self._stand_for((path[None], codes[None]), proposals, must_be_rounded=must_be_rounded)
         )
-        alike_settings = np.where(settings.is_category, codes == self.pending_codes, alike_numbers)
-        positions = np.flatnonzero(alike_channels.all(1) & alike_settings.all(1))
         return positions[self._distances(path, codes)[positions].argsort(kind="stable")]
+
+    def _stand_for(self, runs: PlanArrays, proposals: PlanArrays, *, must_be_rounded: bool = False) -> NDArray:
+        """`(m,)`: whether each run may stand for its proposal. One side has m plans, and the other has one."""
+        run_paths, run_codes = runs
+        paths, codes = proposals
+        settings = self.space.setting_codes
+        alike_channels = are_alike(run_paths, paths, self.space.limits.width, must_be_rounded=must_be_rounded)
+        alike_numbers = are_alike(run_codes[:, None], codes[:, None], settings.width, must_be_rounded=must_be_rounded)
+        alike_settings = np.where(settings.is_category, run_codes == codes, alike_numbers)
+        return np.logical_and(alike_channels.all(1), alike_settings.all(1))
 
     def _distances(self, path: NDArray, codes: NDArray) -> NDArray:
         """`(m,)`: each proposal's largest difference, as a part of the range."""

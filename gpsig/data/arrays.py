@@ -25,9 +25,11 @@ class NotNumbersError(TypeError, ValueError):
 
     Attributes:
         text: A piece of text that it holds, if that is the fault.
+        column: The column at fault, if it is a table.
     """
 
     text: str | None = None
+    column: Hashable | None = None
 
 
 def as_numbers(data: Any, name: str, *, hint: str = "") -> Tensor:
@@ -117,6 +119,7 @@ def _column_floats(column: pd.Series, name: Hashable) -> np.ndarray:
     try:
         return _pandas_floats(column)
     except NotNumbersError as error:
+        error.column = name
         as_time = f"name it where times are taken: times={name!r}, or for an estimator time_channel={name!r}"
         first = column.dropna().iloc[0] if column.notna().any() else None
         if error.text is not None:

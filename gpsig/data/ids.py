@@ -53,6 +53,10 @@ class Ids:
         own = self.values[position]
         return repr(own) if isinstance(own, str) else f"with id {own}"
 
+    def of_path(self, position: int, count: int) -> str:
+        """Words to put after something that one of `count` paths has. A lone path with no id needs none."""
+        return "" if count == 1 and self.values is None else f" of path {self.name(position)}"
+
     def align(self, data: Any, noun: str, *, scikit_learn: bool = False) -> Any:
         """Data with an entry for each path, in the paths' order. It is reordered only if both sides have ids.
 

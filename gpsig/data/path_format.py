@@ -8,6 +8,7 @@ import numpy as np
 import pandas as pd
 from numpy.typing import NDArray
 
+from gpsig.data.arrays import NotNumbersError
 from gpsig.data.collecting import Collected, Layout, collect
 from gpsig.data.columns import are_text
 from gpsig.data.containers import as_pandas, is_frame
@@ -60,6 +61,7 @@ class PathFormat:
             return Batch(np.empty((0, self.steps, self.channels)), NO_IDS, self)
 
         several = self._as_several(container, shape)
+        self._check_tables(several)
         found = self._collect(several)
         self._check_shapes(found)
         points = found.paths.padded().points.numpy(force=True).copy()
@@ -131,7 +133,16 @@ class PathFormat:
     def _collect(self, several: Any) -> Collected:
         """Text columns are matched to the known names. Any others are taken by position, as an array's are."""
         layout = Layout(timed=True)  # `read` puts the steps in order
-        found = collect(several, layout)
+        try:
+            found = collect(several, layout)
+        except NotNumbersError as error:
+            if error.column is None:
+                raise
+            # The general advice is to name the times, which paths of one known shape have only in their index.
+            raise NotNumbersError(
+                f"The column {error.column!r} of these paths holds text, dates or other things that are not numbers. "
+                "If it is the id or the time, move it to the index with set_index. If not, use pd.to_numeric."
+            ) from None
         _refuse_shuffled_numbers(found.channel_names)
         if _must_be_matched(found.channel_names, self.channel_names):
             return collect(several, replace(layout, channel_names=self.channel_names))
@@ -139,11 +150,53 @@ class PathFormat:
             return collect(several, replace(layout, step_names=self.step_names))
         return found
 
+    def _check_tables(self, several: Any) -> None:
+        """Refuse a table with a row for each step whose index or columns hold more than a path's do."""
+        if is_long(several):
+            tables = [several]
+        else:
+            tables = list(map(as_pandas, several)) if isinstance(several, list | tuple) else []
+        for table in tables:
+            if is_long(table) and table.index.nlevels > 2:
+                raise ValueError(
+                    f"This table's index has the levels {list(table.index.names)}, but must be (id, time). Join those "
+                    "that make the id into one, or drop the others with droplevel."
+                )
+            if is_frame(table) and table.shape[1] > self.channels and are_text(table.columns):
+                raise ValueError(
+                    f"A path must have {self._expected()}, but this table has the columns {table.columns.tolist()}. "
+                    f"Keep one for each channel. {self._indexing_cure(table)}".rstrip()
+                )
+
+    def _indexing_cure(self, table: pd.DataFrame) -> str:
+        """How to index a log that is as a CSV file gave it, in its own columns' names where those are clear."""
+        if is_long(table):
+            return ""
+        others = [name for name in table.columns.unique() if self.channel_names and name not in self.channel_names]
+        ids = [name for name in others if (table[[name]].astype(str).value_counts() == self.steps).all()]
+        times = [name for name in others if name not in ids]
+        are_clear = len(others) == 2 and len(ids) == 1
+        columns = ids + times if are_clear else "[id_column, time_column]"
+        if_wide = f" If it has a row for each path, keep {self.steps} columns." if self.channels == 1 else ""
+        return (
+            f"If it has a row for each step of several paths, pass table.set_index({columns}). "
+            f"If it is one path, make its time the index.{if_wide}"
+        )
+
     def _check_shapes(self, found: Collected) -> None:
         for position, length in enumerate(found.paths.lengths.tolist()):
             shape = (length, found.paths.channels)
-            if shape != (self.steps, self.channels):
-                raise ValueError(f"Path {found.ids.name(position)} must have {self._expected()}, got {shape}.")
+            if shape == (self.steps, self.channels):
+                continue
+            complaint = f"Path {found.ids.name(position)} must have {self._expected()}, got {shape}."
+            if length != self.steps and found.paths.channels == self.channels:
+                complaint += f" Give one row for each step of {self.dt:g}."
+            if length > self.steps and found.paths.channels == self.channels:
+                complaint += (
+                    " Resample a finer log first: for one path that is indexed by its time, "
+                    f"log.groupby(log.index // {self.dt:g} * {self.dt:g}).mean(), or with dates, log.resample."
+                )
+            raise ValueError(complaint)
 
     def _expected(self) -> str:
         return f"(steps, channels) = ({self.steps}, {self.channels})"

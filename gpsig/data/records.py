@@ -16,6 +16,8 @@ from gpsig.data.typing import SupportsArray
 # One dict, a list with one for each path, a dict of columns, or a table with a row for each path.
 RecordsLike: TypeAlias = Mapping[str, object] | Sequence[Mapping[str, object] | None] | SupportsArray
 
+OTHER_COLUMNS = "If it is a column of ids, make it the index with set_index. Drop any other."
+
 
 def holds_names(data: object, names: Sequence[str]) -> bool:
     """Whether values are labelled by name. A Series is only if it has one of `names`: other text may be ids."""
@@ -53,6 +55,25 @@ def read_records(data: Any, names: Sequence[str], ids: Ids, noun: str) -> list[d
     return [{} if row is None else dict(row) for row in rows]
 
 
+def split_off(data: Any, names: Sequence[str]) -> tuple[Any, Any]:
+    """Records without these names, and records of only these. Unless they hold both kinds, the second is None."""
+    table = as_pandas(data)
+    if isinstance(table, list | tuple):
+        rows = [split_off(row, names) if isinstance(row, Mapping | pd.Series) else (row, None) for row in table]
+        if any(named is not None for _, named in rows):
+            return [rest for rest, _ in rows], [named for _, named in rows]
+    if not (isinstance(table, Mapping) or is_pandas(table)):
+        return data, None
+    keys = list(table.keys())
+    named = [key for key in keys if key in names]
+    others = [key for key in keys if key not in names]
+    if not named or not others:
+        return data, None
+    if is_pandas(table):
+        return table.drop(columns=named) if is_frame(table) else table.drop(named), table[named]
+    return {key: table[key] for key in others}, {key: table[key] for key in named}
+
+
 def check_one_order(given: Mapping[str, Any], names: Sequence[str], ids: Ids) -> None:
     """Refuse tables and columns whose indexes disagree, where the paths have no ids that would put them in order.
 
@@ -86,8 +107,8 @@ def refuse_unknown(given: Sequence[Hashable], known: Sequence[str], noun: str, c
     for name in given:
         if name not in known:
             alike = get_close_matches(str(name), known, n=1)
-            hint = f"Did you mean {alike[0]!r}?" if alike else cure
-            raise ValueError(f"Unknown {noun} {name!r}. The {noun}s are {list(known)}. {hint}".rstrip())
+            guess = f"Did you mean {alike[0]!r}? " if alike else ""
+            raise ValueError(f"Unknown {noun} {name!r}. The {noun}s are {list(known)}. {guess}{cure}".rstrip())
 
 
 def _rows_of_columns(columns: Mapping[Hashable, Any], ids: Ids, noun: str) -> list[dict[Hashable, Any]]:

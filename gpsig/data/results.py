@@ -11,9 +11,9 @@ from numpy.typing import NDArray
 from gpsig.data.arrays import as_array
 from gpsig.data.containers import is_frame
 from gpsig.data.ids import Ids
-from gpsig.data.records import holds_names, read_records, refuse_unknown
+from gpsig.data.records import OTHER_COLUMNS, holds_names, read_records, refuse_unknown
 
-RECORDING_CURE = "To record an outcome with no limit, give it (None, None) in constraints."
+RECORDING_CURE = f"To record an outcome with no limit, give it (None, None) in constraints. {OTHER_COLUMNS}"
 
 
 def read_results(values: Any, names: Sequence[str], count: int, ids: Ids, *, is_named: bool) -> NDArray:
@@ -50,7 +50,7 @@ def _read_by_name(values: Any, names: Sequence[str], ids: Ids) -> NDArray:
     for row, record in enumerate(records):
         refuse_unknown(list(record), names, "outcome", RECORDING_CURE)
         for name, value in record.items():
-            number = as_array(value, f"The outcome {name!r}")
+            number = as_array(value, f"The outcome {name!r}{ids.of_path(row, len(records))}")
             if number.size != 1:
                 raise ValueError(f"The outcome {name!r} must be one number for each path, got {value!r}.")
             results[row, names.index(str(name))] = number.item()

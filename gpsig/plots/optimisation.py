@@ -18,12 +18,12 @@ if TYPE_CHECKING:
     from gpsig.data.typing import Numbers
 
 UNNAMED = "value"
-FAILURE_HEIGHT = 0.02  # of the axes: failed trials have no value, and are marked along the bottom
+MARK_HEIGHT = 0.02  # of the axes: trials that have no value are marked along the bottom
 SCHEDULE_SIZE = (6.4, 1.2, 1.8)  # inches: the width, the height of the titles, and that of each channel
 
 
 def plot_progress(optimizer: Optimizer, *, objective: str | None = None, ax: Axes | None = None) -> Axes:
-    """Draw each trial's objective, and the best feasible one so far.
+    """Draw each trial's objective, and the best feasible one so far. Trials are numbered from 0, as in `to_frame`.
 
     Args:
         optimizer: An optimizer with some trials, such as `maximize` returns.
@@ -46,16 +46,14 @@ def plot_progress(optimizer: Optimizer, *, objective: str | None = None, ax: Axe
     if name not in names:
         raise ValueError(f"objective must be one of {names}, got {objective!r}.")
     values = _objective(optimizer, name)
-    numbers = np.arange(1, len(values) + 1)
+    numbers = np.arange(len(values))
 
     ax = one_axes(ax)
     best_so_far = np.fmax.accumulate(np.where(optimizer.feasible, values, np.nan))
     ax.plot(numbers, best_so_far, drawstyle="steps-post", color="C1", label="best so far")
     _draw_trials(ax, numbers, values, optimizer.feasible)
-    failed = numbers[np.isnan(values)]
-    if len(failed):
-        heights = np.full(len(failed), FAILURE_HEIGHT)
-        ax.plot(failed, heights, "x", color="C3", transform=ax.get_xaxis_transform(), label="no result")
+    _mark_along_bottom(ax, numbers[optimizer.failed], "x", "C3", "failed")
+    _mark_along_bottom(ax, numbers[np.isnan(values) & ~optimizer.failed], "^", "0.5", f"no {name} yet")
     ax.set(xlabel="trial", ylabel=name)
     ax.xaxis.set_major_locator(MaxNLocator(integer=True))
     ax.legend()
@@ -164,6 +162,12 @@ def _draw_trials(ax: Axes, x: np.ndarray, y: np.ndarray, is_feasible: np.ndarray
     is_other = ~is_feasible & ~np.isnan(x + y)
     if is_other.any():
         ax.scatter(x[is_other], y[is_other], s=16, facecolors="none", edgecolors="0.5", label="not feasible")
+
+
+def _mark_along_bottom(ax: Axes, numbers: np.ndarray, marker: str, color: str, label: str) -> None:
+    if len(numbers):
+        heights = np.full(len(numbers), MARK_HEIGHT)
+        ax.plot(numbers, heights, marker, color=color, transform=ax.get_xaxis_transform(), label=label)
 
 
 def _in_words(values: Mapping[str, object]) -> str:

@@ -168,7 +168,7 @@ def test_a_missing_outcome_leaves_the_others_in_the_model():
 def test_outcomes_and_settings_in_any_form(form):
     optimizer = Optimizer(SPACE, **GOALS)
     optimizer.tell(PATHS, form(OUTCOMES), settings=form(SETTINGS))
-    optimizer.tell(PATHS[0], OUTCOMES.loc[0], settings=SETTINGS.loc[0])
+    optimizer.tell(PATHS[0], OUTCOMES.loc[0], settings=SETTINGS.loc[0], repeats=True)
     expected = pd.concat([SETTINGS, OUTCOMES], axis=1).loc[[0, 1, 2, 0]]
     assert (
         optimizer.to_frame().iloc[:, :4].astype(str).to_numpy().tolist()
@@ -275,9 +275,9 @@ def test_a_late_outcome_completes_its_trial_and_reaches_the_models():
 @pytest.mark.parametrize(
     ("first", "second"),
     [
-        ({"titre": 1}, {"titre": 1}),
+        ({"titre": 1}, {"titre": 2}),
         ({"titre": 1}, {"titre": 2, "impurity": 0}),
-        ({"titre": 1, "impurity": 0}, {"impurity": 0}),
+        ({"titre": 1, "impurity": 0}, {"impurity": 1}),
         ({"titre": 1}, None),
         (None, {"titre": 1}),
     ],
@@ -292,7 +292,7 @@ def test_any_other_result_of_the_same_plan_is_a_new_trial(first, second):
 def test_a_late_outcome_of_a_repeated_plan_must_say_which_trial_it_is_of():
     optimizer = Optimizer(PLAIN, **GOALS)
     optimizer.tell(PATHS[[0, 0]], {"titre": [1, 2]})
-    with pytest.raises(ValueError, match=r"trials \[0, 1\] all ran this plan"):
+    with pytest.raises(ValueError, match=r"any of the trials \[0, 1\]"):
         optimizer.tell(PATHS[0], {"impurity": 0.5})
     optimizer.tell(PATHS[0], {"titre": 2, "impurity": 0.5})
     optimizer.tell(PATHS[0], {"impurity": 0.25})
@@ -329,7 +329,9 @@ def test_categories_come_back_from_a_csv_file_or_the_error_gives_the_cure(labels
             second.tell(pd.read_csv(io.StringIO(text)))
     else:
         second.tell(pd.read_csv(io.StringIO(text)))
-    second.tell(pd.read_csv(io.StringIO(text), dtype={"inducer": str}, keep_default_na=False, na_values=[""]))
+    second.tell(
+        pd.read_csv(io.StringIO(text), dtype={"inducer": str}, keep_default_na=False, na_values=[""]), repeats=True
+    )
     assert second.to_frame()["inducer"].tolist() == labels * (1 if needs_the_cure else 2)
 
 
@@ -358,7 +360,7 @@ def test_the_table_of_trials_is_told_back(names):
     assert table["heat[11]" if names else "path1[11]"].tolist() == first.paths[:, 11, 1].tolist()
     assert table["feasible"].tolist() == [True, False, False, False]
     second.tell(pd.read_csv(io.StringIO(table.to_csv())))
-    first.tell(table.iloc[:, ::-1])
+    first.tell(table.iloc[:, ::-1], repeats=True)
     pd.testing.assert_frame_equal(second.to_frame(), table)
     assert_array_equal(first.paths[4:], first.paths[:4])
     with pytest.raises(ValueError, match="Did you mean 'titre'"):
@@ -404,7 +406,7 @@ def test_a_table_of_trials_is_read_right_or_refused_in_any_column_order():
         with pytest.raises(ValueError, match="which channel"):
             second.tell(unsure)
     second.tell(table)
-    second.tell(table.drop(columns="channel order"))
+    second.tell(table.drop(columns="channel order"), repeats=True)
     assert_array_equal(second.paths, np.concatenate([first.paths] * 2))
     assert second.channel_names == names
 

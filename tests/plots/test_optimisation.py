@@ -28,7 +28,14 @@ def test_progress_counts_only_feasible_trials():
     ax = plot_progress(told("a"))
     best, failed = ax.lines
     assert_array_equal(best.get_ydata(), [np.nan, 1, 1, 3, 3])
-    assert failed.get_xdata().tolist() == [3] and ax.collections[1].get_offsets().tolist() == [[1, 5]]
+    assert failed.get_xdata().tolist() == [2] and ax.collections[1].get_offsets().tolist() == [[0, 5]]
+
+
+def test_progress_has_the_tables_numbers_and_tells_a_missing_objective_from_a_failure():
+    optimizer = told("a")
+    optimizer.correct(3, {"a": None})
+    marks = {line.get_label(): line.get_xdata().tolist() for line in plot_progress(optimizer).lines}
+    assert marks == {"best so far": optimizer.to_frame().index.tolist(), "failed": [2], "no a yet": [3]}
 
 
 def test_the_schedule_is_the_best_feasible_trials():
