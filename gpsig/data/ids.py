@@ -102,6 +102,17 @@ class Ids:
             )
         return data.iloc[[position_of[own] for own in self.values]]
 
+    def check_order(self, data: Any, noun: str) -> None:
+        """Refuse data that something else will pair with the paths by position, if its ids would pair it otherwise."""
+        data = as_pandas(data)
+        aligned = self.align(data, noun, scikit_learn=True)
+        if aligned is not data:
+            raise ValueError(
+                f"The {noun} do not have the paths' ids in the paths' order, and a pipeline's next step would pair "
+                f"them by position. To match by id, pass {noun}.loc[ids], where a long table's ids are "
+                f"table.index.unique(level=0). To match by position, pass {noun}.to_numpy()."
+            )
+
     def check_count(self, paths: int, entries: int, noun: str) -> None:
         """Refuse anything but one entry for each path."""
         if entries != paths:

@@ -53,7 +53,8 @@ class SignatureFeatures(ClassNamePrefixFeaturesOutMixin, _OutputContainer, BaseE
 
         f(x) = k(Z, Z)^(−1/2) k(Z, x),    so that    ⟨f(x), f(y)⟩ ≈ k(x, y).
 
-    A path's features have a squared norm of at most 1. What they lack of 1 says how unlike the landmarks the path is.
+    A path's features have a squared norm of at most 1. What they lack of 1 is a GP's variance at the path, once it
+    has seen the landmarks.
 
     k is the kernel that `ExactPathGP` starts from: channels are standardised, and paths without times get their step
     number as one more. Time is linear in the number of paths and in their length. Beside the result and one copy of the
@@ -123,17 +124,17 @@ class SignatureFeatures(ClassNamePrefixFeaturesOutMixin, _OutputContainer, BaseE
 
         Args:
             X: Paths of any lengths, in any form that `gpsig.pack` takes.
-            y: Not used.
+            y: Not learned from. A pipeline's next step pairs it with the paths by position, so its ids are checked.
             times: As in `gpsig.pack`. In a pipeline, use `time_channel`.
 
         Returns:
             The transformer.
 
         Raises:
-            ValueError: If a path cannot be read, or an option is out of range.
+            ValueError: If a path cannot be read, `y` has the ids in another order, or an option is out of range.
             MemoryError: If the landmarks' Gram cannot fit in memory.
         """
-        self._fit(X, times)
+        self._fit(X, y, times)
         return self
 
     def transform(self, X: PathsLike, *, times: TimesLike | None = None) -> np.ndarray:  # type: ignore[override]
@@ -156,7 +157,7 @@ class SignatureFeatures(ClassNamePrefixFeaturesOutMixin, _OutputContainer, BaseE
 
     def fit_transform(self, X: PathsLike, y: object = None, *, times: TimesLike | None = None) -> np.ndarray:
         """`fit` and then `transform`, reading the paths once."""
-        paths = self._fit(X, times)
+        paths = self._fit(X, y, times)
         return self._as_output(self._features(paths), X, times)
 
     def __sklearn_tags__(self) -> Tags:
@@ -174,7 +175,7 @@ class SignatureFeatures(ClassNamePrefixFeaturesOutMixin, _OutputContainer, BaseE
         return super().transform(ids.to_frame(), features=features)
 
     @torch.no_grad()
-    def _fit(self, X: PathsLike, times: TimesLike | None) -> RaggedPaths:
+    def _fit(self, X: PathsLike, y: object, times: TimesLike | None) -> RaggedPaths:
         """Returns the paths as they were read. Nothing is changed until all has succeeded."""
         components = check_integer("n_components", self.n_components, least=1)
         length = check_integer("length", self.length, least=2)
@@ -184,6 +185,7 @@ class SignatureFeatures(ClassNamePrefixFeaturesOutMixin, _OutputContainer, BaseE
         reader, (reading, _) = Reader.learn(
             X, times, None, static=[], time_channel=self.time_channel, channels_first=bool(self.channels_first)
         )
+        reading.ids.check_order(y, "targets")
         schema = reader.schema
         reader.warn_of_swapped_axes(reading)
         paths = reading.paths

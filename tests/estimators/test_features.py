@@ -11,7 +11,9 @@ from numpy.testing import assert_allclose
 from pandas.testing import assert_frame_equal
 from sklearn import clone, config_context
 from sklearn.cluster import KMeans
+from sklearn.linear_model import RidgeCV
 from sklearn.metrics import adjusted_rand_score
+from sklearn.pipeline import make_pipeline
 from sklearn.utils.estimator_checks import parametrize_with_checks
 
 from gpsig import SignatureFeatures, signature_levels
@@ -107,3 +109,20 @@ def test_clusters_and_novelty():
 def test_bad_options_are_named(options, message):
     with pytest.raises(ValueError, match=f"{message} must be"):
         SignatureFeatures(**options).fit(walks(3, 4, 2))
+
+
+@pytest.mark.parametrize("is_long", [True, False])
+def test_a_pipeline_refuses_targets_that_it_would_pair_with_other_paths(is_long):
+    ids = pd.Index([f"B{number}" for number in range(20)], name="batch")
+    wide = pd.DataFrame(np.random.default_rng(0).normal(size=(20, 5)).cumsum(1), index=ids)
+    table = wide.stack().to_frame("level") if is_long else wide
+    ends = wide[4].sort_index()  # B0, B1, B10, as groupby leaves them
+    pipeline = make_pipeline(SignatureFeatures(16, random_state=0), RidgeCV())
+    for fit in pipeline.fit, pipeline[0].fit:
+        with pytest.raises(ValueError, match=r"targets\.loc\[ids\]"):
+            fit(table, ends)
+    with pytest.raises(ValueError, match="no entry for path 'B0'"):
+        pipeline.fit(table, ends.rename({"B0": "A0"}))
+    in_order = ends.loc[table.index.unique(level=0)]
+    for targets in in_order, in_order.to_numpy():
+        assert pipeline.fit(table, targets).score(table, wide[4]) > 0.9
