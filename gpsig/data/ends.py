@@ -21,6 +21,17 @@ def with_marked_ends(paths: RaggedPaths) -> RaggedPaths:
     return paths.with_points(paths.points.index_add(0, ends.to(last.device), marks))
 
 
+def with_marked_last_points(points: Tensor) -> Tensor:
+    """As `with_marked_ends`, for `(..., length, channels)` paths that all have that length."""
+    values = points.detach()
+    last = values[..., -1:, :]
+    is_held = (last == values[..., -2:-1, :]).all(-1, keepdim=True)
+    if values.is_cpu and not is_held.any():  # on a device, reading this answer would make the host wait
+        return points
+    marks = (_marked(last) - last) * is_held
+    return torch.cat([points[..., :-1, :], points[..., -1:, :] + marks], dim=-2)
+
+
 def without_marks(points: Tensor) -> PaddedPaths:
     """Padded `(..., length, channels)` paths with their own values again, and with their true lengths."""
     paths = PaddedPaths.from_repeats(points)

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
+from copy import deepcopy
 from dataclasses import dataclass
 
 import torch
@@ -47,6 +48,7 @@ def default_kernel(
     add_time: bool | None = None,
     order: int = 2,
     depth: int | None = None,
+    batch_shape: Sequence[int] = (),
 ) -> ScaleKernel:
     """The kernel that `ExactPathGP` would make for these paths, for a stock GPyTorch, BoTorch or Ax model.
 
@@ -56,11 +58,12 @@ def default_kernel(
     channel, and an amplitude at which log s(x, x) is about 3. These and σ², which starts at 1 and so suits standardised
     targets, have log-normal priors.
 
-    If the paths have one length and some end by standing still, no row of that length is taken to be padded.
+    If the paths have one length, or come as packed rows, no row of that length is taken to be padded: its last repeats
+    are a stretch in which it stands still. So give paths of unequal length as they are, and not packed.
 
     Args:
         paths: The training paths, as anything that `pack` takes or, with `channels`, as packed rows.
-        channels: The channels of packed rows, time included.
+        channels: The channels of packed rows, time included. Without it, a matrix holds paths of one channel.
         times: As in `pack`. Pack every later row with its times too.
         static_kernel: Replaces the RBF lift. It sees the channels after `transform`, standardised.
         transform: A module applied to the paths first.
@@ -68,6 +71,8 @@ def default_kernel(
             `transform` holds a `TimeGrid`.
         order: The signature kernel's order.
         depth: Use `TruncatedSignatureKernel` with so many levels, in place of the whole signature.
+        batch_shape: That of the model, such as `[outputs]` for a `SingleTaskGP` with several. Each member has its own
+            parameters and its own copy of `static_kernel`. All share the `transform`.
 
     Returns:
         A float64 kernel on `(..., n, width)` rows, as `pack` makes them. It scales the channels itself, so the model
@@ -91,10 +96,27 @@ def default_kernel(
     options = ModelOptions(
         static_kernel=static_kernel, transform=transform, add_time=add_time, order=order, depth=depth
     )
-    parts = default_parts(training.paths, row_format, options)
-    if row_format.ends_stand_still:  # `pack` will not mark those ends, so they would be taken for padding
-        parts.features.least_length = training.paths.longest
-    return with_outputscale(parts.on_given_paths()).to(training.paths.points)
+    # Packed rows count as whole here. A search makes plans that rest at a bound, and adds them to the training rows.
+    has_one_length = training.paths.equally_long and not row_format.schema.timed
+    whole = row_format.marked(training.paths)
+    parts = default_parts(whole, row_format, options)
+    if has_one_length:  # `pack` marks no ends, so a last rest would be taken for padding
+        parts.features.least_length = whole.longest
+    kernel = with_outputscale(parts.on_given_paths()).to(training.paths.points)
+    return _for_each_member(kernel, torch.Size(batch_shape)) if len(batch_shape) else kernel
+
+
+def _for_each_member(kernel: ScaleKernel, batch_shape: torch.Size) -> ScaleKernel:
+    """A copy with parameters for each member of a batch. `expand_batch` would leave an unbatched lift shared."""
+    if kernel.batch_shape:
+        raise ValueError("batch_shape copies static_kernel for each member, so give one that has no batch_shape.")
+    batched = deepcopy(kernel)
+    for part in batched.modules():
+        if isinstance(part, Kernel):
+            part.batch_shape = batch_shape
+            for parameter in part.parameters(recurse=False):
+                parameter.data = parameter.data.expand(*batch_shape, *parameter.shape).clone()
+    return batched
 
 
 @dataclass

@@ -6,6 +6,7 @@ import shutil
 import numpy as np
 import pytest
 import torch
+from botorch.cross_validation import batch_cross_validation, gen_loo_cv_folds
 from botorch.fit import fit_gpytorch_mll
 from botorch.models import SingleTaskGP
 from gpytorch.kernels import MaternKernel, RBFKernel
@@ -72,16 +73,47 @@ def test_a_spike_in_every_path_is_not_wild():
     assert scaler(gpsig.default_kernel(paths)).scale[0] == pytest.approx(paths.std())
 
 
+SCHEDULES = np.array([[1, 0, 0, 0, 0], [0, 1, 1, 1, 1], [0, 2, 1, 0, 0], [2, 0, 1, 2, 1]], dtype=float)[..., None]
+MOVING = SCHEDULES + np.array([0, 0, 0, 0, 1e-9])[:, None]
+
+
 @pytest.mark.parametrize("transform", [None, Lags(1)])
-def test_the_default_kernel_keeps_the_still_ends_of_paths_of_one_length(transform):
+@pytest.mark.parametrize("training", [SCHEDULES, MOVING], ids=["still", "moving"])
+@pytest.mark.parametrize("packed", [False, True])
+def test_the_default_kernel_keeps_the_still_ends_of_paths_of_one_length(transform, training, packed):
     """As in schedules that end at a bound. A last move of 1e-9 changes little, and cannot be taken for padding."""
-    schedules = np.array([[1, 0, 0, 0, 0], [0, 1, 1, 1, 1], [0, 2, 1, 0, 0], [2, 0, 1, 2, 1]], dtype=float)[..., None]
-    moving = schedules.copy()
-    moving[:, -1] += 1e-9
-    kernel = gpsig.default_kernel(schedules, transform=transform)
-    expected = kernel(gpsig.pack(moving)).to_dense()
+    kernel = gpsig.default_kernel(gpsig.pack(training) if packed else training, channels=1, transform=transform)
+    expected = kernel(gpsig.pack(MOVING)).to_dense()
     for length in (5, 8):
-        assert_close(kernel(gpsig.pack(schedules, length=length)).to_dense(), expected)
+        assert_close(kernel(gpsig.pack(SCHEDULES, length=length)).to_dense(), expected)
+
+
+@pytest.mark.parametrize("options", [{}, {"depth": 4, "order": 1}, {"static_kernel": MaternKernel(2.5)}])
+def test_each_member_of_a_batched_default_kernel_is_a_kernel_of_its_own(options):
+    rows = gpsig.pack(WALKS[:5])
+    batched = gpsig.default_kernel(WALKS, batch_shape=[3, 2], **options)
+    single = gpsig.default_kernel(WALKS, **options)
+    assert_close(batched(rows).to_dense(), single(rows).to_dense().expand(3, 2, 5, 5))
+    first = single(rows).to_dense()
+    for members, alone in zip(batched.parameters(), single.parameters(), strict=True):
+        members.data[2, 1] += 0.3
+        alone.data = alone.data + 0.3
+    assert_close(batched(rows).to_dense()[[0, 2], [0, 1]], torch.stack([first, single(rows).to_dense()]))
+
+
+def test_a_batched_default_kernel_serves_botorchs_outputs_and_folds():
+    rows, ends = gpsig.pack(WALKS[:, :4]), torch.tensor(WALKS[:, 3])
+    briefly = {"optimizer_kwargs": {"options": {"maxiter": 5}}}
+    model = SingleTaskGP(rows[:30], ends[:30], covar_module=gpsig.default_kernel(WALKS[:30, :4], batch_shape=[2]))
+    fit_gpytorch_mll(ExactMarginalLogLikelihood(model.likelihood, model), **briefly)
+    assert r2_score(ends[30:], model.posterior(rows[30:]).mean.detach()) > 0.7
+
+    folds = gen_loo_cv_folds(rows[:12], ends[:12, :1])
+    kernel = gpsig.default_kernel(WALKS[:12, :4], batch_shape=[12])
+    found = batch_cross_validation(
+        SingleTaskGP, ExactMarginalLogLikelihood, folds, briefly, model_init_kwargs={"covar_module": kernel}
+    )
+    assert r2_score(ends[:12, 0], found.posterior.mean.flatten()) > 0.3
 
 
 def test_the_default_kernel_is_the_models_own_and_trains_in_botorch():

@@ -89,7 +89,7 @@ def test_a_matrix_of_one_channel_is_read_as_the_training_paths_were():
     assert_close(from_array.predict(paths), expected)
     assert_close(ExactPathGP(torch.tensor(paths), y).predict(torch.tensor(paths)), expected)
     always_moving = ExactPathGP(paths[1::2], y[1::2])
-    assert_close(always_moving.predict(pack([[0, 1], [0, 0, 1, 2]])), always_moving.predict([[0, 1], [0, 0, 1, 2]]))
+    assert_close(always_moving.predict(pack([[0, 1], [0, 1, 2]])), always_moving.predict([[0, 1], [0, 1, 2]]))
     from_rows = ExactPathGP(paths, y, channels=1)
     assert_close(from_rows.predict(paths[:1]), from_rows.predict([[0, 1]]))
 
@@ -111,8 +111,50 @@ def test_feeds_that_end_at_zero():
     feeds = rng.uniform(size=(10, 6)) * [1, 1, 1, 0, 0, 0]
     model = ExactPathGP(feeds, feeds.sum(1))
     assert_close(model.predict(torch.tensor(feeds)), model.predict(feeds))
-    with pytest.warns(UserWarning, match="make the rows with the model's pack"):
-        model.posterior(pack(feeds))
+    assert_close(model.posterior(pack(feeds)).mean[:, 0], model.predict(feeds)[0])
+
+
+PLANS = np.random.default_rng(1).uniform(size=(12, 5, 2))
+AT_REST = PLANS[:3] * np.array([1, 1, 0, 0, 0])[:, None]
+
+
+@pytest.mark.parametrize("make", [ExactPathGP, VariationalPathGP])
+@pytest.mark.parametrize("packed", [False, True])
+def test_a_row_of_the_one_training_length_is_whole(make, packed):
+    """As a bounded search makes them. A last move of 1e-9 changes little, and cannot be taken for padding."""
+    model = make(pack(PLANS) if packed else PLANS, PLANS.sum((1, 2)), channels=2)
+    model = model.fit_posterior(verbose=False) if make is VariationalPathGP else model.eval()
+    rows = pack(AT_REST)
+    moving = rows + 1e-9 * torch.eye(10)[-1]
+    expected = model.predict(moving)[0]
+    assert_close(model.predict(rows)[0], expected)
+    assert_close(model.posterior(rows[:, None]).mean.flatten(), expected)
+    slopes = [torch.autograd.functional.jacobian(lambda x: model(x).mean.sum(), each) for each in (rows, moving)]
+    assert_close(*slopes)
+    told = [model.condition_on_observations(each, [9.0] * 3).predict(PLANS[3:] / 2) for each in (rows, moving)]
+    assert_close(*told)
+
+    short = AT_REST[0, :3]
+    alone = model.predict([short])[0]
+    assert abs(alone - expected[0]) > 1e-3
+    for mixed in [short, AT_REST[0]], model.pack([short, AT_REST[0]]):
+        assert_close(model.posterior(mixed).mean.flatten(), torch.cat([alone, expected[:1]]))
+
+
+def test_whole_rows_stay_whole_as_training_data_and_when_they_are_cut():
+    plans = np.r_[AT_REST, PLANS[3:]]
+    model = ExactPathGP(pack(PLANS), PLANS.sum((1, 2)), channels=2)
+    model.set_train_data(pack(plans))
+    assert torch.equal(model.train_inputs[0], model.pack(plans))
+    early = model.until(3).eval()
+    assert torch.equal(early.train_inputs[0], model.pack(plans[:, :4]))
+    assert_close(early(pack(AT_REST)).mean, early.predict(AT_REST)[0])
+
+
+def test_a_short_path_with_covariates_keeps_its_length():
+    model = ExactPathGP(PLANS, PLANS.sum((1, 2)), covariates=np.arange(12.0))
+    expected = model.predict([PLANS[0, :3]], covariates=[2.0])[0]
+    assert_close(model.posterior([PLANS[0, :3]], covariates=[2.0]).mean[0], expected)
 
 
 def test_predict_takes_the_rows_of_a_timed_model():

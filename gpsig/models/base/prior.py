@@ -103,8 +103,9 @@ class PathPrior(GPyTorchModel):
     ) -> Tensor:
         """The rows that this model makes of some paths, for BoTorch and for anything else that takes only a tensor.
 
-        Unlike those of `gpsig.pack`, they keep the length of a path that ends by standing still. Any covariates follow
-        the path as the last columns: numbers as they are, and each category as its position among the column's.
+        Unlike those of `gpsig.pack`, they keep the length of a path that ends by standing still. Padding that would
+        look like such an end gets one point more. Any covariates follow the path as the last columns: numbers as they
+        are, and each category as its position among the column's.
 
         Args:
             paths: Paths of any lengths.
@@ -137,7 +138,8 @@ class PathPrior(GPyTorchModel):
         return self._rows_of(inputs), inputs.ids
 
     def _rows_of(self, inputs: Inputs) -> Tensor:
-        return inputs.rows(self._format.length_for(inputs.paths)).to(self.target_scale)
+        length_for = self._format.length_for if self._reads_fixed_columns() else self._format.readable_length_for
+        return inputs.rows(length_for(inputs.paths)).to(self.target_scale)
 
     def _embedded(self, rows: Tensor) -> Tensor:
         """The rows as `covar_module` takes them."""

@@ -84,6 +84,9 @@ class ExactPosterior(ConditionablePathGP, StorablePathGP, ExactGP):  # type: ign
             >>> round(model.predict([[0, 1, 2]])[0].item())
             20
         """
+        if inputs is not None:
+            (rows,) = [inputs] if isinstance(inputs, Tensor) else inputs
+            inputs = self._format.marked_rows(rows)
         ExactGP.set_train_data(self, inputs, targets, strict)
         if inputs is not None:
             self._gaps = None

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import warnings
 from dataclasses import asdict, dataclass, replace
 from typing import Any, cast
 
@@ -12,7 +11,7 @@ from torch import Tensor, nn
 
 from gpsig.data.containers import as_pandas
 from gpsig.data.covariates import CovariateSchema, read_later_covariates
-from gpsig.data.ends import with_marked_ends, with_same_marks, without_marks
+from gpsig.data.ends import with_marked_ends, with_marked_last_points, with_same_marks, without_marks
 from gpsig.data.ids import NO_IDS
 from gpsig.data.long_tables import is_long
 from gpsig.data.packing import pad_rows, unpack
@@ -39,7 +38,8 @@ class RowFormat:
         has_step_clock: Whether the kernel adds one. Only then are ends marked, as `data.ends` describes.
         matrices_are_rows: For paths of one channel, where a matrix may hold either paths or packed rows: True if it
             holds rows, False if paths, and None if only a tensor holds rows, since that is what `pack` makes.
-        ends_stand_still: Whether the training paths had one length, and some ended by standing still.
+        ends_stand_still: Whether repeats at the end of a row of the training length stand still, and are not padding.
+            That is so if the training paths all had that length, and a step clock is all that could tell.
         horizon: The time up to which paths are seen, for a model that `until` made.
     """
 
@@ -81,8 +81,10 @@ class RowFormat:
             known, values = CovariateSchema.learn(covariates, len(reading.paths), reading.ids)
             row_format = replace(row_format, covariates=known)
         marked = row_format.marked(reading.paths, are_rows=row_format._are_rows(paths, times))
+        if row_format.has_step_clock and not schema.timed and _have_one_length(marked):
+            row_format = replace(row_format, ends_stand_still=True)
         if marked.equally_long and not torch.equal(marked.points, reading.paths.points):
-            row_format = replace(row_format, matrices_are_rows=False, ends_stand_still=True)
+            row_format = replace(row_format, matrices_are_rows=False)
         return row_format, reading, Inputs(marked, values, reading.ids)
 
     def read(
@@ -104,14 +106,17 @@ class RowFormat:
         check_lengths(reading, *modules)
         # A mark is too small to survive a later change of dtype.
         rounded = reading.paths.with_points(reading.paths.points.to(dtype))
-        are_rows = self._are_rows(paths, times)
-        if are_rows:
-            self._warn_of_still_ends(rounded.padded().points)
-        return Inputs(self.marked(rounded, are_rows=are_rows), values, reading.ids)
+        return Inputs(self.marked(rounded, are_rows=self._are_rows(paths, times)), values, reading.ids)
 
     def length_for(self, paths: RaggedPaths) -> int:
         """The length to pad to. Rows with covariates are never narrower than in training, so a lack shows."""
         return paths.longest if self.covariates is None else max(paths.longest, self.schema.longest)
+
+    def readable_length_for(self, paths: RaggedPaths) -> int:
+        """As `length_for`, for rows that may be read again. One point more keeps padding from being read as a rest."""
+        length = self.length_for(paths)
+        is_padded = int(paths.lengths.min()) < length
+        return length + 1 if is_padded and self._is_whole(length) else length
 
     def tensor_as_rows(self, tensor: Tensor) -> Tensor:
         """A tensor from GPyTorch or BoTorch as `(..., n, width)` rows. It may also hold paths."""
@@ -122,10 +127,8 @@ class RowFormat:
         else:
             check_rows_with_covariates(tensor, self.schema, self.covariates, holds_paths=holds_paths)
             rows = tensor if tensor.ndim > 1 else tensor[None]
-        if self.ends_stand_still and not holds_paths:
-            self._warn_of_still_ends(self.split(rows)[0])
         if self.horizon is None and not (holds_paths and self.has_step_clock):
-            return rows
+            return self.marked_rows(rows)
         points, covariates = self.split(rows)
         paths = RaggedPaths.from_padded(PaddedPaths(points.flatten(0, -3)))
         if self.horizon is not None:
@@ -134,8 +137,17 @@ class RowFormat:
         return joined(padded.unflatten(0, points.shape[:-2]), covariates)
 
     def marked(self, paths: RaggedPaths, *, are_rows: bool = False) -> RaggedPaths:
-        """The paths with their true ends marked. Packed rows have none: their last repeats are padding."""
-        return with_marked_ends(paths) if self.has_step_clock and not are_rows else paths
+        """The paths with their true ends marked. Those of packed rows are known only under `ends_stand_still`."""
+        ends_are_known = not are_rows or self._is_whole(paths.longest)
+        return with_marked_ends(paths) if self.has_step_clock and ends_are_known else paths
+
+    def marked_rows(self, rows: Tensor) -> Tensor:
+        """As `marked`, for `(..., n, width)` packed rows."""
+        if not self.ends_stand_still:
+            return rows
+        points, covariates = self.split(rows)
+        marked = with_marked_last_points(points) if self._is_whole(points.shape[-2]) else points
+        return rows if marked is points else joined(marked, covariates)
 
     def split(self, rows: Tensor) -> tuple[Tensor, Tensor | None]:
         """Undo `joined`."""
@@ -219,17 +231,16 @@ class RowFormat:
         holds_several_points = width > channels and width % channels == 0
         return self.schema.timed and holds_several_points and bool((paths[:, ::channels].diff() >= 0).all())
 
-    def _warn_of_still_ends(self, points: Tensor) -> None:
-        """Rows are padded by definition. Here they more probably hold whole paths like the training ones."""
-        if not self.ends_stand_still or points.shape[-2] != self.schema.longest or not points.is_cpu:
-            return
-        if (points[..., -1, :] == points[..., -2, :]).all(-1).any():
-            warnings.warn(
-                "Some of these rows end in repeats, which count as padding, though some training paths of this length "
-                "end by standing still. If they are whole paths, make the rows with the model's pack. If an optimiser "
-                "makes them, make the model from packed rows too, or give it transform=TimeGrid(length).",
-                stacklevel=2,
-            )
+    def _is_whole(self, length: int) -> bool:
+        """Whether a row of so many points has no padding."""
+        return self.ends_stand_still and length == self.schema.longest
+
+
+def _have_one_length(marked: RaggedPaths) -> bool:
+    """Whether the paths have one length of several points. Rows that end in unmarked repeats may be shorter."""
+    if not marked.equally_long or marked.longest == 1:
+        return False
+    return bool((PaddedPaths.from_repeats(marked.padded().points).lengths == marked.longest).all())
 
 
 def _matrix_width(paths: PathsLike) -> int | None:
