@@ -58,8 +58,8 @@ def default_kernel(
     channel, and an amplitude at which log s(x, x) is about 3. These and σ², which starts at 1 and so suits standardised
     targets, have log-normal priors.
 
-    If the paths have one length, or come as packed rows, no row of that length is taken to be padded: its last repeats
-    are a stretch in which it stands still. So give paths of unequal length as they are, and not packed.
+    If the paths have one length, no row of that length is taken to be padded: its last repeats are a stretch in which
+    it stands still.
 
     Args:
         paths: The training paths, as anything that `pack` takes or, with `channels`, as packed rows.
@@ -77,6 +77,9 @@ def default_kernel(
     Returns:
         A float64 kernel on `(..., n, width)` rows, as `pack` makes them. It scales the channels itself, so the model
         needs no input transform.
+
+    Raises:
+        ValueError: If packed rows end in repeats, which may be padding or a rest.
 
     Examples:
         >>> import gpsig, torch
@@ -96,12 +99,16 @@ def default_kernel(
     options = ModelOptions(
         static_kernel=static_kernel, transform=transform, add_time=add_time, order=order, depth=depth
     )
-    # Packed rows count as whole here. A search makes plans that rest at a bound, and adds them to the training rows.
     has_one_length = training.paths.equally_long and not row_format.schema.timed
-    whole = row_format.marked(training.paths)
-    parts = default_parts(whole, row_format, options)
+    can_repeat = has_one_length and training.paths.longest > 1
+    if can_repeat and row_format.has_step_clock and not row_format.ends_stand_still:
+        raise ValueError(
+            "Some of these rows end in repeats, which may be padding or a stretch that stands still. Give the paths: a "
+            "list if their lengths differ, or gpsig.unpack(rows, channels) if they all fill the rows."
+        )
+    parts = default_parts(training.paths, row_format, options)
     if has_one_length:  # `pack` marks no ends, so a last rest would be taken for padding
-        parts.features.least_length = whole.longest
+        parts.features.least_length = training.paths.longest
     kernel = with_outputscale(parts.on_given_paths()).to(training.paths.points)
     return _for_each_member(kernel, torch.Size(batch_shape)) if len(batch_shape) else kernel
 

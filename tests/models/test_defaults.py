@@ -78,14 +78,18 @@ MOVING = SCHEDULES + np.array([0, 0, 0, 0, 1e-9])[:, None]
 
 
 @pytest.mark.parametrize("transform", [None, Lags(1)])
-@pytest.mark.parametrize("training", [SCHEDULES, MOVING], ids=["still", "moving"])
-@pytest.mark.parametrize("packed", [False, True])
+@pytest.mark.parametrize(("training", "packed"), [(SCHEDULES, False), (MOVING, False), (MOVING, True)])
 def test_the_default_kernel_keeps_the_still_ends_of_paths_of_one_length(transform, training, packed):
     """As in schedules that end at a bound. A last move of 1e-9 changes little, and cannot be taken for padding."""
     kernel = gpsig.default_kernel(gpsig.pack(training) if packed else training, channels=1, transform=transform)
     expected = kernel(gpsig.pack(MOVING)).to_dense()
     for length in (5, 8):
         assert_close(kernel(gpsig.pack(SCHEDULES, length=length)).to_dense(), expected)
+
+
+def test_the_default_kernel_asks_whether_the_repeats_that_end_a_row_are_padding():
+    with pytest.raises(ValueError, match=r"may be padding .* gpsig\.unpack"):
+        gpsig.default_kernel(gpsig.pack(SCHEDULES), channels=1)
 
 
 @pytest.mark.parametrize("options", [{}, {"depth": 4, "order": 1}, {"static_kernel": MaternKernel(2.5)}])
