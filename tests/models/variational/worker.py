@@ -27,6 +27,11 @@ def regressor(sample=slice(None)):
     return VariationalPathGP(PATHS[sample], TARGETS[sample], inducing=6)
 
 
+def regressor_of_groups():
+    groups = torch.arange(41) % 4
+    return VariationalPathGP(PATHS, TARGETS + 3 * groups[:, None], groups=groups, inducing=6)
+
+
 def batches(*bounds):
     return [(ROWS[start:stop], TARGETS[start:stop]) for start, stop in bounds]
 
@@ -52,6 +57,7 @@ def train_together(folder, rank):
     models = {
         "own paths": classifier().fit(checkpoint=folder / "run.pt", **SETTINGS),
         "resumed": classifier().fit(checkpoint=folder / "half.pt", **SETTINGS),
+        "related": regressor_of_groups().fit(**SETTINGS),
         "streamed": regressor(slice(rank, None)).fit(share, **SETTINGS),
         "closed form": regressor().fit_posterior(share, distributed=True, verbose=False),
         "on its own": regressor().fit_posterior(verbose=False)
