@@ -35,7 +35,7 @@ class Campaign:
         self.space = trials.space
         self._trials = trials
         self._whole = Domain(self.space.limits, self.space.setting_codes)
-        self._cautious = Strategy(self._whole, trials.goals, device, cautious=True)
+        self._start_models(device)
 
     @property
     def objectives(self) -> list[str] | None:
@@ -199,6 +199,11 @@ class Campaign:
         trials = self._trials
         feasible = f", {trials.feasible.sum()} feasible" if trials.goals.is_limited.any() else ""
         return f"Optimizer({len(trials)} trials{feasible}, {trials.failed.sum()} failed, {len(trials.pending)} pending)"
+
+    def _start_models(self, device: torch.device) -> None:
+        """Each is fitted when it is first needed."""
+        self._bold = Strategy(self._whole, self._trials.goals, device, cautious=False)
+        self._cautious = Strategy(self._whole, self._trials.goals, device, cautious=True)
 
     def _beliefs(self) -> dict[str, Belief]:
         beliefs = {}

@@ -21,7 +21,7 @@ from gpsig.bo.plans import Plan, PlansLike, holds_plans
 from gpsig.bo.running import read_what_is_fixed
 from gpsig.bo.saving import Files, Run
 from gpsig.bo.space import PathSpace
-from gpsig.bo.strategy import FIT_ERRORS, Strategy
+from gpsig.bo.strategy import FIT_ERRORS
 from gpsig.bo.trials import Trials
 from gpsig.data.records import RecordsLike
 from gpsig.data.typing import Numbers
@@ -85,7 +85,6 @@ class Optimizer(Campaign):
         goals = Goals(objectives, constraints)
         tables.check_names(space, goals)
         super().__init__(Trials.empty(space, goals), self.device)
-        self._bold = Strategy(self._whole, goals, self.device, cautious=False)
         self._files = Files()
 
     @cpu_by_default
@@ -275,7 +274,7 @@ class Optimizer(Campaign):
         numbers = trials if isinstance(trials, Iterable) else [trials]
         self._trials = self._trials.without_trials([self._position(number) for number in numbers])
         # The fitted models know the trials by their positions.
-        self._strategy = Strategy(self._whole, self._trials.goals, self.device)
+        self._start_models(self.device)
 
     @cpu_by_default
     def cancel(self, paths: PlansLike, *, settings: RecordsLike | None = None) -> None:
