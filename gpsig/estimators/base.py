@@ -66,7 +66,7 @@ class SignatureGP(BaseEstimator):
         channel_names_: The names of the channels other than the time and static ones, if the paths were tables, and
             otherwise None.
         view_weights_: Each view's share of the prior variance between paths, greatest first, and that of any
-            "covariates". They sum to 1.
+            "covariates" and, for overlapping windows, of a line in the "last point". They sum to 1.
         n_features_in_: The number of points in the longest training path, on the even grid if it has times, or else
             the number of `feature_names_in_`. Later paths may have any number.
         feature_names_in_: The columns of a wide table, which has a row for each path, if they are all text. Later

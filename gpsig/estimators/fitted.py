@@ -12,6 +12,7 @@ from gpsig.data.padded import PaddedPaths
 from gpsig.data.ragged import RaggedPaths
 from gpsig.estimators.covariate_kernel import CovariateKernel
 from gpsig.estimators.kernel import SumOfViews, extended
+from gpsig.estimators.last_point import LastPointTerm, last_points
 from gpsig.estimators.mixture import MEAN_VARIANCE, Noises, full_covariance
 from gpsig.estimators.observations import Observations
 from gpsig.estimators.posterior import Posterior
@@ -20,13 +21,15 @@ from gpsig.views.series import in_chunks
 
 
 class Inputs(NamedTuple):
-    """Paths as the kernel takes them, on its device: their views, and their `(n, k)` covariates."""
+    """Paths as the kernel takes them, on its device: their views, `(n, k)` covariates and `last_points`."""
 
     rows: Rows
     covariates: Tensor
+    last_points: Tensor
 
     def part(self, index: slice) -> Inputs:
-        return Inputs({name: rows[index] for name, rows in self.rows.items()}, self.covariates[index])
+        rows = {name: rows[index] for name, rows in self.rows.items()}
+        return Inputs(rows, self.covariates[index], self.last_points[index])
 
 
 class Estimate(NamedTuple):
@@ -51,31 +54,45 @@ class Prior:
         views: Make the kernel's rows from series.
         kernel: On those rows.
         covariates: None if there are none.
+        last_point: None unless the training paths are windows.
         noises: Of each output.
     """
 
     views: Views
     kernel: SumOfViews
     covariates: CovariateKernel | None
+    last_point: LastPointTerm | None
     noises: Noises
 
     @property
     def device(self) -> torch.device:
         return self.noises.ratios.device
 
-    @property
-    def variance(self) -> Tensor:
-        """That of any one path."""
-        of_path = self.kernel.weights.sum()
-        return MEAN_VARIANCE + (of_path if self.covariates is None else self.covariates.variance(of_path))
+    def inputs(self, series: RaggedPaths | PaddedPaths, rows: Rows, covariates: Tensor) -> Inputs:
+        """From some series, and their rows of at least these views."""
+        rows = {name: rows[name].to(self.device) for name in self.views.by_name}
+        return Inputs(rows, covariates.to(self.device), last_points(series).to(self.device))
 
-    def inputs(self, rows: Rows, covariates: Tensor) -> Inputs:
-        return Inputs({name: rows[name].to(self.device) for name in self.views.by_name}, covariates.to(self.device))
+    def variance(self, last_points: Tensor) -> Tensor:
+        """`(n,)`: that of paths that end at these points. Nothing else about a path changes it."""
+        of_path = self.kernel.weights.sum()
+        variance = MEAN_VARIANCE + (of_path if self.covariates is None else self.covariates.variance(of_path))
+        if self.last_point is None:
+            return variance.expand(len(last_points))
+        return variance + self.last_point.variance(last_points)
 
     def covariance(self, x: Inputs, y: Inputs | None) -> Tensor:
         """Between two sets of paths. A y of None is x itself."""
         of_paths = self.kernel(x.rows, None if y is None else y.rows)
-        return full_covariance(of_paths, self.covariates, x.covariates, (x if y is None else y).covariates)
+        y = x if y is None else y
+        covariance = full_covariance(of_paths, self.covariates, x.covariates, y.covariates)
+        if self.last_point is None:
+            return covariance
+        return covariance + self.last_point.covariance(x.last_points, y.last_points)
+
+    def likeness(self, covariance: Tensor, x: Tensor, y: Tensor) -> Tensor:
+        """The covariance between paths with these last points, less its line, which is greatest at the extremes."""
+        return covariance if self.last_point is None else covariance - self.last_point.covariance(x, y)
 
     def covariance_within(self, inputs: Inputs, known: Tensor | None = None) -> Tensor:
         """Among one set of paths, of whose first few it may be `known`."""
@@ -83,7 +100,8 @@ class Prior:
         def solve(first: slice, second: slice | None) -> Tensor:
             return self.covariance(inputs.part(first), None if second is None else inputs.part(second))
 
-        return extended(self.variance.new_empty(0, 0) if known is None else known, len(inputs.covariates), solve)
+        nothing = self.kernel.weights.new_empty(0, 0)
+        return extended(nothing if known is None else known, len(inputs.covariates), solve)
 
 
 @dataclass(frozen=True)
@@ -117,7 +135,8 @@ class Fitted:
 
     def predict_chunk(self, series: PaddedPaths, covariates: Tensor) -> Estimate:
         """As `predict`, for one part of what `in_chunks` gives."""
-        inputs = self.prior.inputs(self.prior.views.rows_of_chunk(series), covariates)
+        inputs = self.prior.inputs(series, self.prior.views.rows_of_chunk(series), covariates)
         covariance = self.prior.covariance(self.inputs, inputs)
-        mean, variance = self.posterior.predict(covariance, self.prior.variance)
-        return Estimate(mean.cpu(), variance.cpu(), covariance.argmax(0).cpu())
+        mean, variance = self.posterior.predict(covariance, self.prior.variance(inputs.last_points))
+        likeness = self.prior.likeness(covariance, self.inputs.last_points, inputs.last_points)
+        return Estimate(mean.cpu(), variance.cpu(), likeness.argmax(0).cpu())

@@ -50,7 +50,7 @@ class Intervals:
         held_out = outcome.held_out
         mean, variance = held_out.latent
         errors = cls.outputs(data)[held_out.positions] - mean
-        strata = find_strata(errors, held_out.covariance, held_out.relatives)
+        strata = find_strata(errors, held_out.likeness, held_out.relatives)
         relative_errors = errors / _stds_with_noise(variance, outcome.fitted.prior.noises)
         weights = data.capped_weights()[held_out.positions]
         each_output = [

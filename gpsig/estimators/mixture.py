@@ -1,4 +1,4 @@
-"""Weighing Gram matrices that are already solved: each view's weight, the covariates' part, and the noise."""
+"""Weighing Gram matrices that are already solved: each view's weight, the other terms, and the noise."""
 
 from __future__ import annotations
 
@@ -12,6 +12,7 @@ from scipy.optimize import minimize
 from torch import Tensor
 
 from gpsig.estimators.covariate_kernel import CovariateKernel
+from gpsig.estimators.last_point import LastPointTerm
 from gpsig.estimators.observations import Observations
 from gpsig.estimators.posterior import Posterior
 from gpsig.models import held_out
@@ -23,6 +24,9 @@ MEAN_VARIANCE = 1.0  # of the constant that every output may add
 # Normal priors on the logarithms.
 LOG_WEIGHT_STD = 1.5  # around the weights' own mean, so views start out equally important
 LOG_SIGNAL_STD = 3.0  # of that mean
+# Windows amount to few paths, so beside a line in their last point, the views count for little until they earn more.
+LOG_SIGNAL_MEAN_BESIDE_LINE = -4.0
+LOG_SIGNAL_STD_BESIDE_LINE = 2.0
 LOG_NOISE_MEAN = -3.0
 LOG_NOISE_STD = 3.0
 
@@ -44,12 +48,13 @@ class Noises(NamedTuple):
 class Mixture(NamedTuple):
     """The parameters of a sum of Grams that each have a variance of 1 between paths.
 
-    A search moves the first three attributes. The last two are set between searches.
+    A search moves the first four attributes. The last two are set between searches.
 
     Attributes:
         log_weights: `(views,)`.
         log_noise: The noise variance of a path of usual weight.
         covariates: None if there are none.
+        last_point: None unless the observations have last points.
         outputs: Each output's scale, and its noise over that one.
         design_effects: `(outputs,)`, how many observations of each are worth one independent observation.
     """
@@ -57,19 +62,22 @@ class Mixture(NamedTuple):
     log_weights: Tensor
     log_noise: Tensor
     covariates: CovariateKernel | None
+    last_point: LastPointTerm | None
     outputs: Noises
     design_effects: Tensor
 
     def to_vector(self) -> Tensor:
         """The parameters end to end, as an optimiser holds them."""
-        others = [] if self.covariates is None else [self.covariates.parameters]
+        others = [term.parameters for term in (self.covariates, self.last_point) if term is not None]
         return torch.cat([self.log_weights, self.log_noise[None], *others])
 
     def at(self, vector: Tensor) -> Mixture:
         """Undo `to_vector`."""
-        views = len(self.log_weights)
-        covariates = None if self.covariates is None else self.covariates._replace(parameters=vector[views + 1 :])
-        return self._replace(log_weights=vector[:views], log_noise=vector[views], covariates=covariates)
+        sizes = [0 if term is None else len(term.parameters) for term in (self.covariates, self.last_point)]
+        log_weights, log_noise, of_covariates, of_last_point = vector.split([len(self.log_weights), 1, *sizes])
+        covariates = None if self.covariates is None else self.covariates._replace(parameters=of_covariates)
+        last_point = None if self.last_point is None else LastPointTerm(of_last_point)
+        return Mixture(log_weights, log_noise[0], covariates, last_point, self.outputs, self.design_effects)
 
     @property
     def variances(self) -> Tensor:
@@ -80,10 +88,13 @@ class Mixture(NamedTuple):
     def noises(self) -> Noises:
         return Noises(self.log_noise.exp() * self.outputs.ratios, self.outputs.scales)
 
-    def covariance(self, unit_grams: Tensor, covariates: Tensor) -> Tensor:
+    def covariance(self, unit_grams: Tensor, observations: Observations) -> Tensor:
         """Among the paths of these `(views, n, n)` Grams, without noise."""
         of_paths = torch.tensordot(self.variances, unit_grams, dims=1)
-        return full_covariance(of_paths, self.covariates, covariates, covariates)
+        covariance = full_covariance(of_paths, self.covariates, observations.covariates, observations.covariates)
+        if self.last_point is None or observations.last_points is None:
+            return covariance
+        return covariance + self.last_point.covariance(observations.last_points, observations.last_points)
 
 
 def full_covariance(of_paths: Tensor, kernel: CovariateKernel | None, x: Tensor, y: Tensor) -> Tensor:
@@ -104,8 +115,10 @@ def with_unit_variance(grams: Sequence[Tensor]) -> Tensor:
 def best_mixture(unit_grams: Tensor, observations: Observations, covariates: CovariateKernel | None) -> Mixture:
     """The `Mixture` that minimises `mixture_loss`."""
     ones = unit_grams.new_ones(observations.values.shape[1])
-    log_weights = ones.new_zeros(len(unit_grams))
-    start = Mixture(log_weights, ones.new_tensor(LOG_NOISE_MEAN), covariates, Noises(ones, ones), ones)
+    last_point = None if observations.last_points is None else LastPointTerm.start(observations.last_points)
+    log_signal, _ = _signal_prior(last_point)
+    log_weights = ones.new_full((len(unit_grams),), log_signal)
+    start = Mixture(log_weights, ones.new_tensor(LOG_NOISE_MEAN), covariates, last_point, Noises(ones, ones), ones)
     mixture = _search(unit_grams, start, observations)
     has_several_targets = len(ones) > 1 and not observations.are_indicators
     if not has_several_targets and observations.relatives is None:
@@ -134,7 +147,7 @@ def _search(unit_grams: Tensor, start: Mixture, observations: Observations) -> M
 
 def mixture_loss(unit_grams: Tensor, mixture: Mixture, observations: Observations) -> Tensor:
     """Minus the log prior and the log marginal likelihood, in which no path is predicted from a relative."""
-    signal = mixture.covariance(unit_grams, observations.covariates)
+    signal = mixture.covariance(unit_grams, observations)
     noises, scales = mixture.noises
     share_of_evidence = observations.independent / len(noises)
     loss = _penalty(mixture)
@@ -150,7 +163,7 @@ def mixture_loss(unit_grams: Tensor, mixture: Mixture, observations: Observation
 def _with_design_effects(unit_grams: Tensor, mixture: Mixture, observations: Observations) -> Mixture:
     """The mixture with the design effects of its own held-out errors."""
     noises = mixture.noises.ratios
-    posterior = Posterior.exact(mixture.covariance(unit_grams, observations.covariates), observations, noises)
+    posterior = Posterior.exact(mixture.covariance(unit_grams, observations), observations, noises)
     errors = observations.values - posterior.leave_out(observations, noises).mean
     effects = [held_out.design_effect(own, observations.relatives) for own in errors.split(1, dim=1)]
     return mixture._replace(design_effects=noises.new_tensor(effects))
@@ -158,7 +171,7 @@ def _with_design_effects(unit_grams: Tensor, mixture: Mixture, observations: Obs
 
 def _with_own_noises(unit_grams: Tensor, mixture: Mixture, observations: Observations) -> Mixture:
     """The mixture with the likeliest noise and scale for each output."""
-    signal = mixture.covariance(unit_grams, observations.covariates)
+    signal = mixture.covariance(unit_grams, observations)
     noise = float(mixture.log_noise.exp())
     ratios, scales = map(torch.ones_like, mixture.outputs)
     for outputs in observations.observed_alike():
@@ -187,11 +200,17 @@ def _at_best_scales(signal: Tensor, noise: float, factor: float, observations: O
     return at_zero - (len(values) + 1) * scales.log() / 2 + log_prior, scales
 
 
+def _signal_prior(last_point: LastPointTerm | None) -> tuple[float, float]:
+    """The mean and the standard deviation of the views' mean log weight."""
+    return (0.0, LOG_SIGNAL_STD) if last_point is None else (LOG_SIGNAL_MEAN_BESIDE_LINE, LOG_SIGNAL_STD_BESIDE_LINE)
+
+
 def _penalty(mixture: Mixture) -> Tensor:
+    signal_mean, signal_std = _signal_prior(mixture.last_point)
     log_signal = mixture.log_weights.mean()
     total = (
         penalty(mixture.log_weights, mean=log_signal, std=LOG_WEIGHT_STD)
-        + penalty(log_signal, mean=0, std=LOG_SIGNAL_STD)
+        + penalty(log_signal, mean=signal_mean, std=signal_std)
         + penalty(mixture.log_noise, mean=LOG_NOISE_MEAN, std=LOG_NOISE_STD)
     )
-    return total if mixture.covariates is None else total + mixture.covariates.penalty()
+    return total + sum(term.penalty() for term in (mixture.covariates, mixture.last_point) if term is not None)

@@ -14,7 +14,7 @@ LEAST_NOISE = 1e-6
 
 @dataclass(frozen=True)
 class Observations:
-    """All that is known of some training paths, besides their points.
+    """All that is known of some training paths, besides their views.
 
     Attributes:
         values: `(n, outputs)` standardised targets, with NaN for missing ones, or standardised indicators of classes.
@@ -22,6 +22,7 @@ class Observations:
         are_indicators: Whether the outputs stand for classes.
         covariates: `(n, k)`, as `CovariateSchema` reads them. With none, k is 0.
         relatives: None if the paths are independent.
+        last_points: `(n, channels)` if the covariance is to have a `LastPointTerm`.
     """
 
     values: Tensor
@@ -29,14 +30,16 @@ class Observations:
     are_indicators: bool
     covariates: Tensor
     relatives: Relatives | None
+    last_points: Tensor | None = None
 
     def __len__(self) -> int:
         return len(self.values)
 
     def __getitem__(self, index: slice | Tensor) -> Observations:
         relatives = None if self.relatives is None else self.relatives[index]
-        values = self.values[index]
-        return Observations(values, self.weights[index], self.are_indicators, self.covariates[index], relatives)
+        last_points = None if self.last_points is None else self.last_points[index]
+        values, weights, covariates = (part[index] for part in (self.values, self.weights, self.covariates))
+        return Observations(values, weights, self.are_indicators, covariates, relatives, last_points)
 
     @property
     def independent(self) -> int:
@@ -46,7 +49,8 @@ class Observations:
 
     def to(self, device: torch.device) -> Observations:
         values, weights, covariates = (part.to(device) for part in (self.values, self.weights, self.covariates))
-        return replace(self, values=values, weights=weights, covariates=covariates)
+        last_points = None if self.last_points is None else self.last_points.to(device)
+        return replace(self, values=values, weights=weights, covariates=covariates, last_points=last_points)
 
     def noises(self, noise: float | Tensor) -> Tensor:
         """`(n,)`: each path's noise variance, given that of a usual one."""

@@ -76,7 +76,7 @@ class Posterior:
         return cls(factors)
 
     def predict(self, covariance: Tensor, prior_variance: Tensor) -> Latent:
-        """From the `(basis, n)` prior covariance with some paths, each of which has that variance."""
+        """From the `(basis, n)` prior covariance with some paths, and their own prior variances."""
         if self.inducing_root is None:
             return self._predict_from(covariance, prior_variance)
         return self.predict_projected(whiten(self.inducing_root, covariance), prior_variance)

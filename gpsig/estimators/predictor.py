@@ -15,6 +15,7 @@ from gpsig.data.reading import Reading
 from gpsig.estimators.explaining import stretch_effects
 from gpsig.estimators.familiarity import Familiarity
 from gpsig.estimators.fitted import Fitted
+from gpsig.estimators.last_point import last_points
 from gpsig.estimators.observations import Observations
 from gpsig.estimators.reader import Read
 from gpsig.estimators.readout import Prediction, Readout
@@ -35,7 +36,7 @@ class Predictor(Generic[AnyReadout]):
         fitted: The GP on those.
         familiarity: Says how far to trust it at each.
         readout: Turns its outputs into probabilities, or into targets and their spread.
-        view_weights: Each view's share of the prior variance between paths, and the covariates'.
+        view_weights: Each view's share of the prior variance between paths, and each other term's.
         longest: The number of points in the longest training series.
     """
 
@@ -59,7 +60,12 @@ class Predictor(Generic[AnyReadout]):
         series = preparation.series(data.paths)
         outputs = readout_type.outputs(data)
         weights = data.relative_weights()
-        observations = Observations(outputs, weights, data.has_classes, data.covariates, data.relatives())
+        relatives = data.relatives()
+        may_overlap = relatives is not None or data.groups is not None  # which spares most fits a second search
+        # Views chosen without the ending may be meant to hide where a path ends.
+        has_line = "ending" in settings.view_names and may_overlap and data.are_windows()
+        ends = last_points(series) if has_line else None
+        observations = Observations(outputs, weights, data.has_classes, data.covariates, relatives, ends)
         outcome = train(series, observations, settings, generator)
         readout, familiarity = readout_type.calibrate(data, series, outcome)
         return cls(preparation, outcome.fitted, familiarity, readout, outcome.view_weights, series.longest)

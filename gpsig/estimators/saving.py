@@ -18,6 +18,7 @@ from gpsig.estimators.covariate_kernel import CovariateKernel
 from gpsig.estimators.familiarity import Familiarity
 from gpsig.estimators.fitted import Fitted, Prior
 from gpsig.estimators.kernel import SumOfViews, ViewKernel
+from gpsig.estimators.last_point import LastPointTerm
 from gpsig.estimators.mixture import Noises
 from gpsig.estimators.observations import Observations
 from gpsig.estimators.posterior import Factor, Posterior
@@ -151,6 +152,7 @@ def _store_fitted(fitted: Fitted) -> Stored:
         "view_kernels": {name: _store_view_kernel(part) for name, part in prior.kernel.by_name.items()},
         "log_channel_scales": prior.kernel.log_channels.detach(),
         "covariates": None if prior.covariates is None else prior.covariates._asdict(),
+        "last_point": None if prior.last_point is None else prior.last_point._asdict(),
         "noises": prior.noises._asdict(),
         "posterior": None if is_exact else {"inducing_root": posterior.inducing_root, "factors": factors},
     }
@@ -164,7 +166,7 @@ def _restore_fitted(
     weights = data.relative_weights()[: len(basis)]
     observations = Observations(stored["outputs"], weights, basis.has_classes, basis.covariates, None).to(device)
     prior = _restore_prior(stored, series.channels, static_kernel, device)
-    inputs = prior.inputs(prior.views.rows(series), basis.covariates)
+    inputs = prior.inputs(series, prior.views.rows(series), basis.covariates)
     if stored["posterior"] is None:
         return Fitted.exact(prior, series, inputs, observations)
     factors = [
@@ -195,7 +197,8 @@ def _restore_prior(stored: Stored, channels: int, static_kernel: Kernel, device:
     for name, part in kernel.by_name.items():
         _restore_view_kernel(part, stored["view_kernels"][name])
     covariates = None if stored["covariates"] is None else CovariateKernel(**_on(device, stored["covariates"]))
-    return Prior(views, kernel.to(device), covariates, Noises(**_on(device, stored["noises"])))
+    last_point = None if stored["last_point"] is None else LastPointTerm(**_on(device, stored["last_point"]))
+    return Prior(views, kernel.to(device), covariates, last_point, Noises(**_on(device, stored["noises"])))
 
 
 def _store_view_kernel(part: ViewKernel) -> Stored:

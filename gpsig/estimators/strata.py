@@ -19,15 +19,15 @@ BAND_RATIO = 3  # between the greatest and the least difficulty in a band
 LEAST_CONTRAST = 2  # a band starts a stratum if its own errors are so many times smaller than the last stratum's
 
 
-def find_strata(errors: Tensor, covariance: Tensor, relatives: Relatives | None) -> Tensor:
+def find_strata(errors: Tensor, likeness: Tensor, relatives: Relatives | None) -> Tensor:
     """`(n, outputs)`: the number of each path's stratum, from 0 for the hardest. Most data is all in that one.
 
     Args:
         errors: `(n, outputs)`, for held-out paths, with NaN where there is no target.
-        covariance: `(n, n)`, their prior one, which is greatest between the nearest.
+        likeness: `(n, n)`, which is greatest between the nearest.
         relatives: Among them.
     """
-    candidates, is_unrelated = _nearest_unrelated(covariance, relatives)
+    candidates, is_unrelated = _nearest_unrelated(likeness, relatives)
     each_output = []
     for sizes in errors.abs().T:
         # A path is judged without its own error and its relatives', as a new path must be.
@@ -38,14 +38,14 @@ def find_strata(errors: Tensor, covariance: Tensor, relatives: Relatives | None)
     return torch.stack(each_output, dim=1)
 
 
-def _nearest_unrelated(covariance: Tensor, relatives: Relatives | None) -> tuple[Tensor, Tensor]:
+def _nearest_unrelated(likeness: Tensor, relatives: Relatives | None) -> tuple[Tensor, Tensor]:
     """`(n, at most CANDIDATES)` positions, nearest first, and whether each is unrelated, as all are if enough are."""
-    everyone = torch.arange(len(covariance))
+    everyone = torch.arange(len(likeness))
     if relatives is None:
         relatives = Relatives.from_groups(everyone)
     found = []
     for some in everyone.split(PATHS_AT_ONCE):
-        nearness = covariance[some].cpu().masked_fill(relatives.of_each(some), -torch.inf)
+        nearness = likeness[some].cpu().masked_fill(relatives.of_each(some), -torch.inf)
         found.append(nearness.topk(min(CANDIDATES, len(everyone)), dim=1))
     nearness, positions = map(torch.cat, zip(*found, strict=True))
     return positions, nearness.isfinite()

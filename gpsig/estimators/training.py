@@ -14,6 +14,7 @@ from gpsig.data.relatives import Relatives
 from gpsig.estimators.covariate_kernel import CovariateKernel
 from gpsig.estimators.fitted import Fitted, Inputs, Prior
 from gpsig.estimators.kernel import SumOfViews
+from gpsig.estimators.last_point import last_points
 from gpsig.estimators.mixture import (
     Mixture,
     best_mixture,
@@ -47,6 +48,7 @@ CELLS = 6e10  # of the solver, for conditioning; the views of least weight are l
 
 STAGES = 3  # in the progress bar, besides the gradient steps: the views, their weights, and conditioning
 COVARIATES = "covariates"  # their name among the views' weights
+LAST_POINT = "last point"  # likewise
 
 
 class Settings(NamedTuple):
@@ -61,20 +63,20 @@ class Settings(NamedTuple):
 
 
 class HeldOut(NamedTuple):
-    """The training series that serve for calibration. All but `covariance` is on the CPU.
+    """The training series that serve for calibration. All but `likeness` is on the CPU.
 
     Attributes:
         positions: `(n,)`, among all the training series.
         relatives: Among these.
         latent: The GP at each, as it would be without it and its relatives.
-        covariance: `(n, n)`, their prior one, as far as the posterior's basis shows it.
+        likeness: `(n, n)`, as in `Prior`, as far as the posterior's basis shows it.
         nearest: `(basis,)`, which of them each series of the basis is most like.
     """
 
     positions: Tensor
     relatives: Relatives | None
     latent: Latent
-    covariance: Tensor
+    likeness: Tensor
     nearest: Tensor
 
 
@@ -83,7 +85,7 @@ class Outcome(NamedTuple):
 
     Attributes:
         fitted: The GP.
-        view_weights: Each view's share of the prior variance between paths, and the covariates', greatest first.
+        view_weights: Each view's share of the prior variance between paths, and each other term's, greatest first.
         variance: That variance.
         held_out: For calibration.
     """
@@ -123,7 +125,8 @@ def train(series: RaggedPaths, observations: Observations, settings: Settings, g
             posterior = Posterior.exact(covariance, observations, prior.noises.ratios)
             latent = posterior.leave_out(observations, prior.noises.ratios)
             everyone = torch.arange(size)
-            held_out = HeldOut(everyone, observations.relatives, latent.cpu(), covariance, everyone)
+            likeness = prior.likeness(covariance, inputs.last_points, inputs.last_points)
+            held_out = HeldOut(everyone, observations.relatives, latent.cpu(), likeness, everyone)
         else:
             posterior, held_out = _through_inducing(prior, inputs, covariance, series, observations, settings)
         bar.update()
@@ -158,13 +161,18 @@ def _learn(
     kept = list(kernel.by_name)
     of_paths = torch.tensordot(kernel.weights, torch.stack([grams[name] for name in kept]), dims=1)
     covariance = full_covariance(of_paths, mixture.covariates, sample.covariates, sample.covariates)
-    prior = Prior(views.only(kept), kernel, mixture.covariates, mixture.noises)
+    prior = Prior(views.only(kept), kernel, mixture.covariates, mixture.last_point, mixture.noises)
+    inputs = prior.inputs(series[:SAMPLE], rows, sample.covariates)
     variances = dict(zip(kept, mixture.variances.tolist(), strict=True))
     if has_covariates:
         variances[COVARIATES] = float(variance_between_paths(covariance - of_paths))
+    if prior.last_point is not None:
+        line = prior.last_point.covariance(inputs.last_points, inputs.last_points)
+        variances[LAST_POINT] = float(line.diagonal().mean() - line.mean())
+        covariance += line
     ranking = sorted(variances, key=variances.__getitem__, reverse=True)
     view_weights = {name: variances[name] / sum(variances.values()) for name in ranking}
-    return _Learned(prior, view_weights, prior.inputs(rows, sample.covariates), covariance)
+    return _Learned(prior, view_weights, inputs, covariance)
 
 
 def _count_patterns(paths: int) -> int:
@@ -217,7 +225,7 @@ def _inputs(learned: _Learned, series: RaggedPaths, observations: Observations) 
         return learned.inputs.part(slice(len(series)))
     rest = learned.prior.views.rows(series[known:])
     rows = {name: torch.cat([first, rest.pop(name).to(first)]) for name, first in learned.inputs.rows.items()}
-    return Inputs(rows, observations.covariates)
+    return learned.prior.inputs(series, rows, observations.covariates)
 
 
 def _through_inducing(
@@ -237,7 +245,7 @@ def _through_inducing(
         columns = [covariance[:, positions[is_inducing]]]
         others = positions[~is_inducing]
         if len(others):
-            inputs = prior.inputs(prior.views.rows(series[others]), observations.covariates[others])
+            inputs = prior.inputs(series[others], prior.views.rows(series[others]), observations.covariates[others])
             columns.append(prior.covariance(inducing, inputs))
         return whiten(evidence.root, torch.cat(columns, dim=1))
 
@@ -249,14 +257,16 @@ def _through_inducing(
     for batch in batches(is_unrelated):
         evidence.add(project(batch), observations[batch])
     projection = project(held_out)
-    latent = evidence.posterior().predict_projected(projection, prior.variance)
+    ends = last_points(series[held_out]).to(prior.device)
+    latent = evidence.posterior().predict_projected(projection, prior.variance(ends))
     evidence.add(projection, observations[held_out])
     is_left = (~is_unrelated).index_fill(0, held_out, False)
     for batch in batches(is_left):
         evidence.add(project(batch), observations[batch])
-    nearest = (evidence.root @ projection).argmax(1).cpu()
+    nearest = prior.likeness(evidence.root @ projection, inducing.last_points, ends).argmax(1).cpu()
+    likeness = prior.likeness(projection.T @ projection, ends, ends)
     relatives = observations[held_out].relatives
-    return evidence.posterior(), HeldOut(held_out, relatives, latent.cpu(), projection.T @ projection, nearest)
+    return evidence.posterior(), HeldOut(held_out, relatives, latent.cpu(), likeness, nearest)
 
 
 def _hold_out(observations: Observations) -> tuple[Tensor, Tensor]:

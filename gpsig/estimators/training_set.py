@@ -12,7 +12,7 @@ from torch.nn.functional import one_hot
 
 from gpsig.data.copies import find_originals, first_occurrences
 from gpsig.data.ragged import RaggedPaths
-from gpsig.data.relatives import Relatives, find_relatives
+from gpsig.data.relatives import Relatives, are_windows, find_relatives
 from gpsig.data.typing import LabelsLike
 from gpsig.estimators.reader import Read
 
@@ -122,6 +122,10 @@ class TrainingSet:
         if self.has_classes:
             return find_relatives(self._without_time(), classes=self.targets, groups=self.groups)
         return find_relatives(self._without_time(), self.targets, groups=self.groups)
+
+    def are_windows(self) -> bool:
+        """Whether the paths overlap as windows of one or more series do, whatever the groups."""
+        return are_windows(self._without_time())
 
     def _over_each_class(self, values: Tensor, statistic: Callable[[Tensor], Tensor]) -> Tensor:
         """`(n,)`: for each path, a statistic of the values in its class. Real targets are all of one."""

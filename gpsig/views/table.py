@@ -14,7 +14,7 @@ from gpsig.views import summaries
 from gpsig.views.patterns import Patterns
 from gpsig.views.pooling import Pooled, Statistic
 
-RECIPE = 2
+RECIPE = 3
 
 Summary: TypeAlias = Callable[[PaddedPaths, int], Tensor]  # a function in `summaries`
 

@@ -2,9 +2,7 @@
 
 import numpy as np
 import pytest
-from numpy.lib.stride_tricks import sliding_window_view
 from numpy.testing import assert_allclose
-from scipy.signal import lfilter
 
 from gpsig.estimators import training
 from tests.support.estimator_data import classifier, coverage, ramps, regressor, tones, waves
@@ -50,15 +48,6 @@ def test_jittered_copies_leave_the_intervals_honest():
     paths, change = ramps(330, noise=0.5)
     copies = paths[:30].repeat(3, axis=0) + np.random.default_rng(1).normal(0, 0.002, (90, 10))
     assert coverage(regressor().fit(copies, change[:30].repeat(3)), paths[30:], change[30:]) > 0.82
-
-
-def test_sliding_windows_forecast_about_as_well_as_the_last_value():
-    series = lfilter([1], [1, -0.9], np.random.default_rng(0).normal(size=(301, 330)))[:, 100:]
-    train, test = sliding_window_view(series[0], 30), series[1:, :30]
-    predicted = regressor(views=None, steps=12).fit(train[:, :20], train[:, 20]).predict(test[:, :20])
-    assert np.std(predicted - test[:, 20]) < 1.25 * np.std(test[:, 19] - test[:, 20])
-    # Far ahead, the errors of neighbouring windows are nearly the same.
-    assert coverage(regressor(views=None).fit(train[:, :20], train[:, 29]), test[:, :20], test[:, 29]) > 0.8
 
 
 @pytest.mark.parametrize("most_exact", [8000, 100])

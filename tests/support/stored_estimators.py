@@ -7,6 +7,7 @@ from unittest.mock import patch
 import numpy as np
 import pandas as pd
 from gpytorch.kernels import LinearKernel, RBFKernel, RQKernel, ScaleKernel
+from numpy.lib.stride_tricks import sliding_window_view
 
 from gpsig.estimators import training
 from gpsig.views.pooling import Pooled
@@ -34,6 +35,7 @@ def _dated_frame(path):
 _BLOCK, _CLASSES = waves(17, length=8)
 _PATHS = [path[: 8 - position % 2] for position, path in enumerate(_BLOCK)]
 _SHARED = RBFKernel()
+_WALK = np.random.default_rng(0).normal(size=(29, 2)).cumsum(0)
 
 SAMPLES = {
     "dated_classifier": Sample(
@@ -56,6 +58,12 @@ SAMPLES = {
         _PATHS,
         _CLASSES.astype(float),
         {"MOST_EXACT": 10, "INDUCING": 6, "SAMPLE": 6},
+    ),
+    "window_regressor": Sample(
+        regressor(views=["ending"]),
+        list(sliding_window_view(_WALK[:-1], (12, 2))[:, 0]),
+        _WALK[12:, 0],
+        {"PATTERNS": 8},
     ),
 }
 
