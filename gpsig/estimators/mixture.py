@@ -24,11 +24,11 @@ MEAN_VARIANCE = 1.0  # of the constant that every output may add
 # Normal priors on the logarithms.
 LOG_WEIGHT_STD = 1.5  # around the weights' own mean, so views start out equally important
 LOG_SIGNAL_STD = 3.0  # of that mean
-# Windows amount to few paths, so beside a line in their last point, the views count for little until they earn more.
-LOG_SIGNAL_MEAN_BESIDE_LINE = -4.0
-LOG_SIGNAL_STD_BESIDE_LINE = 2.0
 LOG_NOISE_MEAN = -3.0
 LOG_NOISE_STD = 3.0
+# Windows amount to few paths, so beside a line in their last point, the views' weights start far below the noise.
+LOG_SIGNAL_TO_NOISE_MEAN = -4.0
+LOG_SIGNAL_TO_NOISE_STD = 2.0
 
 # The search.
 BOUNDS = (-14, 7)  # of every logarithm
@@ -116,7 +116,7 @@ def best_mixture(unit_grams: Tensor, observations: Observations, covariates: Cov
     """The `Mixture` that minimises `mixture_loss`."""
     ones = unit_grams.new_ones(observations.values.shape[1])
     last_point = None if observations.last_points is None else LastPointTerm.start(observations.last_points)
-    log_signal, _ = _signal_prior(last_point)
+    log_signal = 0.0 if last_point is None else LOG_NOISE_MEAN + LOG_SIGNAL_TO_NOISE_MEAN
     log_weights = ones.new_full((len(unit_grams),), log_signal)
     start = Mixture(log_weights, ones.new_tensor(LOG_NOISE_MEAN), covariates, last_point, Noises(ones, ones), ones)
     mixture = _search(unit_grams, start, observations)
@@ -200,17 +200,15 @@ def _at_best_scales(signal: Tensor, noise: float, factor: float, observations: O
     return at_zero - (len(values) + 1) * scales.log() / 2 + log_prior, scales
 
 
-def _signal_prior(last_point: LastPointTerm | None) -> tuple[float, float]:
-    """The mean and the standard deviation of the views' mean log weight."""
-    return (0.0, LOG_SIGNAL_STD) if last_point is None else (LOG_SIGNAL_MEAN_BESIDE_LINE, LOG_SIGNAL_STD_BESIDE_LINE)
-
-
 def _penalty(mixture: Mixture) -> Tensor:
-    signal_mean, signal_std = _signal_prior(mixture.last_point)
     log_signal = mixture.log_weights.mean()
+    if mixture.last_point is None:
+        of_signal = penalty(log_signal, mean=0, std=LOG_SIGNAL_STD)
+    else:
+        of_signal = penalty(log_signal - mixture.log_noise, mean=LOG_SIGNAL_TO_NOISE_MEAN, std=LOG_SIGNAL_TO_NOISE_STD)
     total = (
         penalty(mixture.log_weights, mean=log_signal, std=LOG_WEIGHT_STD)
-        + penalty(log_signal, mean=signal_mean, std=signal_std)
+        + of_signal
         + penalty(mixture.log_noise, mean=LOG_NOISE_MEAN, std=LOG_NOISE_STD)
     )
     return total + sum(term.penalty() for term in (mixture.covariates, mixture.last_point) if term is not None)
