@@ -15,6 +15,8 @@ CPU_FEATURES: str = binding.get_host_cpu_features().flatten() if config.CPU_FEAT
 
 # Decorates a function that only compiled code calls. Nothing allocates, so reference counting is left out.
 helper = partial(njit, _nrt=False, error_model="numpy", no_cpython_wrapper=True, no_cfunc_wrapper=True)
+# Numba hands a caller's `forceinline` on to its callees. A copy of a large one at each call only slows the compiler.
+large_helper = partial(helper, forceinline=False)
 
 
 @cache

@@ -5,7 +5,7 @@ A term is a row of `Program.terms`, and a leaf's `settings` are its shape and it
 
 from typing import Any
 
-from gpsig.runtime.compiling import helper
+from gpsig.runtime.compiling import helper, large_helper
 from gpsig.solvers.cpu import profiles
 from gpsig.solvers.cpu.lanes import Memory, Vector, lanewise
 from gpsig.solvers.cpu.layout import FEATURE_RUN, PATCH_COLUMNS, PATCH_ROWS, Block, Buffers, Grid, Program
@@ -188,7 +188,7 @@ def _dot(first: Any, second: Any, size: int) -> Any:
     return even + odd
 
 
-@helper
+@large_helper
 def evaluate(buffers: Buffers, grid: Grid, program: Program, block: Block, slopes: Any) -> tuple[Any, Any]:
     """The static kernel on a block, as a plane and a factor on it. `slopes` is None or `buffers.slopes`."""
     size = block.height * block.stride

@@ -7,7 +7,7 @@ from numba import types
 from numba.core import cgutils
 from numba.extending import intrinsic
 
-from gpsig.runtime.compiling import CPU_FEATURES, helper
+from gpsig.runtime.compiling import CPU_FEATURES, helper, large_helper
 from gpsig.solvers.cpu.lanes import INT32, VECTOR_BYTES, Lanes, Memory, Vector, broadcast, lanewise, shuffle
 
 _FLUSH_TO_ZERO = 0x8040  # the bits of x86's MXCSR register that make subnormal results and arguments 0
@@ -117,7 +117,7 @@ def is_one_row(rows: Any, source: Any) -> bool:
     return len(rows) == VECTOR_BYTES // source.itemsize and same(rows[1:], rows[:-1])
 
 
-@helper
+@large_helper
 def gather(source: Any, rows: Any, first: int, count: int, target: Any) -> None:
     """Lane l of `target[k]` becomes `source[rows[l], first + k]`. Lanes past `rows` become 0."""
     width = VECTOR_BYTES // source.itemsize
@@ -136,7 +136,7 @@ def gather(source: Any, rows: Any, first: int, count: int, target: Any) -> None:
                 scalars[(begin + k) * width + lane] = row[k]
 
 
-@helper
+@large_helper
 def scatter(source: Any, target: Any, rows: Any, first: int, count: int) -> None:
     """The adjoint of `gather`: adds `source`'s lanes to their rows of `target`, and clears them."""
     width = VECTOR_BYTES // target.itemsize
