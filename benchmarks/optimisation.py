@@ -78,10 +78,9 @@ def optimiser_checksum():
 
 
 def run(name, method, seed):
-    start = time.process_time()
     with warnings.catch_warnings(action="ignore"):  # of having no feasible trial yet, and of climbs that stop short
         results = SEARCHES[method](getattr(problems, name)(), EVALUATIONS, seed).results
-    return {"results": results.tolist(), "cpu_seconds": time.process_time() - start}
+    return {"results": results.tolist()}
 
 
 def merit(goals, results):
@@ -136,11 +135,10 @@ def compare(folder, names, methods, seeds, *, kept_only):
             low, median, high = np.quantile(regret, [0.25, 0.5, 0.75], axis=0)
             ax.semilogy(counts, median[counts - 1], f"C{colour}", label=LABELS[method])
             ax.fill_between(counts, low[counts - 1], high[counts - 1], color=f"C{colour}", alpha=0.2, linewidth=0)
-            seconds = np.median([one["cpu_seconds"] for one in runs[name, method]])
             rows.append(
                 {"problem": name, "method": method, "seeds": len(regret), "best": f"{best:.6g}"}
                 | {f"median_at_{EARLY}": median[:EARLY][-1], "median": median[-1]}
-                | {"lower_quartile": low[-1], "upper_quartile": high[-1], "cpu_seconds": seconds}
+                | {"lower_quartile": low[-1], "upper_quartile": high[-1]}
             )
         ax.set(title=name, xlabel="evaluations", ylabel="relative regret")
     lines = {line.get_label(): line for ax in axes.flat for line in ax.lines}
