@@ -182,7 +182,7 @@ def test_the_limit_that_a_trial_breaks_is_named(limits, fault):
     plan = (np.array([[2, 1], [0, 3], [0, 2]]), dict.fromkeys(space.settings, 2))
     with pytest.warns(UserWarning) as caught:
         optimizer.tell(plan, 1)
-        optimizer.tell([plan, plan], [1, 2])
+        optimizer.tell([plan, plan], [2, 3])
     one, several = (str(warning.message) for warning in caught)
     assert one.startswith(f"Trial 0 lies outside the space: {fault}.") and not space.contains(plan)
     assert several.startswith(f"2 of these trials lie outside the space. The first is trial 1: {fault}.")
