@@ -8,7 +8,7 @@ they change.
 from collections.abc import Callable
 from typing import Any
 
-from gpsig.runtime.migrations import checkpoint, estimator, optimizer, variational_model
+from gpsig.runtime.migrations import checkpoint, estimator, optimizer
 
 MIGRATIONS: dict[str, list[Callable[[dict[str, Any]], dict[str, Any]]]] = {
     "checkpoint": checkpoint.STEPS,
@@ -16,7 +16,7 @@ MIGRATIONS: dict[str, list[Callable[[dict[str, Any]], dict[str, Any]]]] = {
     "exact model": [],
     "optimizer": optimizer.STEPS,
     "regressor": estimator.STEPS,
-    "variational model": variational_model.STEPS,
+    "variational model": [],
 }
 
 
