@@ -31,6 +31,8 @@ def with_results(
     if doubt and trials.goals.is_named:
         raise ValueError(doubt)
     new = [index for index in range(len(rows)) if index not in recognition.owners or index in recognition.doubtful]
+    if repeats is False:
+        _refuse_blank_answers(trials, [rows[index] for index in new])
     updated = replace(trials, path_format=batch.path_format, results=recognition.results)
     updated = updated.with_trials(batch.paths[new], codes[new], results[new])
     if not doubt:
@@ -80,6 +82,16 @@ def _refuse_two_values(used: NDArray, other: NDArray, names: list[str], ids: Ids
         raise ValueError(
             f"The results and the settings of path {ids.name(row)} disagree on {names[column]!r}. Give it only once."
         )
+
+
+def _refuse_blank_answers(trials: Trials, rows: list[Row]) -> None:
+    """A sheet lists a batch as soon as it starts, so an empty row there need not be a failure."""
+    for row in rows:
+        if np.isnan(row.outcomes).all() and len(trials.answered_by(row.path, row.codes)):
+            raise ValueError(
+                f"Path {row.name} is pending and has no results. If it is still running, leave its row out. If it "
+                "failed, first record that with tell(plan, None)."
+            )
 
 
 def _describe_doubt(recognition: Recognition, rows: list[Row]) -> str | None:

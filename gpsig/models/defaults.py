@@ -63,7 +63,7 @@ def default_kernel(
 
     Args:
         paths: The training paths, as anything that `pack` takes or, with `channels`, as packed rows.
-        channels: The channels of packed rows, time included. Without it, a matrix holds paths of one channel.
+        channels: The channels of packed rows, time included. A two-dimensional tensor needs it.
         times: As in `pack`. Pack every later row with its times too.
         static_kernel: Replaces the RBF lift. It sees the channels after `transform`, standardised.
         transform: A module applied to the paths first.
@@ -79,7 +79,7 @@ def default_kernel(
         needs no input transform.
 
     Raises:
-        ValueError: If packed rows end in repeats, which may be padding or a rest.
+        ValueError: If packed rows lack `channels`, or end in repeats, which may be padding or a rest.
 
     Examples:
         >>> import gpsig, torch
@@ -93,6 +93,11 @@ def default_kernel(
         >>> bool(torch.corrcoef(torch.cat([model.posterior(rows[30:]).mean, rise[30:]], 1).T)[0, 1] > 0.8)
         True
     """
+    if channels is None and times is None and isinstance(paths, Tensor) and paths.ndim == 2:
+        raise ValueError(
+            "A matrix does not say how many channels its rows have. Give the paths as gpsig.unpack(rows, channels), "
+            "with 1 if each row is a path of one channel."
+        )
     row_format, _, training = RowFormat.learn(
         paths, times, None, channels=channels, transform=transform, add_time=add_time
     )

@@ -54,6 +54,18 @@ def test_a_sheet_that_is_told_again_is_refused_until_it_is_said_to_hold_no_repea
     assert_frame_equal(optimizer.to_frame(), told(sheet.sort_index()).to_frame())
 
 
+def test_an_empty_row_of_a_sheet_does_not_make_a_running_batch_a_failure():
+    optimizer = Optimizer(PLAIN, **GOALS)
+    plans = optimizer.ask(2)
+    sheet = {"titre": [1, None], "impurity": [0, None]}
+    with pytest.raises(ValueError, match="Path 1 is pending and has no results"):
+        optimizer.tell(plans, sheet, repeats=False)
+    assert len(optimizer.pending) == 2
+    optimizer.tell(plans[1], None)
+    optimizer.tell(plans, sheet, repeats=False)
+    assert optimizer.failed.tolist() == [True, False]
+
+
 @pytest.mark.parametrize("again", [{"titre": 1, "impurity": 0}, {"impurity": 0}])
 def test_an_exact_repeat_is_recorded_once_it_is_said_to_be_one(again):
     optimizer = Optimizer(PLAIN, **GOALS)

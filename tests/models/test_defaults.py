@@ -92,6 +92,11 @@ def test_the_default_kernel_asks_whether_the_repeats_that_end_a_row_are_padding(
         gpsig.default_kernel(gpsig.pack(SCHEDULES), channels=1)
 
 
+def test_the_default_kernel_asks_for_the_channels_of_rows():
+    with pytest.raises(ValueError, match="how many channels"):
+        gpsig.default_kernel(gpsig.pack(WALKS))
+
+
 @pytest.mark.parametrize("options", [{}, {"depth": 4, "order": 1}, {"static_kernel": MaternKernel(2.5)}])
 def test_each_member_of_a_batched_default_kernel_is_a_kernel_of_its_own(options):
     rows = gpsig.pack(WALKS[:5])
