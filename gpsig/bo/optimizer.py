@@ -147,10 +147,6 @@ class Optimizer(Campaign):
             _warn(f"This prefix breaks a limit: {breach}. The rest keeps them all, but the trial cannot be the best.")
         if len(trials) >= max(self.first_trials, 1) and trials.goals.is_limited.any() and not trials.feasible.any():
             _warn(f"{trials.why_none_is_feasible()} This proposal looks for a feasible trial.")
-        elif domain.has_prefix and len(trials) >= self.first_trials and not self._cautious.expects_feasible(trials):
-            _warn(
-                "This batch will probably break a limit on its outcomes. This plan is its best chance of keeping them."
-            )
         self._trials = trials
         proposals = self.pending[-count:]
         return proposals[0] if q is None else proposals
@@ -387,10 +383,20 @@ class Optimizer(Campaign):
                 with warnings.catch_warnings(record=True, action="ignore"), torch.enable_grad():
                     row = strategy.propose(trials, domain, seed)
                 if row is not None:
+                    if domain.has_prefix:
+                        self._warn_if_unlikely(trials, domain.as_whole(row[None]))
                     return row
             except FIT_ERRORS as error:
                 _warn(f"The model failed, so this proposal is a random path: {error}", depth=2)
         return strategy.draw(trials, domain, seed=self.seed, skip=draw)
+
+    def _warn_if_unlikely(self, trials: Trials, row: Tensor) -> None:
+        """Of a running batch's best plan. While no trial is feasible, `ask` has a warning of its own."""
+        if trials.feasible.any() and not self._cautious.expects_feasible(trials, row):
+            _warn(
+                "This batch will probably break a limit on its outcomes. This plan is its best chance of keeping them.",
+                depth=3,
+            )
 
 
 def _describe_outside(trials: Trials, positions: NDArray) -> str:

@@ -75,11 +75,10 @@ class Strategy:
         ranks = beliefs[0].moments(rows).mean.argsort().argsort()
         return ranks.where(self._seem_feasible(beliefs, rows), ranks - len(rows)).cpu().numpy()
 
-    def expects_feasible(self, trials: Trials) -> bool:
-        """Whether the last pending plan is predicted to keep the limits on the outcomes."""
+    def expects_feasible(self, trials: Trials, row: Tensor) -> bool:
+        """Whether a `(1, width)` row of the whole space is predicted to keep the limits on the outcomes."""
         device = self.beliefs.working_device(trials)
-        row = self._whole.read(trials.pending[-1:], trials.pending_codes[-1:]).to(device)
-        return bool(self._seem_feasible(self._beliefs(trials, device), row))
+        return bool(self._seem_feasible(self._beliefs(trials, device), row.to(device)))
 
     def _tried(self, trials: Trials) -> Tensor:
         finished = self._whole.read(trials.paths, trials.codes)

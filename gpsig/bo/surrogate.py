@@ -28,6 +28,7 @@ FIT_OPTIONS = {"maxiter": 25, "ftol": 1e-4}
 # The kernel can pass through any results, so plans that lie far apart hardly tell noise from detail. A search gains by
 # taking it for detail. A cautious model takes it for noise: its prior on the variance is flat up to about this value.
 CAUTIOUS_NOISE = 0.3
+CAUTIOUS_START = CAUTIOUS_NOISE / 10  # the variance at which its fit begins
 
 
 class Prior(NamedTuple):
@@ -80,7 +81,7 @@ class Surrogate(nn.Module):
         for prior in self._priors.values():
             prior.logarithm.copy_(prior.mean())
         if cautious:
-            self.likelihood.noise = CAUTIOUS_NOISE / 10
+            self.likelihood.noise = CAUTIOUS_START
 
     def fit(self, rows: Tensor, values: Tensor) -> None:
         """Maximise the priors times the marginal likelihood of the values, which also chooses their warp."""

@@ -2,6 +2,7 @@
 
 import numpy as np
 import pytest
+import torch
 
 from gpsig.bo import Optimizer, PathSpace
 
@@ -43,5 +44,19 @@ def test_a_running_batch_keeps_a_margin_or_is_said_to_be_lost():
     optimizer.tell(paths, {"gain": used, "waste": np.random.default_rng(0).normal(used, 0.03)})
     plan = optimizer.ask(prefix=[0.4] * 6)
     assert optimizer.predict(plan)["waste"].median < 0.39 and plan.mean() == pytest.approx(0.4, abs=0.03)
-    with pytest.warns(UserWarning, match="This batch will probably break a limit"):
+    with pytest.warns(UserWarning, match="This batch will probably break a limit") as caught:
         optimizer.ask(prefix=[1] * 9, replaces=[])
+    assert caught[0].filename == __file__
+
+
+def test_a_running_batch_gets_a_plan_even_if_the_model_cannot_be_fitted(monkeypatch):
+    def fail(*_):
+        raise torch.linalg.LinAlgError("not positive definite")
+
+    paths = SPACE.sample(12)
+    optimizer = Optimizer(SPACE, objectives="gain", constraints={"waste": (None, 0.6)})
+    optimizer.tell(paths, {"gain": response(paths), "waste": paths.mean((1, 2))})
+    monkeypatch.setattr("gpsig.bo.surrogate.Surrogate.fit", fail)
+    with pytest.warns(UserWarning, match="The model failed"):
+        plan = optimizer.ask(prefix=[0.4] * 6)
+    assert SPACE.contains(plan) and (plan[:6] == 0.4).all()
