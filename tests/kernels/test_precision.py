@@ -75,12 +75,21 @@ def test_rows_from_a_network_under_autocast_are_solved_in_float32():
     assert_all_close(found, [kernel(rows.double()).to_dense(), torch.ones(4)], 1e-5)
 
 
+@pytest.fixture
+def tf32():
+    """`monkeypatch` cannot restore this setting, which is not a plain attribute."""
+    matmul = torch.backends.cuda.matmul
+    before = matmul.allow_tf32
+    matmul.allow_tf32 = True
+    yield
+    matmul.allow_tf32 = before
+
+
 @pytest.mark.cuda
 @pytest.mark.parametrize("backend", ["torch", "triton"])
-def test_on_a_card(backend, monkeypatch):
+def test_on_a_card(backend, tf32):
     x = walks(3, 40, CHANNELS, scale=0.15).requires_grad_()
     expected = with_gradients(signature_gram(x, order=4), x)
-    monkeypatch.setattr(torch.backends.cuda.matmul, "allow_tf32", True)
     with torch.autocast("cuda"):
         found = with_gradients(signature_gram(x.float().cuda(), order=4, backend=backend).cpu(), x)
     assert_all_close(found, expected, 1e-4)
