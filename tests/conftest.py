@@ -25,6 +25,20 @@ def figures_off_screen():
 
 
 @pytest.fixture
+def is_emulated(pytestconfig):
+    """Whether the card is that of `tests.emulation`."""
+    return pytestconfig.pluginmanager.has_plugin("tests.emulation.plugin")
+
+
+@pytest.fixture
+def poisoned():
+    """Torch fills every new buffer with NaN, so a read of one that was never written shows."""
+    torch.use_deterministic_algorithms(True, warn_only=True)
+    yield
+    torch.use_deterministic_algorithms(False)
+
+
+@pytest.fixture
 def plain_layout(monkeypatch):
     """Figures are drawn whole, but Matplotlib does not fit their panels together, which takes most of its time."""
     monkeypatch.setattr("matplotlib.layout_engine.ConstrainedLayoutEngine.execute", lambda engine, figure: None)

@@ -57,3 +57,8 @@ def assert_all_close(found, expected, tolerance=1e-10):
     for ours, theirs in zip(found, expected, strict=True):
         assert ours.shape == theirs.shape
         assert (ours - theirs).abs().max() <= tolerance * max(1, theirs.abs().max())
+
+
+def cauchy(u, v):
+    """A static kernel that is not fused."""
+    return 1 / (1 + (u[..., None, :] - v[..., None, :, :]).square().sum(-1))

@@ -39,12 +39,16 @@ def patch_torch(library):
 
 
 def _patch_generator():
-    """The card draws from a generator of its own, so that it leaves the CPU's state alone."""
+    """The card has a generator of its own. As on a real one, a seed gives other numbers there than on the CPU."""
     generator = torch.Generator()
     torch.ops.pretend_card.use_generator(generator)
-    torch.cuda.default_generators = (generator,)
-    torch.cuda.manual_seed = generator.manual_seed
-    torch.cuda.manual_seed_all = generator.manual_seed
+
+    def manual_seed(seed):
+        generator.manual_seed(seed ^ 0xCA2D)
+
+    torch.cuda.default_generators = (SimpleNamespace(manual_seed=manual_seed),)
+    torch.cuda.manual_seed = manual_seed
+    torch.cuda.manual_seed_all = manual_seed
     torch.cuda.get_rng_state = lambda device=None: generator.get_state()
     torch.cuda.set_rng_state = lambda state, device=None: generator.set_state(state)
 

@@ -1,4 +1,4 @@
-"""Jobs too large for the interpreter, on a real card, against the CPU back end."""
+"""Jobs of a real size, against the CPU back end. Under emulation, only the host's part of them is tested."""
 
 from copy import deepcopy
 
@@ -59,6 +59,7 @@ def test_gradients_repeat_exactly(name):
     assert all(map(torch.equal, first, second))
 
 
+@pytest.mark.real_card("the pretend one does not count its memory")
 def test_memory_is_far_below_a_grid_for_each_pair():
     before = torch.cuda.memory_allocated()
     torch.cuda.reset_peak_memory_stats()
