@@ -11,6 +11,7 @@ from torch import Tensor, nn
 
 from gpsig.data.packing import unpack
 from gpsig.kernels.base import PathKernel
+from gpsig.runtime.constants import indices
 
 MOST_CATEGORIES = 16  # of a covariate that joins the running totals, where each category is a channel
 
@@ -44,7 +45,7 @@ class Covariates(nn.Module):
 
     def forward(self, covariates: Tensor) -> Tensor:
         """The numbers, and for each category an indicator that is centred, and is ±1 where there are two."""
-        parts = [self.standardised(covariates)[..., self.numeric]]
+        parts = [self.standardised(covariates)[..., indices(self.numeric, like=covariates)]]
         for column in self.categorical:
             count = self.categories[column]
             if count <= MOST_CATEGORIES:
@@ -161,7 +162,7 @@ def covariate_rbf(
         categorical: The positions of those that are categories.
         diag: Whether to give only the `(..., n)` values of rows at equal positions.
     """
-    numeric = [column for column in range(len(lengthscales)) if column not in categorical]
+    numeric = indices([column for column in range(len(lengthscales)) if column not in categorical], like=first)
     x, y = (each[..., numeric] / lengthscales[numeric] for each in (first, second))
     exponent = ((x - y).square().sum(-1) if diag else sq_dist(x, y)) / 2
     if not diag:

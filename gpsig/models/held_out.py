@@ -34,7 +34,7 @@ def log_density(covariance: Tensor, residuals: Tensor, relatives: Relatives | No
     """
     if relatives is None:
         return gaussian.log_marginal_likelihood(covariance, residuals, gaussian.cholesky(covariance.detach()))
-    order, before = (part.to(covariance.device) for part in relatives.in_sequence())
+    order, before = (part.to(covariance.device, non_blocking=True) for part in relatives.in_sequence())
     root = gaussian.cholesky(covariance[..., order, :][..., order])
     white = gaussian.whiten(root, residuals[..., order, :])
     # Observation i is row i of the factor times the white residuals, of which those before its relatives are known.

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import partial
 
 import numpy as np
 import torch
@@ -55,10 +56,10 @@ def solve_posterior(model: SparseGP, batches: Batches, verbose: bool) -> None:
     with frozen(model.parameters()), _progress_bar(batches.count(), verbose) as bar:
         objective = Objective(model)
         total = Evidence(torch.zeros_like(posterior.mean), torch.zeros_like(posterior.precision_root))
+        runner = StepRunner()
         paths = 0
         for batch in batches.epoch(0):
-            objective(batch, likelihood_weight=1.0, prior_weight=0.0).backward()
-            evidence = objective.evidence(1.0)
+            evidence, _ = runner.run(partial(_evidence_of, batch, objective))
             total.gradient.add_(evidence.gradient)
             total.curvature.add_(evidence.curvature)
             paths += batch.total
@@ -67,6 +68,11 @@ def solve_posterior(model: SparseGP, batches: Batches, verbose: bool) -> None:
             raise ValueError("The batches gave no path.")
         step = posterior.natural_step(_over_all_processes(total), rate=1.0)
         posterior.take(step, is_valid=bool(step.is_valid))
+
+
+def _evidence_of(batch: Batch, objective: Objective) -> tuple[Evidence, list[Tensor]]:
+    objective(batch, likelihood_weight=1.0, prior_weight=0.0).backward()
+    return objective.evidence(1.0), [objective.log_likelihood]
 
 
 class Trainer:
