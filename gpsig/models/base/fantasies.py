@@ -115,7 +115,7 @@ class ConditionablePathGP(PathGP, FantasizeMixin):  # type: ignore[misc]
         observed = self._with_noise(self._distribution(query), True if variances is None else variances)
         targets = sampler(GPyTorchPosterior(observed))
         if evaluation_mask is not None:
-            targets = self._read_new_targets(targets.where(evaluation_mask, torch.nan), rows, ids)
+            targets = self._read_new_targets(targets.where(evaluation_mask.to(rows.device), torch.nan), rows, ids)
         return self._conditioned(factorised, query, rows, targets, variances)
 
     def subset_output(self, idcs: list[int]) -> Model:

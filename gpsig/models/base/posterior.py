@@ -220,7 +220,7 @@ class PathGP(PathPrior):
             return latent
         covariance = latent.scaled_covariance
         if noise is not True:
-            noisy = covariance.plus_noise((noise / self.target_scale**2).mT)
+            noisy = covariance.plus_noise((noise.to(self.target_scale) / self.target_scale**2).mT)
         elif self.output_covariance is None:
             noisy = covariance.plus_noise(self._standardised_noise()[None])
         else:

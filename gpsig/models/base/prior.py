@@ -93,6 +93,7 @@ class PathPrior(GPyTorchModel):
             15.0 ± 5.0
         """
         self._check_prior_request(rows)
+        rows = rows.to(self.target_scale.device)
         rows = self.transform_inputs(rows) if self.training else rows
         gram = gram_as_it_is(self.covar_module, constant=self._parameters_are_constants)
         pairs = Pairs(gram, self._embedded(rows).clone())

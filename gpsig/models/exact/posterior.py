@@ -74,7 +74,7 @@ class ExactPosterior(ConditionablePathGP, StorablePathGP, ExactGP):  # type: ign
         Args:
             inputs: `(n, width)` packed rows.
             targets: `(n,)` for one output, and otherwise `(n, outputs)`.
-            strict: Whether they must have the shape, the dtype and the device of those that they replace.
+            strict: Whether they must have the shape and the dtype of those that they replace.
 
         Examples:
             >>> import torch
@@ -84,9 +84,12 @@ class ExactPosterior(ConditionablePathGP, StorablePathGP, ExactGP):  # type: ign
             >>> round(model.predict([[0, 1, 2]])[0].item())
             20
         """
+        device = self.target_scale.device
         if inputs is not None:
             (rows,) = [inputs] if isinstance(inputs, Tensor) else inputs
-            inputs = self._format.marked_rows(rows)
+            inputs = self._format.marked_rows(rows.to(device))
+        if targets is not None:
+            targets = targets.to(device)
         ExactGP.set_train_data(self, inputs, targets, strict)
         if inputs is not None:
             self._gaps = None
