@@ -17,7 +17,7 @@ from torch import Tensor, nn
 from gpsig.data.packing import unpack
 from gpsig.data.padded import PaddedPaths
 from gpsig.kernels.casting import widened
-from gpsig.kernels.checks import check_finite
+from gpsig.kernels.checks import check_finite, column_outside
 from gpsig.kernels.cholesky import CholeskyStrategy, Gram, LazyGram, working_dtype
 from gpsig.kernels.covariance import worth_finding_padding
 from gpsig.kernels.lifts import StaticKernel, check_static_kernel
@@ -199,15 +199,16 @@ class PathKernel(Kernel):
                 f"Rows of width {width} do not hold paths of {self.channels} channels. Make them with gpsig.pack, "
                 "and count time as a channel if you gave it times."
             )
-        if columns is not None and columns.is_cpu and columns.max() >= rows.shape[-1]:
-            raise ValueError(f"active_dims reaches column {int(columns.max())}, but rows are {rows.shape[-1]} wide.")
+        missing = None if columns is None else column_outside(columns, rows.shape[-1])
+        if missing is not None:
+            raise ValueError(f"active_dims reaches column {missing}, but rows are {rows.shape[-1]} wide.")
 
     def _unpacked(self, rows: Tensor) -> Tensor:
         return unpack(rows.to(working_dtype(rows.dtype)), self.channels)
 
     def _transformed(self, given: Tensor, find_padding: bool) -> PaddedPaths:
         """The paths after the transform. Trailing repeats count as padding unless they need a gradient."""
-        transform = widened(self.transform, given.dtype) if given.dtype == torch.float64 else self.transform
+        transform = widened(self.transform, like=given) if given.dtype == torch.float64 else self.transform
         points = given
         if transform is not None:
             with ProductsInFloat64() if given.dtype == torch.float32 else nullcontext():
@@ -226,8 +227,7 @@ class PathKernel(Kernel):
 
     def _unit_variances(self, rows: Tensor) -> Tensor:
         """The normalised diagonal, with no pair solved."""
-        if rows.is_cpu:
-            check_finite(unpack(rows, self.channels), "x")
+        check_finite(unpack(rows, self.channels), "x")
         values = rows.new_ones(rows.shape[:-1], dtype=working_dtype(rows.dtype))
         if torch.is_grad_enabled():
             # Multiplying by 0 joins the result to the autograd graph, so that a backward pass finds every input.

@@ -8,7 +8,9 @@ import torch
 from torch import Tensor
 
 from gpsig.data.ragged import RaggedPaths
+from gpsig.runtime.devices import read_once
 from gpsig.runtime.memory import require_memory
+from gpsig.runtime.postponing import passes
 
 BYTES_FOR_EACH_VALUE = 32  # a result is made through about four float64 copies
 
@@ -36,6 +38,14 @@ def common_device(x: Tensor, y: Tensor) -> torch.device:
     if x.device != y.device:
         raise ValueError(f"x is on {x.device} and y on {y.device}. Move them to one device.")
     return x.device
+
+
+def column_outside(active_dims: Tensor, width: int) -> int | None:
+    """The last of a kernel's `active_dims` that so many columns lack, if any.
+
+    This check cannot be postponed: on a card, using such an index ends the process's use of the device.
+    """
+    return max((column for column in read_once(active_dims) if not -width <= column < width), default=None)
 
 
 def require_room_for_result(shape: torch.Size, device: torch.device) -> None:
@@ -80,7 +90,7 @@ def check_ragged_finite(paths: RaggedPaths, name: str) -> None:
 
 def _first_not_finite(points: Tensor) -> tuple[int, ...] | None:
     # The sum is the quick test, but it can overflow where every point is finite.
-    if math.isfinite(points.detach().sum()) or points.isfinite().all():
+    if passes(points.detach().sum(), lambda total: math.isfinite(*total)) or points.isfinite().all():
         return None
     return tuple((~points.isfinite()).nonzero()[0].tolist())
 

@@ -10,6 +10,7 @@ from gpytorch.kernels import Kernel
 from torch import Tensor
 
 from gpsig.kernels import fused, unfused
+from gpsig.kernels.checks import column_outside
 from gpsig.kernels.tree import Branch, Operation, fold
 from gpsig.runtime.constants import constant
 from gpsig.solvers.matern.table import matern_table
@@ -147,9 +148,9 @@ def _active_channels(kernel: Kernel, paths: list[Tensor]) -> list[Tensor]:
     channels = paths[0].shape[-1]
     active = kernel.active_dims
     if active is not None:
-        if active.is_cpu and active.max() >= channels:
+        if column_outside(active, channels) is not None:
             raise ValueError(f"{name} has active_dims={active.tolist()}, but the paths have {channels} channels.")
-        paths = [points[..., active] for points in paths]
+        paths = [points[..., active.to(points.device)] for points in paths]
         channels = len(active)
     if kernel.ard_num_dims not in (None, channels):
         raise ValueError(

@@ -1,6 +1,7 @@
 """Any other static kernel, which Torch evaluates by calling the user's own code on blocks of points."""
 
 from collections.abc import Callable
+from contextvars import copy_context
 from functools import partial
 from typing import NamedTuple
 
@@ -11,6 +12,7 @@ from torch import Tensor
 
 from gpsig.errors import NumericalError
 from gpsig.kernels.casting import widened
+from gpsig.runtime.postponing import passes
 from gpsig.runtime.precision import ProductsInFloat64
 
 
@@ -35,7 +37,7 @@ def wrap(kernel: Callable[[Tensor, Tensor], object], paths: list[Tensor]) -> Unf
     """Prepare a kernel or a function for sets of `(..., n, length, channels)` paths, in their dtype if it can be."""
     batch_shape = torch.Size(kernel.batch_shape if isinstance(kernel, Kernel) else ())  # it may be a list
     dtype = paths[0].dtype
-    wide_kernel = widened(kernel, dtype)
+    wide_kernel = widened(kernel, like=paths[0])
     try:
         precision = _dtype_of_values(partial(_evaluate, wide_kernel, batch_shape, dtype), paths[0])
         kernel = wide_kernel
@@ -64,13 +66,15 @@ def _dtype_of_values(function: Callable[[Tensor, Tensor, Tensor], Tensor], point
 
 def _with_checked_gradient(points: Tensor) -> Tensor:
     view = points.view_as(points)  # a hook on the user's own tensor would outlive this call
-    if view.requires_grad and view.is_cpu:  # on a device, the host would wait for the check
-        view.register_hook(_check_gradient)
+    if view.requires_grad:
+        # A device's backward pass has a thread of its own, which would not know that checks are postponed.
+        context = copy_context()
+        view.register_hook(lambda gradient: context.run(_check_gradient, gradient))
     return view
 
 
 def _check_gradient(gradient: Tensor | None) -> None:
-    if gradient is not None and not gradient.isfinite().all():
+    if gradient is not None and not passes(gradient.isfinite().all(), all):
         raise NumericalError(
             "The gradient through the static kernel is not finite. It must have a derivative at identical points: "
             "take distances with torch.cdist, or clamp them before a square root."

@@ -1,13 +1,17 @@
-"""Choosing a device, whatever Torch's default one is."""
+"""Choosing a device, and reading from it."""
 
 from collections.abc import Callable
 from functools import wraps
 from typing import ParamSpec, TypeVar
 
 import torch
+from torch import Tensor
+from torch.utils.weak import WeakIdKeyDictionary
 
 Arguments = ParamSpec("Arguments")
 Result = TypeVar("Result")
+
+_read = WeakIdKeyDictionary()  # for each tensor, its version and its values
 
 
 def read_device(device: str | torch.device | None) -> torch.device:
@@ -16,6 +20,20 @@ def read_device(device: str | torch.device | None) -> torch.device:
         return torch.zeros(1, dtype=torch.float64, device="cpu" if device is None else device).device
     except (AssertionError, RuntimeError, TypeError) as error:
         raise ValueError(f"Cannot work in float64 on device={device!r}: {error}. Use 'cpu' or a CUDA GPU.") from error
+
+
+def default_card() -> torch.device | None:
+    """Torch's default device, if that is a card. Arrays then become tensors there, as they do in `torch.as_tensor`."""
+    device = torch.get_default_device()
+    return device if device.type == "cuda" else None
+
+
+def read_once(positions: Tensor) -> list[int]:
+    """The values of an index. A device is waited for only the first time, and after a change in place."""
+    version = None if positions.is_inference() else positions._version
+    if positions not in _read or _read[positions][0] != version:
+        _read[positions] = (version, positions.flatten().tolist())
+    return _read[positions][1]
 
 
 def cpu_by_default(function: Callable[Arguments, Result]) -> Callable[Arguments, Result]:

@@ -6,6 +6,7 @@ from gpsig.data import plausibility
 from gpsig.data.covariates import CovariateSchema
 from gpsig.data.reading import Reading
 from gpsig.data.schema import Schema
+from gpsig.runtime.postponing import passes
 
 
 def warn_of_slips(training: Reading, *, channels_confirmed: bool) -> None:
@@ -37,12 +38,10 @@ def check_rows_with_covariates(rows: Tensor, schema: Schema, covariates: Covaria
             f"{len(covariates)} covariates, but these are {rows.shape[-1]} wide. Pass covariates= beside the "
             "paths, or make rows with the model's pack."
         )
-    if not rows.is_cpu:  # a card would have to be waited for
-        return
     for column in covariates.categorical:
         codes = rows.detach()[..., path_width + column]
         count = len(covariates.categories[column] or ())
-        if (codes != codes.round().clamp(0, count - 1)).any():
+        if not passes((codes == codes.round().clamp(0, count - 1)).all(), all):
             raise ValueError(
                 f"Column {path_width + column} of these rows is a category, so it must hold whole numbers from 0 "
                 f"to {count - 1}. Make rows with the model's pack, and optimise them with optimize_acqf_mixed."
