@@ -73,8 +73,8 @@ def forecast_with_gpsig(years: np.ndarray, co2: np.ndarray, future: np.ndarray) 
     fit = fit_gpytorch_mll_scipy(ExactMarginalLogLikelihood(model.likelihood, model))
     with torch.no_grad():
         posterior = model.posterior(torch.tensor(future)[:, None], observation_noise=True)
-    mean = posterior.mean.numpy().ravel()
-    deviation = posterior.variance.sqrt().numpy().ravel()
+    mean = posterior.mean.cpu().numpy().ravel()
+    deviation = posterior.variance.sqrt().cpu().numpy().ravel()
     return Forecast(mean, deviation, irregularities.nu.item(), -fit.fval * len(years))
 
 

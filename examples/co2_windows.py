@@ -47,7 +47,7 @@ def main(output: Path, steps: int = 40) -> None:
     new_past, truth, level = windows(co2[seen - WINDOW :])
 
     model = ExactPathGP(past, future).fit(steps=steps, verbose=False)
-    mean, variance = (part.numpy() for part in model.predict(new_past, observation_noise=True))
+    mean, variance = (part.cpu().numpy() for part in model.predict(new_past, observation_noise=True))
     margin = DEVIATIONS * np.sqrt(variance)
     ridge = RidgeCV(np.logspace(-2, 3, 11), cv=TimeSeriesSplit(gap=YEAR), scoring="neg_mean_squared_error")
     last_year = new_past[:, YEAR:]

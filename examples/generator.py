@@ -39,7 +39,7 @@ class Generator(nn.Module):
 
 def real_paths(count: int, seed: int) -> Tensor:
     times = np.linspace(0, 1, STEPS + 1)
-    return torch.from_numpy(sample(gpsig.FractionalBrownianKernel(HURST), times, n_samples=count, seed=seed))[..., None]
+    return torch.tensor(sample(gpsig.FractionalBrownianKernel(HURST), times, n_samples=count, seed=seed))[..., None]
 
 
 def view(paths: Tensor) -> Tensor:
@@ -82,7 +82,7 @@ def main(output: Path, steps: int, seed: int) -> None:
     figure, axes = plt.subplots(1, 3, figsize=(11, 3), sharey=True, layout="constrained")
     panels = {"before training": before, "after training": after, f"real, H = {HURST}": held_out}
     for ax, (title, paths) in zip(axes, panels.items(), strict=True):
-        ax.plot(paths[:5, :, 0].T, linewidth=1)
+        ax.plot(paths[:5, :, 0].T.cpu(), linewidth=1)
         ax.set(title=title, xlabel="step")
     output.mkdir(parents=True, exist_ok=True)
     figure.savefig(output / "generator.png", dpi=80)

@@ -20,8 +20,8 @@ options = parser.parse_args()
 
 # Each utterance is a path of 7 to 29 points in 12 cepstral channels.
 train_paths, train_labels, test_paths, test_labels = load_japanese_vowels()
-train_labels = torch.as_tensor(train_labels)
-test_labels = torch.as_tensor(test_labels)
+train_labels = torch.from_numpy(train_labels)
+test_labels = torch.from_numpy(test_labels)
 print(f"JapaneseVowels: {len(train_paths)} training and {len(test_paths)} test utterances")
 
 # Regress on one-hot labels: the nine outputs share one Gram matrix.

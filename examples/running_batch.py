@@ -60,7 +60,7 @@ def main(output: Path, batches: int, every: int) -> None:
     for hour in hours:
         so_far = new_paths[:, : hour + 1]
         mean, variance = model.until(hour, verbose=False).predict(so_far, covariates=new_facts, observation_noise=True)
-        predictions.append(np.exp(norm.ppf([[0.05], [0.5], [0.95]], mean, variance.sqrt())))
+        predictions.append(np.exp(norm.ppf([[0.05], [0.5], [0.95]], mean.cpu(), variance.sqrt().cpu())))
     lows, medians, highs = np.stack(predictions, axis=1)
     errors = np.sqrt(np.mean((medians - truth) ** 2, axis=1))
     covered = np.mean((lows <= truth) & (truth <= highs), axis=1)

@@ -22,12 +22,13 @@ SHAPES = ["clockwise", "anticlockwise", "figure of eight"]
 def strokes(count, seed):
     """Noisy loops of 20 points, drawn at uneven speed from any starting angle, and the shape of each."""
     generator = torch.Generator().manual_seed(seed)
-    labels = torch.randint(len(SHAPES), (count,), generator=generator)
-    progress = torch.rand(count, 20, generator=generator).cumsum(1)
-    angle = 2 * torch.pi * (progress / progress[:, -1:] + torch.rand(count, 1, generator=generator))
-    turns = torch.tensor([-1, 1, 2])[labels, None]
-    paths = torch.stack([angle.cos(), (turns * angle).sin()], dim=-1)
-    return paths + 0.35 * torch.randn(paths.shape, generator=generator), labels
+    with generator.device:
+        labels = torch.randint(len(SHAPES), (count,), generator=generator)
+        progress = torch.rand(count, 20, generator=generator).cumsum(1)
+        angle = 2 * torch.pi * (progress / progress[:, -1:] + torch.rand(count, 1, generator=generator))
+        turns = torch.tensor([-1, 1, 2])[labels, None]
+        paths = torch.stack([angle.cos(), (turns * angle).sin()], dim=-1)
+        return paths + 0.35 * torch.randn(paths.shape, generator=generator), labels
 
 
 def draw(model, paths, labels, probabilities, file):

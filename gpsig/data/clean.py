@@ -16,6 +16,7 @@ from gpsig.data.containers import as_pandas, coordinates, is_data_array, is_fram
 from gpsig.data.long_tables import is_long
 from gpsig.data.ragged import RaggedPaths
 from gpsig.data.times import check_index_order
+from gpsig.runtime.devices import default_card
 
 PACK_FIRST = "For long tables, gaps and dates, pass gpsig.unpack(gpsig.pack(paths), channels)."
 
@@ -36,6 +37,11 @@ def holds_tensors(paths: object) -> bool:
     """Whether this is a tensor, or a list with one in it."""
     members = paths if isinstance(paths, list | tuple) else [paths]
     return any(isinstance(member, Tensor) for member in members)
+
+
+def on_default_card(paths: RaggedPaths, given: object) -> RaggedPaths:
+    """Paths that have been read, on any `default_card` unless they were `given` as tensors."""
+    return paths if holds_tensors(given) else paths.with_points(paths.points.to(device=default_card()))
 
 
 def read_clean(paths: Any, name: str, *, paired: bool, channel_names: Sequence[Hashable] | None = None) -> CleanPaths:

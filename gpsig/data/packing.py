@@ -7,6 +7,7 @@ from typing import TypeVar
 import numpy as np
 from torch import Tensor
 
+from gpsig.data.clean import on_default_card
 from gpsig.data.padded import pad_paths
 from gpsig.data.reading import read_paths
 from gpsig.data.typing import PathsLike, TimesLike
@@ -32,7 +33,8 @@ def pack(paths: PathsLike, *, times: TimesLike | None = None, length: int | None
         length: The number of points to pad to. By default, the longest path's.
 
     Returns:
-        `(n, length * channels)` time-major rows in float64. Tensors keep their device and their gradient.
+        `(n, length * channels)` time-major rows in float64. Tensors keep their device and their gradient. All else goes
+        to the CPU, or to a card that is Torch's default device.
 
     Raises:
         ValueError: If a path is empty or infinite, lacks a channel, or has unsorted times. The message names it.
@@ -45,7 +47,7 @@ def pack(paths: PathsLike, *, times: TimesLike | None = None, length: int | None
     """
     length = None if length is None else check_integer("length", length, least=1)
     reading = read_paths(paths, times)
-    ragged = reading.paths
+    ragged = on_default_card(reading.paths, paths)
     if length is not None and length < ragged.longest:
         longest = reading.ids.name(int(ragged.lengths.argmax()))
         raise ValueError(f"Path {longest} has {ragged.longest} points, more than length={length}.")

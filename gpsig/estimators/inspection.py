@@ -10,6 +10,7 @@ from gpsig.data.collecting import ids_of
 from gpsig.data.ids import Ids
 from gpsig.data.typing import CovariatesLike, Numbers, PathsLike, TimesLike
 from gpsig.estimators.base import SignatureGP
+from gpsig.runtime.devices import cpu_by_default
 
 
 class SeenPath(NamedTuple):
@@ -28,6 +29,7 @@ class SeenPath(NamedTuple):
     dated: bool
 
 
+@cpu_by_default
 def as_seen(
     estimator: SignatureGP, path: Numbers, times: TimesLike | None, covariates: CovariatesLike | None = None
 ) -> SeenPath:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, cast
 
 import gpytorch
 import torch
@@ -159,7 +159,7 @@ def keep_nu_above_half(static_kernel: object) -> None:
 
 
 def _check_lift_nu(kernel: MaternKernel) -> None:
-    nu = torch.as_tensor(kernel.nu).detach()
+    nu = cast(Tensor, kernel.nu).detach()
     constraint = kernel.raw_nu_constraint
     if (nu < SMALLEST_LIFT_NU - FLOAT32_SLACK).any() or (constraint.upper_bound <= SMALLEST_LIFT_NU).any():
         raise ValueError(
@@ -173,7 +173,7 @@ def _raise_lower_bound(kernel: MaternKernel) -> None:
     old = kernel.raw_nu_constraint
     if old.enforced and (old.lower_bound >= SMALLEST_LIFT_NU).all():
         return
-    nu = torch.as_tensor(kernel.nu).detach()
+    nu = cast(Tensor, kernel.nu).detach()
     new = LogInterval(old.lower_bound.clamp_min(SMALLEST_LIFT_NU), old.upper_bound.clamp_max(LARGEST_NU))
     kernel.register_constraint("raw_nu", new.to(nu))
     kernel.nu = nu.clamp(new.lower_bound, new.upper_bound)

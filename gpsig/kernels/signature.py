@@ -47,7 +47,7 @@ class SignatureKernel(PathKernel):
         >>> rows = gpsig.pack([[0, 1, 1], [0, 0, 1]], times=[0, 1, 2])
         >>> kernel = gpsig.SignatureKernel(RBFKernel(), channels=2)
         >>> gram = kernel(rows).to_dense()
-        >>> gram.detach().numpy().round(2).tolist()
+        >>> gram.numpy(force=True).round(2).tolist()
         [[1.0, 0.77], [0.77, 1.0]]
         >>> gram.sum().backward()
         >>> bool(kernel.static_kernel.raw_lengthscale.grad > 0)

@@ -82,12 +82,12 @@ def default_kernel(
         ValueError: If packed rows lack `channels`, or end in repeats, which may be padding or a rest.
 
     Examples:
-        >>> import gpsig, torch
+        >>> import gpsig, numpy as np, torch
         >>> from botorch.fit import fit_gpytorch_mll
         >>> from botorch.models import SingleTaskGP
         >>> from gpytorch.mlls import ExactMarginalLogLikelihood
-        >>> paths = torch.randn(40, 6, 2, generator=torch.Generator().manual_seed(0)).cumsum(1)
-        >>> rows, rise = gpsig.pack(paths), (paths[:, -1, :1] - paths[:, 0, :1]).double()
+        >>> paths = torch.tensor(np.random.default_rng(0).normal(size=(40, 6, 2))).cumsum(1)
+        >>> rows, rise = gpsig.pack(paths), paths[:, -1, :1] - paths[:, 0, :1]
         >>> model = SingleTaskGP(rows[:30], rise[:30], covar_module=gpsig.default_kernel(paths[:30]))
         >>> fitted = fit_gpytorch_mll(ExactMarginalLogLikelihood(model.likelihood, model))
         >>> bool(torch.corrcoef(torch.cat([model.posterior(rows[30:]).mean, rise[30:]], 1).T)[0, 1] > 0.8)

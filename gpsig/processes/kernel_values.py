@@ -10,6 +10,7 @@ from gpytorch.kernels import Kernel
 from torch import Tensor
 
 from gpsig.kernels.dense import dense_gram
+from gpsig.runtime.devices import cpu_by_default
 
 # A GPyTorch kernel, or a function from points `(..., n, d)` and `(..., m, d)` to their Gram `(..., n, m)`.
 AnyKernel: TypeAlias = Kernel | Callable[[Tensor, Tensor], Tensor]
@@ -31,6 +32,7 @@ def in_float64(kernel: AnyKernel) -> AnyKernel:
     return kernel
 
 
+@cpu_by_default
 @torch.no_grad()
 def gram(kernel: AnyKernel, x: np.ndarray, y: np.ndarray) -> np.ndarray:
     """`(n, m)`: the covariances of points `(n, d)` with points `(m, d)`."""
@@ -40,6 +42,7 @@ def gram(kernel: AnyKernel, x: np.ndarray, y: np.ndarray) -> np.ndarray:
     return _checked(values, (len(x), len(y)))
 
 
+@cpu_by_default
 @torch.no_grad()
 def paired(kernel: AnyKernel, x: np.ndarray, y: np.ndarray) -> np.ndarray:
     """`(n,)`: the covariance of each of the `(n, d)` points `x` with its partner in `y`."""

@@ -20,6 +20,7 @@ from gpsig.models.options import ModelOptions
 from gpsig.models.storing.printing import as_text
 from gpsig.models.storing.recipes import NoRecipeError, follow_recipe, write_recipe
 from gpsig.runtime import storage
+from gpsig.runtime.devices import default_card
 
 # The trial that a model passes before it is saved.
 ROWS_TRIED = 3
@@ -102,7 +103,7 @@ class StorablePathGP(StatefulPathGP):
             likelihood: Likewise.
 
         Returns:
-            The model, on the CPU, in the dtype that it had.
+            The model, in the dtype that it had. It is on the CPU, or on a card that is Torch's default device.
 
         Raises:
             ValueError: If the file is damaged or of another kind, or an option has to be given. The message names it.
@@ -124,7 +125,7 @@ class StorablePathGP(StatefulPathGP):
         }
         given = {name: part for name, part in offered.items() if part is not None}
         _check_given_parts(content["to_be_given"], given, file)
-        return cls._from_content(content, given)
+        return cls._from_content(content, given).to(device=default_card())
 
     @classmethod
     def _from_content(cls, content: dict[str, Any], given: dict[str, Any]) -> Self:

@@ -87,7 +87,7 @@ class ExactPathGP(ExactPosterior):
         >>> rise = paths[:, -1, 0] - paths[:, 0, 0]
         >>> model = ExactPathGP(paths[:40], rise[:40]).fit(steps=15, verbose=False)
         >>> mean, variance = model.predict(paths[40:])
-        >>> bool(np.corrcoef(mean, rise[40:])[0, 1] > 0.9)
+        >>> bool(np.corrcoef(mean.cpu(), rise[40:])[0, 1] > 0.9)
         True
     """
 

@@ -9,6 +9,7 @@ import torch
 from gpytorch.kernels import Kernel
 from torch import Tensor, nn
 
+from gpsig.data.clean import on_default_card
 from gpsig.data.containers import as_pandas
 from gpsig.data.covariates import CovariateSchema, read_later_covariates
 from gpsig.data.ends import with_marked_ends, with_marked_last_points, with_same_marks, without_marks
@@ -85,7 +86,7 @@ class RowFormat:
             row_format = replace(row_format, ends_stand_still=True)
         if marked.equally_long and not torch.equal(marked.points, reading.paths.points):
             row_format = replace(row_format, matrices_are_rows=False)
-        return row_format, reading, Inputs(marked, values, reading.ids)
+        return row_format, reading, Inputs(on_default_card(marked, paths), values, reading.ids)
 
     def read(
         self,

@@ -8,6 +8,7 @@ from gpytorch.likelihoods import BernoulliLikelihood, SoftmaxLikelihood
 from torch import Tensor
 from torch.distributions import Categorical
 
+from gpsig.runtime.devices import cpu_by_default
 from gpsig.runtime.options import check_integer
 
 # The points over which a softmax is averaged.
@@ -180,6 +181,7 @@ class MulticlassLikelihood(SoftmaxLikelihood):
 
 
 @cache
+@cpu_by_default
 @torch.inference_mode(False)
 def _normal_points(count: int, dimension: int, device: torch.device) -> Tensor:
     """`(count, dimension)` Sobol points of a standard normal, in opposite pairs, with exactly unit variance."""

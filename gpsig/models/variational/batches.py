@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterable, Iterator, Sequence
+from contextlib import suppress
 from functools import cached_property
 from itertools import chain, islice, repeat
 from typing import Any, NamedTuple, TypeAlias
@@ -18,6 +19,7 @@ from gpsig.models.inputs.rows import Inputs
 from gpsig.models.outputs import without_lone_output_axis
 from gpsig.models.variational.sparse import SparseGP
 from gpsig.models.variational.targets import read_later_targets
+from gpsig.runtime.devices import cpu_by_default
 from gpsig.runtime.options import check_integer
 
 # `(paths, targets)`, then optionally times or None, and then covariates, as a tuple or a list.
@@ -179,7 +181,9 @@ class StreamedBatches(Batches):
         sampler: Any = getattr(self.source, "sampler", None)
         if hasattr(sampler, "set_epoch"):
             sampler.set_epoch(epoch)
-        for batch in islice(self.source, skip, None):
+        has_cpu_generator = self.generator is None or self.generator.device.type == "cpu"
+        shuffles_on_cpu = isinstance(self.source, DataLoader) and has_cpu_generator
+        for batch in islice(_read_on_cpu(self.source) if shuffles_on_cpu else self.source, skip, None):
             yield None if batch is None else self._read(batch)
 
     def _read(self, batch: BatchLike) -> Share:
@@ -201,6 +205,15 @@ def make_batches(model: SparseGP, source: Iterable[BatchLike] | None, size: int,
     """The user's batches or, if `source` is None, batches of `size` of the model's own paths."""
     size = check_integer("batch_size", size, least=1)
     return OwnBatches(model, size, seed) if source is None else StreamedBatches(model, source)
+
+
+def _read_on_cpu(loader: Iterable[BatchLike]) -> Iterator[BatchLike]:
+    """A DataLoader shuffles on Torch's default device, which fails unless its generator is there too."""
+    batches = cpu_by_default(iter)(loader)
+    read_next = cpu_by_default(next)
+    with suppress(StopIteration):
+        while True:
+            yield read_next(batches)
 
 
 def _parts(batch: BatchLike) -> list[Any]:

@@ -38,7 +38,7 @@ class InducingOptions:
 
 def sample_of(paths: Inputs, count: int) -> Inputs:
     """At most `count` of the paths, drawn alike on every call, and with no draw from the global generator."""
-    permutation = torch.randperm(len(paths), generator=torch.Generator().manual_seed(0))
+    permutation = torch.randperm(len(paths), generator=torch.Generator().manual_seed(0), device="cpu")
     return paths[permutation[:count]]
 
 

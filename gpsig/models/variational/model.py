@@ -270,7 +270,7 @@ class VariationalPathGP(SparseGP):
             >>> ends = paths[:, -1, 0]
             >>> batches = [(paths[:50], ends[:50]), (paths[50:100], ends[50:100])]
             >>> model = VariationalPathGP(*batches[0], inducing=8).fit(batches, epochs=8, verbose=False)
-            >>> bool(np.corrcoef(model.predict(paths[100:])[0], ends[100:])[0, 1] > 0.8)
+            >>> bool(np.corrcoef(model.predict(paths[100:])[0].cpu(), ends[100:])[0, 1] > 0.8)
             True
         """
         lr = check_number("lr", lr, least=0)
