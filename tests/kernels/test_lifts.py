@@ -65,6 +65,19 @@ def test_values_and_every_gradient(name, backend, solved):
     assert {tile.kappa is None for tile in solved} == (set() if backend == "torch" else {name in FUSED})
 
 
+@pytest.mark.parametrize(("dtype", "wild"), [(torch.float64, 1e153), (torch.float32, 1e19)], ids=str)
+@pytest.mark.parametrize("name", ["rbf", "matern 1/2", "matern 3/2", "matern 5/2", "matern 0.3"])
+def test_a_point_far_from_all_others_counts_the_same_however_far(name, dtype, wild):
+    kernel, paths = FUSED[name]().to(dtype), walks(4, 6, 3, scale=0.2).to(dtype)
+    results = []
+    for value in (1e4, wild):
+        x = paths.clone()
+        x[1, 2, 0] = value
+        gram = signature_gram(x.requires_grad_(), None, kernel, order=4, normalize=True)
+        results.append(with_gradients(gram, x, *kernel.parameters()))
+    assert_all_close(*results, 1e-6)
+
+
 @pytest.mark.parametrize("name", FUSED)
 def test_float32_lanes(name, solved):
     kernel, x = shaken(FUSED[name]()), walks(19, 6, 3, scale=0.2).float().requires_grad_()

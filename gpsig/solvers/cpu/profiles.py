@@ -41,17 +41,17 @@ def _power_of_two_series(degree: int) -> list[float]:
 
 
 def _decay(x: Vector) -> Vector:
-    """exp(-x) for x >= 0, exactly 1 at 0."""
+    """exp(-x) for x >= 0, exactly 1 at 0. Far out it is exactly 0, since gradients multiply it by huge distances."""
     fraction_bits = _FRACTION_BITS[x.bits]
-    limit = _LARGEST_DECAY[x.bits]
     # exp(-x) = 2^exponent = 2^remainder 2^integer.
-    exponent = x.where(">", limit, limit, x) * (-1 / math.log(2))
+    exponent = x * (-1 / math.log(2))
     rounder = 1.5 * 2.0**fraction_bits  # adding it leaves the nearest integer in the low bits
     shifted = exponent + rounder
     remainder = exponent - (shifted - rounder)
     series = _horner(remainder, _power_of_two_series(_EXP_DEGREE[x.bits]))
     # Adding the integer to a float's exponent bits multiplies it by 2^integer.
-    return series.on_bits("add", shifted.on_bits("shl", fraction_bits))
+    decay = series.on_bits("add", shifted.on_bits("shl", fraction_bits))
+    return x.where(">", _LARGEST_DECAY[x.bits], 0, decay)
 
 
 def _log1p(s: Vector) -> Vector:

@@ -5,6 +5,7 @@ The slope is twice the derivative in the squared distance s, which is the factor
 
 # mypy: disable-error-code="assignment"
 
+import torch
 import triton
 import triton.language as tl
 
@@ -26,6 +27,8 @@ _PLANE = tl.constexpr(table.PIECES * table.TERMS)
 _TABLE_SIZE = tl.constexpr(table.PLANES * table.PIECES * table.TERMS)
 _SMALLEST = tl.constexpr(table.SMALLEST)
 _LARGEST = tl.constexpr(table.LARGEST)
+_LARGEST_64 = tl.constexpr(torch.finfo(torch.float64).max)
+_LARGEST_32 = tl.constexpr(torch.finfo(torch.float32).max)
 
 
 @triton.jit
@@ -36,6 +39,8 @@ def profile(kind: tl.constexpr, s: tl.tensor, shape: tl.tensor, choice: tl.tenso
         value = tl.exp(-s)
         result = (value, value * -2)
     elif kind == _RATIONAL:
+        largest = tl.full((), _LARGEST_64 if s.dtype == tl.float64 else _LARGEST_32, s.dtype)
+        s = tl.where(s > largest, largest, s)  # an infinite distance would give NaN below
         rounded = 1 + s
         inverse = 1 / rounded
         logarithm = tl.log(rounded) + (s - (rounded - 1)) * inverse  # log1p, which matters for a large shape
