@@ -2,7 +2,7 @@
 
 Planes are `(leaves, G, m M, n L)` and in float64 whatever the tile's dtype, so neither TF32 nor autocast touches them.
 A product gives |x - y|² only to the rounding of |x|² + |y|². So points are centred first, and the entries that have
-still lost too many digits are done again by direct differences.
+still lost too many digits are done again by direct differences. So are the gradients of points far from the centre.
 """
 
 # mypy: disable-error-code="assignment"
@@ -23,6 +23,8 @@ _GENTLE = (Profile.GAUSSIAN, Profile.MATERN_32, Profile.MATERN_52)
 _GENTLE_FLOOR = 0.25
 # These may have an unbounded slope between near points, which would magnify a product's rounding in the gradients.
 _ROUGH = (Profile.MATERN_12, Profile.TABLE)
+# A product rounds a point's gradient in proportion to its distance from the centre. Up to here, two digits are lost.
+_NEAR_CENTRE = 64.0
 
 _LANES = 4 * card.WARP
 _MENDED_SIDE = tl.constexpr(32)  # points to a side of the squares in which a plane is checked
@@ -54,9 +56,8 @@ def pull_points(tile: Tile, pulls: Tensor) -> tuple[Tensor, Tensor]:
             d_xs.append(plane.mT @ y)
             d_ys.append(plane @ x)
         else:
-            pull = _pull_directly if leaf.profile in _ROUGH else _pull_by_product
-            d_xs.append(pull(x, y, plane.mT))
-            d_ys.append(pull(y, x, plane))
+            d_xs.append(_pull(x, y, plane.mT, leaf))
+            d_ys.append(_pull(y, x, plane, leaf))
     d_x = torch.cat(d_xs, -1).view(tile.x.points.shape)
     d_y = torch.cat(d_ys, -1).view(tile.y.points.shape)
     return d_x.to(tile.x.points), d_y.to(tile.y.points)
@@ -87,20 +88,21 @@ def _fill_distances(plane: Tensor, x: Tensor, y: Tensor, leaf: Leaf, dtype: torc
     card.launch(mend_distances, programs, plane, plane, x, y, x_norms, y_norms, most_loss, floor, *sizes, lanes=_LANES)
 
 
-def _pull_by_product(points: Tensor, others: Tensor, pulls: Tensor) -> Tensor:
+def _pull(points: Tensor, others: Tensor, pulls: Tensor, leaf: Leaf) -> Tensor:
     """For each point p, the sum over the others q of `pulls[p, q] (p - q)`."""
-    centre = points.mean(1, keepdim=True)
-    sums = pulls @ torch.cat([others - centre, torch.ones_like(others[..., :1])], -1)
-    return (points - centre) * sums[..., -1:] - sums[..., :-1]
-
-
-def _pull_directly(points: Tensor, others: Tensor, pulls: Tensor) -> Tensor:
-    """As `_pull_by_product`, taking each difference."""
     batches, count, features = points.shape
-    sums = torch.empty_like(points)
+    if leaf.profile in _ROUGH:
+        sums = torch.empty_like(points)
+        is_done = points.new_zeros(batches, count, dtype=torch.int8)
+    else:
+        centre = points.mean(1, keepdim=True)
+        centred = points - centre
+        products = pulls @ torch.cat([others - centre, torch.ones_like(others[..., :1])], -1)
+        sums = card.aligned(centred * products[..., -1:] - products[..., :-1])
+        is_done = (centred.norm(dim=-1) <= _NEAR_CENTRE).to(torch.int8)
     programs = batches * cdiv(count, _PULLED_POINTS.value) * cdiv(features, _PULLED_FEATURES.value)
     sizes = (count, others.shape[1], features, *pulls.stride()[1:])
-    card.launch(sum_pulls, programs, points, sums, points, others, pulls, *sizes, lanes=_LANES)
+    card.launch(sum_pulls, programs, points, sums, is_done, points, others, pulls, *sizes, lanes=_LANES)
     return sums
 
 
@@ -130,7 +132,8 @@ def mend_distances(
     if tl.max(x_norm) + tl.max(y_norm) > most_loss * floor:
         entry = plane + y_point * x_count + i
         inside = (i < x_count) & (j < y_count)
-        is_spoiled = inside & (x_norm + y_norm > most_loss * (tl.load(entry, inside, 0) + floor))
+        # Norms that overflow leave NaN, which fails the comparison.
+        is_spoiled = inside & ~(x_norm + y_norm < most_loss * (tl.load(entry, inside, 0) + floor))
         if tl.max(is_spoiled.to(tl.int32)) > 0:
             distances = tl.zeros((_MENDED_SIDE, _MENDED_SIDE), tl.float64)
             for feature in range(features):
@@ -143,6 +146,7 @@ def mend_distances(
 @triton.jit(do_not_specialize=["count", "other_count", "features"], do_not_specialize_on_alignment=["pulls"])
 def sum_pulls(
     sums: tl.tensor,
+    is_done: tl.tensor,
     points: tl.tensor,
     others: tl.tensor,
     pulls: tl.tensor,
@@ -152,21 +156,22 @@ def sum_pulls(
     stride: tl.tensor,
     other_stride: tl.tensor,
 ) -> None:
-    """A few features of a few points. Programs that read the same pulls are neighbours, and so share the cache."""
+    """A few features of a few points, unless all are done. Programs that read the same pulls share the cache."""
     chunks = tl.cdiv(features, _PULLED_FEATURES)
     blocks = tl.cdiv(count, _PULLED_POINTS)
     batch = (tl.program_id(0) // (chunks * blocks)).to(tl.int64)
     p = tl.program_id(0) // chunks % blocks * _PULLED_POINTS + tl.arange(0, _PULLED_POINTS)[:, None, None]
     feature = tl.program_id(0) % chunks * _PULLED_FEATURES + tl.arange(0, _PULLED_FEATURES)[None, None, :]
     own = (batch * count + p) * features + feature
-    is_own = (p < count) & (feature < features)
+    is_due = tl.load(is_done + batch * count + p, p < count, 1) == 0
+    is_own = is_due & (feature < features)
     point = tl.load(points + own, is_own, 0)
     row = pulls + batch * count * other_count + p.to(tl.int64) * stride
     terms = tl.zeros((_PULLED_POINTS, _PULLING_POINTS, _PULLED_FEATURES), tl.float64)
-    for first in range(0, other_count, _PULLING_POINTS):
+    for first in range(0, other_count * tl.max(is_due.to(tl.int32)), _PULLING_POINTS):
         q = first + tl.arange(0, _PULLING_POINTS)[None, :, None]
         is_other = (q < other_count) & (feature < features)
         other = tl.load(others + (batch * other_count + q) * features + feature, is_other, 0)
-        pull = tl.load(row + q.to(tl.int64) * other_stride, (p < count) & (q < other_count), 0)
+        pull = tl.load(row + q.to(tl.int64) * other_stride, is_due & (q < other_count), 0)
         terms += pull * (point - other)
     tl.store(sums + own, tl.sum(terms, 1, keep_dims=True), is_own)
