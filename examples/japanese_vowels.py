@@ -16,10 +16,11 @@ parser = argparse.ArgumentParser(description=__doc__)
 parser.add_argument("--device", default="cpu", help="such as cpu or cuda")
 parser.add_argument("--output", type=Path, default=Path("output"), help="the folder for the picture")
 parser.add_argument("--steps", type=int, default=40, help="gradient steps")
+parser.add_argument("--every", type=int, default=1, help="use only one utterance in so many")
 options = parser.parse_args()
 
 # Each utterance is a path of 7 to 29 points in 12 cepstral channels.
-train_paths, train_labels, test_paths, test_labels = load_japanese_vowels()
+train_paths, train_labels, test_paths, test_labels = (part[:: options.every] for part in load_japanese_vowels())
 train_labels = torch.from_numpy(train_labels)
 test_labels = torch.from_numpy(test_labels)
 print(f"JapaneseVowels: {len(train_paths)} training and {len(test_paths)} test utterances")

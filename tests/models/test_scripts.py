@@ -2,6 +2,7 @@ import re
 import runpy
 
 import pytest
+import torch
 
 from tests.support.folders import ROOT
 
@@ -15,6 +16,21 @@ def test_example_classifies_and_draws(name, options, device, tmp_path, monkeypat
     runpy.run_path(str(EXAMPLES / f"{name}.py"), run_name="__main__")
     assert float(re.search(r"accuracy: (\S+)", capsys.readouterr().out)[1]) > 0.95
     assert (tmp_path / f"{name}.png").exists()
+
+
+@pytest.mark.cuda
+@pytest.mark.ptx
+@pytest.mark.quick
+def test_the_demos_gp_trains_through_the_triton_kernels_as_on_the_cpu(tmp_path, monkeypatch):
+    results = []
+    for device in ("cuda", "cpu"):
+        monkeypatch.setattr(
+            "sys.argv", ["demo", f"--output={tmp_path}", f"--device={device}", "--steps=4", "--every=10"]
+        )
+        demo = runpy.run_path(str(EXAMPLES / "japanese_vowels.py"), run_name="__main__")
+        assert demo["model"].train_targets.device.type == device
+        results.append([*demo["model"].parameters(), *demo["model"].predict(demo["test_paths"])])
+    torch.testing.assert_close(*results, rtol=0, atol=1e-9, check_device=False)
 
 
 def test_a_running_batch_is_predicted_better_as_it_goes(tmp_path, monkeypatch, capsys):
