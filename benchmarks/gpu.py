@@ -1,7 +1,6 @@
 """The Triton back end on one card, beside pySigLib's CUDA build if that is installed: python benchmarks/gpu.py
 
 Each job is timed under the mapping that gpsig chooses, and then as a stream, which is the choice for all but a few.
-With TRITON_INTERPRET=1 and --device cpu --toy, the solver's table runs in Triton's interpreter.
 """
 
 import argparse
@@ -167,15 +166,15 @@ def whole_jobs_table(card):
 
 def main(arguments=None):
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--device", type=torch.device, default="cuda")
+    parser.add_argument("--device", type=torch.device, default="cuda", help="which card, such as cuda:1")
     parser.add_argument("--repeats", type=int, default=3)
     parser.add_argument("--toy", action="store_true", help="only two tiny jobs of the solver")
     options = parser.parse_args(arguments)
     device = options.device
-    if device.type == "cuda" and not torch.cuda.is_available():
+    if not torch.cuda.is_available():
         parser.error("Torch sees no CUDA device. Install a CUDA build of Torch, on a machine with a GPU.")
 
-    card = torch.cuda.get_device_name(device) if device.type == "cuda" else "Triton's interpreter"
+    card = torch.cuda.get_device_name(device)
     hardware = f"{card}, {torch.get_num_threads()} threads, torch {torch.__version__}, triton {triton.__version__}"
     print(hardware)
     timed = partial(best_seconds, device=device, repeats=options.repeats)

@@ -1,6 +1,5 @@
 """The choice of back end."""
 
-import os
 import warnings
 from functools import cache
 from importlib import import_module
@@ -34,7 +33,7 @@ def choose_backend(name: str | None, device: torch.device) -> Backend:
         raise ImportError(
             "backend='triton' needs Triton and a CUDA device: pip install 'triton>=3.6' (Linux), or leave backend=None."
         )
-    if name == "triton" and device.type != "cuda" and os.environ.get("TRITON_INTERPRET") != "1":
+    if name == "triton" and device.type != "cuda":
         raise ValueError(
             f"backend='triton' needs paths on a CUDA device, not on {device}. "
             "Install a CUDA build of Torch and call .cuda(), or leave backend=None."

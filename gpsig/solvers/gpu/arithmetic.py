@@ -63,8 +63,7 @@ def _inlined(function: Callable[..., Any]) -> Callable[..., Any]:
         def leave(value: Any) -> Any:
             if isinstance(value, _Number):
                 return value.tensor
-            parts = [leave(part) for part in value]
-            return tuple(parts) if _semantic is None else tl.tuple(parts)  # the interpreter passes no semantic
+            return tl.tuple([leave(part) for part in value])
 
         return leave(function(*enter(arguments)))
 

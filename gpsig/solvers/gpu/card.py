@@ -21,9 +21,7 @@ class Card(NamedTuple):
 
 @cache
 def describe(device: torch.device) -> Card:
-    """The size of a card. Triton's interpreter stands for the smallest of them."""
-    if device.type != "cuda":
-        return Card(1, 2**32)
+    """The size of a card."""
     properties = torch.cuda.get_device_properties(device)
     return Card(properties.multi_processor_count, properties.total_memory)
 
@@ -33,9 +31,14 @@ def resident_threads(device: torch.device, dtype: torch.dtype) -> int:
     return WARP * _RESIDENT_WARPS[dtype] * describe(device).multiprocessors
 
 
+def scratch_budget(device: torch.device) -> int:
+    """The bytes that the programs of one launch may have between them."""
+    return describe(device).memory // _SCRATCH_PARTS
+
+
 def count_programs(like: Tensor, tasks: int, lanes: int, scratch_bytes: int) -> int:
     """How many programs should take tasks from a queue, if each has `lanes` threads and scratch of its own."""
-    affordable = describe(like.device).memory // _SCRATCH_PARTS // scratch_bytes
+    affordable = scratch_budget(like.device) // scratch_bytes
     return max(1, min(tasks, resident_threads(like.device, like.dtype) // lanes, affordable))
 
 

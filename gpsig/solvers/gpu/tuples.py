@@ -60,6 +60,19 @@ def choose(mask: tl.tensor, chosen: tl.tuple, others: tl.tuple) -> tl.tuple:
 
 
 @triton.jit
-def only_if(mask: tl.tensor, flag: tl.tensor) -> tl.tensor:
-    """`mask & flag` for a flag that all lanes share. Triton's interpreter would make integers of that."""
-    return tl.where(flag, mask, False)
+def save(pointer: tl.tensor, groups: tl.tuple, stride: tl.constexpr, mask: tl.tensor) -> None:
+    """`store` for a tuple of tuples, end to end."""
+    for g in tl.static_range(len(groups)):
+        if len(groups[g]) > 0:
+            store(pointer, groups[g], stride, mask)
+        pointer = pointer + len(groups[g]) * stride
+
+
+@triton.jit
+def restore_or(pointer: tl.tensor, others: tl.tuple, stride: tl.constexpr, mask: tl.tensor) -> tl.tuple:
+    """What `save` stored, but `others` where masked."""
+    groups = ()
+    for g in tl.static_range(len(others)):
+        groups += (load_or(pointer, others[g], stride, mask) if len(others[g]) > 0 else (),)
+        pointer = pointer + len(others[g]) * stride
+    return groups

@@ -12,6 +12,7 @@ import torch
 import triton
 from triton.backends.compiler import GPUTarget
 
+from gpsig.solvers.gpu import card
 from gpsig.solvers.tile import Profile
 from tests.solvers.gpu.cases import MAPPINGS, Case, make_tile
 
@@ -28,14 +29,15 @@ def compile_launches(call, capability=90):
     def compile_only(kernel, *arguments, grid, warmup, **options):
         binaries.append(run(kernel, *arguments, grid=grid, warmup=True, **options))
 
-    card = SimpleNamespace(
+    driver = SimpleNamespace(
         get_current_device=lambda: f"sm_{capability}",
         get_current_stream=lambda device: None,
         get_current_target=lambda: GPUTarget("cuda", capability, 32),
     )
     with (
         patch.object(triton.runtime.JITFunction, "run", compile_only),
-        patch.object(triton.runtime.jit, "driver", SimpleNamespace(active=card)),
+        patch.object(triton.runtime.jit, "driver", SimpleNamespace(active=driver)),
+        patch.object(card, "describe", lambda device: card.Card(132, 80 * 2**30)),
     ):
         call()
     return binaries

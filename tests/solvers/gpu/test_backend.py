@@ -124,9 +124,8 @@ def test_an_amd_card_gets_the_reference_and_is_told_once(amd):
         backends.choose_backend("triton", CUDA)
 
 
-def test_cpu_paths_are_refused_with_the_cure(monkeypatch):
+def test_cpu_paths_are_refused_with_the_cure():
     pytest.importorskip("triton")
-    monkeypatch.delenv("TRITON_INTERPRET", raising=False)
     with pytest.raises(ValueError, match=r"CUDA device, not on cpu.*\.cuda\(\)"):
         gpsig.signature_gram(torch.rand(2, 3, 2), backend="triton")
 

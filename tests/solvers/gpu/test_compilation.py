@@ -12,8 +12,6 @@ triton = pytest.importorskip("triton")
 from tests.solvers.gpu.binaries import RBF, STREAM, build, usage  # noqa: E402
 from tests.solvers.gpu.cases import MAPPINGS  # noqa: E402
 
-pytestmark = pytest.mark.skipif(triton.knobs.runtime.interpret, reason="TRITON_INTERPRET is set")
-
 EVERY_PROFILE = tuple((profile, 1) for profile in Profile if profile != Profile.CUSTOM)
 
 
@@ -34,9 +32,9 @@ OTHER_JOBS = {
     "order 8 to a thread": RBF._replace(order=8),
     "order 2": STREAM._replace(order=2),
     "order 8, with split steps": STREAM._replace(order=8, options="weights"),
-    "8 channels in the largest team": STREAM._replace(points=(512, 3), leaves=((Profile.GAUSSIAN, 8),)),
+    "8 channels in the largest team": STREAM._replace(points=(1024, 1024), leaves=((Profile.GAUSSIAN, 8),)),
     "6 channels": STREAM._replace(leaves=((Profile.GAUSSIAN, 6),)),
-    "blocks of a wavefront": STREAM._replace(points=(384, 3), options="edges"),
+    "blocks of a wavefront": STREAM._replace(points=(384, 384), options="edges"),
     "every profile": STREAM._replace(leaves=EVERY_PROFILE, terms=((0, 1), (2, 3, 4), (5, 6))),
     "a rough lift on 1345 channels": STREAM._replace(leaves=((Profile.MATERN_12, 1345),)),
     "a given static kernel": STREAM._replace(options="given"),
@@ -53,7 +51,8 @@ def test_other_jobs_compile_in_full_precision_without_spills(name):
         if binary.name in ("forward", "backward"):
             assert not re.search(r"f32\b", binary.asm["ttir"])
             assert OTHER_JOBS[name].order < 3 or re.search(r"0\.3333333333333333\d", binary.asm["ttir"])
-        if Version(triton.__version__) >= Version("3.9"):  # older assemblers spill a little in some of these
+        # Older assemblers spill a little in the longest lifts.
+        if Version(triton.__version__) >= Version("3.9" if "every profile" in name else "3.7"):
             assert usage(binary).spilled_bytes == 0
 
 

@@ -1,7 +1,8 @@
 """Hands tiles to the streaming kernels. Nothing here makes the host wait for the device."""
 
 import struct
-from typing import NamedTuple
+from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -12,68 +13,56 @@ from gpsig.solvers.gpu import card
 from gpsig.solvers.gpu.card import aligned
 from gpsig.solvers.gpu.stream import kernels
 from gpsig.solvers.gpu.stream.lanes import Job, Sizes
+from gpsig.solvers.gpu.stream.layout import LANES, Layout, Work, choose_layout
 from gpsig.solvers.gpu.stream.lift import Gradients
+from gpsig.solvers.gpu.stream.pieces import Buffers, Room
 from gpsig.solvers.gpu.stream.planes import make_planes, pull_points
 from gpsig.solvers.gpu.stream.sweeps import Results
 from gpsig.solvers.gpu.stream.variant import Variant, make_variant
 from gpsig.solvers.tile import Backend, Inputs, Leaf, Profile, Solution, Tile, mirror
 
-# The sizes of a program. In the first, lanes pass numbers by shuffles, and in the others through shared memory.
-LANES = (32, 128, 256)
 _MOST_IN_REGISTERS = 8  # features; wider paths go through planes
 _TALLEST = 4  # points of x to a lane
 _LANE_BYTES = 160  # for the numbers that `_height` counts
-_WAVES = 4  # streams are short enough to give each resident thread so many, so that the last ones end together
-_STREAM_IN_TEAMS = 12  # a stream of this many points for each lane of a team loses little in filling the pipeline
 
 # A static kernel that is given is a plane of "inner products" with weight 1.
 _GIVEN_LEAVES = (Leaf(Profile.INNER, 0, 0),)
 _GIVEN_TERMS = ((0,),)
 
 
-class _Launch(NamedTuple):
-    """How a tile is spread over programs."""
-
-    variant: Variant
-    sizes: Sizes
-    chunks: int  # streams for each path of x
-    tasks: int
-
-
 def _forward(tile: Tile) -> Solution:
-    launch = _plan(tile)
+    variant, layout = plan(tile, backward=False)
     like = tile.x.points
     values = like.new_zeros(tile.values_shape) if tile.upper else like.new_empty(tile.values_shape)
     top, side = _edge_buffers(tile)
     trace = like.new_zeros(*tile.shape, tile.steps[0]) if tile.traced else None
     solution = Solution(values, top, side, trace)
     out = Results(*(values if part is None else part for part in solution))
-    job = _job(tile, launch.variant)
-    lanes = launch.variant.lanes.value
-    card.launch(kernels.forward, launch.tasks, like, job, out, *launch.sizes, launch.variant, lanes=lanes)
+    _launch(kernels.forward, tile, variant, layout, _job(tile, variant), out)
     return solution
 
 
 def _backward(tile: Tile, gradient: Solution) -> Inputs:
-    launch = _plan(tile)
-    variant, sizes, chunks, _ = launch
+    variant, layout = plan(tile, backward=True)
+    batches, n, m = tile.shape
+    chunks = cdiv(m, layout.chunk)
     like = tile.x.points
     job = _job(tile, variant)
     d_values = aligned(mirror(gradient.values) if tile.upper else gradient.values)
     d_top, d_side = (d_values if edge is None else aligned(edge) for edge in (gradient.top, gradient.side))
 
     # The kernel writes nothing for the pairs and the points that it skips.
-    skips = tile.upper or tile.x.lengths is not None or tile.y.lengths is not None
+    allocate = like.new_zeros if _skips(tile) else like.new_empty
     d_x = d_y = pulls = None
     if variant.features.value:
-        d_x = like.new_empty(sizes.batches, chunks, *like.shape[1:])
-        d_y = (like.new_zeros if skips else like.new_empty)(*tile.shape, *tile.y.points.shape[2:])
+        d_x = allocate(batches, chunks, *like.shape[1:])
+        d_y = allocate(*tile.shape, *tile.y.points.shape[2:])
     else:
-        pulls = torch.zeros_like(job.planes) if skips else job.planes
-    d_parameters = like.new_empty(sizes.batches, chunks * sizes.n * sizes.team, variant.parameters.value)
+        pulls = torch.zeros_like(job.planes) if _skips(tile) else job.planes
+    d_parameters = allocate(batches, chunks * n * layout.team, variant.parameters.value)
     own = Gradients(d_x, d_y, pulls, d_parameters, *_edge_buffers(tile))
     d_in = Gradients(*(d_values if part is None else part for part in own))
-    _run_backward(launch, like, job, Results(d_values, d_top, d_side, d_values), d_in)
+    _launch(kernels.backward, tile, variant, layout, job, Results(d_values, d_top, d_side, d_values), d_in)
 
     if tile.kappa is not None:
         return Inputs(None, None, None, own.top, own.side, own.planes.permute(0, 3, 1, 4, 2))
@@ -86,53 +75,56 @@ def _summed(shares: Tensor) -> Tensor:
     return shares[:, 0] if shares.shape[1] == 1 else shares.sum(1)
 
 
-def _run_backward(launch: _Launch, like: Tensor, job: Job, d_out: Results, d_in: Gradients) -> None:
-    variant, sizes, _, tasks = launch
-    lanes = variant.lanes.value
-    most_steps = sizes.chunk * sizes.y_points + sizes.team - 1
-    trail_size = most_steps * variant.record_size.value * lanes
-    programs = card.count_programs(like, tasks, lanes, trail_size * like.element_size())
-    queue = like.new_zeros(1, dtype=torch.int32)
-    trails = like.new_empty(programs, trail_size)
-    marks = like.new_empty(programs, most_steps * lanes, dtype=torch.int8)
-    arguments = (job, d_out, d_in, queue, trails, marks, tasks, most_steps, *sizes, variant)
-    card.launch(kernels.backward, programs, like, *arguments, lanes=lanes)
-
-
-def _plan(tile: Tile) -> _Launch:
-    batches, n, m = tile.shape
-    x_points = tile.x.points.shape[2]
-    y_points = tile.y.points.shape[2]
+def plan(tile: Tile, *, backward: bool) -> tuple[Variant, Layout]:
+    """The kernel for one pass over a tile, and how that is spread over the card."""
+    like = tile.x.points
     height = _height(tile, edged=tile.top is not None)
-    team = cdiv(x_points, height)
-    lanes = next(lanes for lanes in LANES if lanes >= team)
-    variant = make_variant(
+    variant_with = partial(
+        make_variant,
         tile.lift.leaves if tile.kappa is None else _GIVEN_LEAVES,
         tile.lift.terms if tile.kappa is None else _GIVEN_TERMS,
         top_size=tile.top_size,
         side_size=tile.side_size,
         gridded=tile.gridded,
         height=height,
-        lanes=lanes,
         edged=tile.top is not None,
         weighted=tile.x.step_weights is not None or tile.y.step_weights is not None,
         from_planes=_needs_planes(tile),
     )
+    smallest = variant_with(lanes=LANES[0])
+    work = Work(
+        backward=backward,
+        shape=tile.shape,
+        pairs=tile.pairs,
+        x_lanes=cdiv(like.shape[2], height),
+        y_points=tile.y.points.shape[2],
+        edge_bytes=(tile.top_size + 1) * like.element_size(),
+        step_bytes=smallest.record_size.value * like.element_size() + 1,  # with its mark
+        state_bytes=smallest.state_size.value * like.element_size(),
+        threads=card.resident_threads(like.device, like.dtype),
+        budget=card.scratch_budget(like.device),
+    )
+    layout = choose_layout(work)
+    return variant_with(lanes=layout.lanes), layout
 
-    chunk = _chunk(tile, team)
-    chunks = cdiv(m, chunk)
+
+def _launch(kernel: Any, tile: Tile, variant: Variant, layout: Layout, *tensors: tuple[Tensor, ...]) -> None:
+    like = tile.x.points
+    lanes, programs = layout.lanes, layout.programs
+    trail_steps = layout.held * layout.piece_steps
+    buffers = Buffers(
+        queue=like.new_zeros(1, dtype=torch.int32),
+        edges=like.new_empty(programs, layout.band_edges, layout.edge_length, tile.top_size + 1),
+        trails=like.new_empty(programs, trail_steps, variant.record_size.value, lanes),
+        marks=like.new_empty(programs, trail_steps, lanes, dtype=torch.int8),
+        states=like.new_empty(programs, layout.states, variant.state_size.value, lanes),
+    )
+    room = Room(layout.band_edges, layout.edge_length, layout.held, layout.piece_steps, layout.states)
     flags = (tile.x.lengths is not None, tile.y.lengths is not None, tile.upper, tile.traced)
     (start_bits,) = struct.unpack("q", struct.pack("d", tile.start))
-    sizes = Sizes._make([batches, n, m, x_points, y_points, team, chunk, *map(int, flags), start_bits])
-    return _Launch(variant, sizes, chunks, cdiv(batches * chunks * n, lanes // team))
-
-
-def _chunk(tile: Tile, team: int) -> int:
-    """How many paths of y make a stream."""
-    like = tile.x.points
-    still_fills_card = tile.pairs * team // (_WAVES * card.resident_threads(like.device, like.dtype))
-    long_enough = cdiv(_STREAM_IN_TEAMS * team, tile.y.points.shape[2])
-    return max(1, min(tile.shape[2], still_fills_card, long_enough))
+    points = (like.shape[2], tile.y.points.shape[2])
+    sizes = Sizes._make([*tile.shape, *points, layout.team, layout.chunk, *map(int, flags), start_bits])
+    card.launch(kernel, programs, like, *tensors, buffers, layout.tasks, *room, *sizes, variant, lanes=lanes)
 
 
 def _job(tile: Tile, variant: Variant) -> Job:
@@ -166,6 +158,10 @@ def _edge_buffers(tile: Tile) -> tuple[Tensor | None, Tensor | None]:
     return allocate(tile.top.shape), allocate(tile.side.shape)
 
 
+def _skips(tile: Tile) -> bool:
+    return tile.upper or tile.x.lengths is not None or tile.y.lengths is not None
+
+
 def _needs_planes(tile: Tile) -> bool:
     return tile.kappa is not None or not tile.lift.fusable or tile.x.points.shape[-1] > _MOST_IN_REGISTERS
 
@@ -197,7 +193,7 @@ def _workspace(tile: Tile, rows: int, columns: int) -> int:
     if tile.needs_gradients:
         numbers += cdiv(rows + 1, _height(tile)) * tile.lift.parameters.shape[1]
     if _needs_planes(tile):
-        planes = len(tile.lift.leaves) * (2 if tile.needs_gradients else 1)
+        planes = len(tile.lift.leaves) * (2 if tile.needs_gradients and _skips(tile) else 1)
         plane_bytes = planes * (rows + 1) * (columns + 1) * torch.float64.itemsize
     elif tile.needs_gradients:
         numbers += (rows + columns + 2) * like.shape[-1]

@@ -1,7 +1,6 @@
 """The forward and adjoint kernels. A task is one stream for each of a program's teams.
 
-The forward kernel needs no scratch, so each task is a program. Of the adjoint kernel, only as many start as the card
-runs at once. Each has a trail of its own and takes tasks from a queue. Who takes which changes no bit of the result.
+Each program has scratch memory of its own, and takes tasks from a queue. Who takes which changes no bit of the result.
 """
 
 # mypy: disable-error-code="assignment"
@@ -9,18 +8,26 @@ runs at once. Each has a trail of its own and takes tasks from a queue. Who take
 import triton
 import triton.language as tl
 
-from gpsig.solvers.gpu.stream.lanes import Job, Sizes, count_steps, find_lane
+from gpsig.solvers.gpu.stream.lanes import Job, Sizes, count_steps, find_lane, in_band
 from gpsig.solvers.gpu.stream.lift import Gradients, pull_back
+from gpsig.solvers.gpu.stream.pieces import Buffers, Room, find_piece, own_scratch, whole_band
 from gpsig.solvers.gpu.stream.sweeps import Results, sweep, sweep_back
 
 # Triton would otherwise compile again whenever one of these became 1 or a multiple of 16.
-_RUN_TIME = [*Sizes._fields, "tasks", "most_steps"]
+_RUN_TIME = ["tasks", *Room._fields, *Sizes._fields]
 
 
 @triton.jit(do_not_specialize=_RUN_TIME)
 def forward(
     job: Job,
     out: Results,
+    buffers: Buffers,
+    tasks: tl.int32,
+    band_edges: tl.int32,
+    edge_length: tl.int32,
+    held: tl.int32,
+    piece_steps: tl.int32,
+    states: tl.int32,
     batches: tl.int32,
     n: tl.int32,
     m: tl.int32,
@@ -36,8 +43,15 @@ def forward(
     variant: tl.constexpr,
 ) -> None:
     sizes = Sizes(batches, n, m, x_points, y_points, team, chunk, x_ragged, y_ragged, upper, traced, start_bits)
-    lane = find_lane(job, sizes, tl.program_id(0), variant)
-    sweep(job, sizes, lane, count_steps(job, sizes, lane), out, None, None, variant)
+    scratch = own_scratch(buffers, Room(band_edges, edge_length, held, piece_steps, states), sizes, variant)
+    task = tl.atomic_add(buffers.queue, 1, sem="relaxed")
+    while tl.condition(task < tasks, disable_licm=True):
+        lane = find_lane(job, sizes, task, variant)
+        piece = whole_band(count_steps(job, sizes, lane))
+        for band in tl.range(lane.bands, disable_licm=True):
+            sweep(job, sizes, in_band(sizes, lane, band, variant), piece, scratch, out, variant)
+            tl.debug_barrier()  # the next band's first lane reads what this one's last has written
+        task = tl.atomic_add(buffers.queue, 1, sem="relaxed")
 
 
 @triton.jit(do_not_specialize=_RUN_TIME)
@@ -45,11 +59,13 @@ def backward(
     job: Job,
     d_out: Results,
     d_in: Gradients,
-    queue: tl.tensor,
-    trails: tl.tensor,
-    all_marks: tl.tensor,
+    buffers: Buffers,
     tasks: tl.int32,
-    most_steps: tl.int32,
+    band_edges: tl.int32,
+    edge_length: tl.int32,
+    held: tl.int32,
+    piece_steps: tl.int32,
+    states: tl.int32,
     batches: tl.int32,
     n: tl.int32,
     m: tl.int32,
@@ -64,16 +80,24 @@ def backward(
     start_bits: tl.int64,
     variant: tl.constexpr,
 ) -> None:
-    """Three passes over each stream, so that the cells' numbers and the points' never need registers together."""
+    """Sweep a task's pieces in order, and then undo them from the last. One that left no trail is swept again first.
+
+    A piece takes three passes, so that the cells' numbers and the points' never need registers together.
+    """
     sizes = Sizes(batches, n, m, x_points, y_points, team, chunk, x_ragged, y_ragged, upper, traced, start_bits)
-    first_step = tl.program_id(0).to(tl.int64) * most_steps
-    trail = trails + first_step * (variant.record_size * variant.lanes) + tl.arange(0, variant.lanes)
-    marks = all_marks + first_step * variant.lanes + tl.arange(0, variant.lanes)
-    task = tl.atomic_add(queue, 1, sem="relaxed")
+    scratch = own_scratch(buffers, Room(band_edges, edge_length, held, piece_steps, states), sizes, variant)
+    task = tl.atomic_add(buffers.queue, 1, sem="relaxed")
     while tl.condition(task < tasks, disable_licm=True):
-        lane = find_lane(job, sizes, task, variant)
-        steps = count_steps(job, sizes, lane)
-        end = sweep(job, sizes, lane, steps, None, trail, marks, variant)
-        sweep_back(job, sizes, lane, steps, end, d_out, d_in, trail, marks, variant)
-        pull_back(job, sizes, lane, steps, trail, d_in, variant)
-        task = tl.atomic_add(queue, 1, sem="relaxed")
+        first_lane = find_lane(job, sizes, task, variant)
+        steps = count_steps(job, sizes, first_lane)
+        pieces = first_lane.bands * tl.cdiv(steps, piece_steps)
+        for turn in tl.range(2 * pieces, disable_licm=True):
+            band, piece = find_piece(scratch.room, steps, pieces, turn)
+            lane = in_band(sizes, first_lane, band, variant)
+            if piece.is_first_sweep | piece.leaves_trail:
+                sweep(job, sizes, lane, piece, scratch, None, variant)
+            if ~piece.is_first_sweep:
+                sweep_back(job, sizes, lane, piece, scratch, d_out, d_in, variant)
+                pull_back(job, sizes, lane, piece, scratch, d_in, variant)
+            tl.debug_barrier()  # as in the forward kernel
+        task = tl.atomic_add(buffers.queue, 1, sem="relaxed")

@@ -1,6 +1,6 @@
 """Which points of x each lane holds, where it is in the stream of y, and how lanes pass numbers on.
 
-Every tensor in the kernels has one element for each lane. No lane reads from memory what another has written.
+Every tensor in the kernels has one element for each lane, or is a scalar that all of them share.
 """
 
 # mypy: disable-error-code="assignment"
@@ -10,8 +10,11 @@ from typing import Any, NamedTuple
 import triton
 import triton.language as tl
 
-from gpsig.solvers.gpu.tuples import only_if
+from gpsig.solvers.gpu import card
+from gpsig.solvers.gpu.arithmetic import repeat
+from gpsig.solvers.gpu.tuples import choose
 
+_WARP = tl.constexpr(card.WARP)
 _ENDLESS = tl.constexpr(2**30)  # the length of the path after a stream's last, so that a lane stays in it
 
 
@@ -37,7 +40,7 @@ class Sizes(NamedTuple):
     m: Any
     x_points: Any
     y_points: Any
-    team: Any  # lanes to a path of x
+    team: Any  # lanes to a band of x
     chunk: Any  # paths of y to a stream
     x_ragged: Any
     y_ragged: Any
@@ -52,6 +55,8 @@ class Lane(NamedTuple):
     working: Any  # false for the lanes left over after the last whole team
     team_number: Any  # among the tile's G x chunks x n
     rank: Any  # its position in its team
+    band: Any  # the part of x that its team holds, from the top
+    bands: Any  # as many as the task's longest path of x needs
     batch: Any
     x_path: Any  # among the tile's G x n
     first_point: Any  # of x. The lane also has the row of cells above each of its points.
@@ -70,7 +75,7 @@ class Cursor(NamedTuple):
 
 @triton.jit
 def find_lane(job: Job, sizes: Sizes, task: tl.tensor, variant: tl.constexpr) -> Lane:
-    """Neighbouring teams hold neighbouring paths of x and meet the same paths of y, so they read the same memory."""
+    """The lane in the first band. Neighbouring teams meet the same paths of y, so they read the same memory."""
     lane = tl.arange(0, variant.lanes)
     teams = variant.lanes // sizes.team
     chunks = tl.cdiv(sizes.m, sizes.chunk)
@@ -84,11 +89,39 @@ def find_lane(job: Job, sizes: Sizes, task: tl.tensor, variant: tl.constexpr) ->
     first_path = tl.maximum(first_path, (i + 1) * sizes.upper)
     batch = number // (sizes.n * chunks)
     x_path = batch * sizes.n + i
-    x_length = tl.where(
-        working, _length(job.x_lengths + x_path, only_if(working, sizes.x_ragged != 0), sizes.x_points), 0
-    )
+    x_length = tl.where(working, _length(job.x_lengths + x_path, working & (sizes.x_ragged != 0), sizes.x_points), 0)
     rank = lane % sizes.team
-    return Lane(working, number, rank, batch, x_path, rank * variant.height, x_length, first_path, end_path)
+    bands = tl.cdiv(tl.max(x_length), sizes.team * variant.height)
+    return Lane(working, number, rank, 0, bands, batch, x_path, rank * variant.height, x_length, first_path, end_path)
+
+
+@triton.jit
+def in_band(sizes: Sizes, lane: Lane, band: tl.tensor, variant: tl.constexpr) -> Lane:
+    return Lane(
+        lane.working,
+        lane.team_number,
+        lane.rank,
+        band,
+        lane.bands,
+        lane.batch,
+        lane.x_path,
+        (band * sizes.team + lane.rank) * variant.height,
+        lane.x_length,
+        lane.first_path,
+        lane.end_path,
+    )
+
+
+@triton.jit
+def is_at_top(lane: Lane) -> tl.tensor:
+    """Whether the lane holds the first point of x."""
+    return lane.first_point == 0
+
+
+@triton.jit
+def is_at_bottom(sizes: Sizes, lane: Lane) -> tl.tensor:
+    """Whether it is the last lane of the last band."""
+    return (lane.rank == sizes.team - 1) & (lane.band == lane.bands - 1)
 
 
 @triton.jit
@@ -100,9 +133,7 @@ def _length(pointer: tl.tensor, is_given: tl.tensor, points: tl.tensor) -> tl.te
 @triton.jit
 def _y_length(job: Job, sizes: Sizes, lane: Lane, path: tl.tensor) -> tl.tensor:
     in_stream = path < lane.end_path
-    length = _length(
-        job.y_lengths + (lane.batch * sizes.m + path), only_if(in_stream, sizes.y_ragged != 0), sizes.y_points
-    )
+    length = _length(job.y_lengths + (lane.batch * sizes.m + path), in_stream & (sizes.y_ragged != 0), sizes.y_points)
     return tl.where(in_stream, length, _ENDLESS)
 
 
@@ -118,8 +149,16 @@ def count_steps(job: Job, sizes: Sizes, lane: Lane) -> tl.tensor:
 
 
 @triton.jit
-def first_cursor(job: Job, sizes: Sizes, lane: Lane) -> Cursor:
-    return Cursor(lane.first_path, -lane.rank, _y_length(job, sizes, lane, lane.first_path))
+def cursor_at(job: Job, sizes: Sizes, lane: Lane, step: tl.tensor) -> Cursor:
+    path = lane.first_path
+    point = step - lane.rank
+    length = _y_length(job, sizes, lane, path)
+    for _ in range(tl.minimum(step, sizes.chunk)):
+        is_past = point >= length
+        point -= tl.where(is_past, length, 0)
+        path += is_past.to(tl.int32)
+        length = _y_length(job, sizes, lane, path)
+    return Cursor(path, point, length)
 
 
 @triton.jit
@@ -188,7 +227,37 @@ def from_below(numbers: tl.tuple, sizes: Sizes, lane: Lane, variant: tl.constexp
 @triton.jit
 def _from_neighbour(numbers: tl.tuple, offset: tl.constexpr, has_none: tl.tensor, variant: tl.constexpr) -> tl.tuple:
     neighbour = (tl.arange(0, variant.lanes) + offset) & (variant.lanes - 1)
-    received = ()
-    for k in tl.static_range(len(numbers)):
-        received += (tl.where(has_none, 0, tl.gather(numbers[k], neighbour, 0)),)
-    return received
+    if variant.lanes == _WARP:
+        received = ()
+        for k in tl.static_range(len(numbers)):
+            received += (tl.gather(numbers[k], neighbour, 0),)
+    else:
+        # Between warps a gather takes two barriers, whatever its size.
+        sources = ()
+        for k in tl.static_range(len(numbers)):
+            sources += (neighbour + k * variant.lanes,)
+        received = _split(tl.gather(_concatenated(numbers), _concatenated(sources), 0), len(numbers), variant.lanes)
+    return choose(has_none, repeat(tl.zeros_like(numbers[0]), len(numbers)), received)
+
+
+@triton.jit
+def _concatenated(vectors: tl.tuple) -> tl.tensor:
+    """Vectors end to end, with repeats after them up to a power of two. No number leaves its thread."""
+    if len(vectors) == 1:
+        whole = vectors[0]
+    else:
+        half: tl.constexpr = triton.next_power_of_2(len(vectors)) // 2
+        halves = tl.join(_concatenated(vectors[:half]), _concatenated((vectors + vectors)[half : 2 * half]))
+        whole = tl.ravel(tl.trans(halves))
+    return whole
+
+
+@triton.jit
+def _split(whole: tl.tensor, count: tl.constexpr, size: tl.constexpr) -> tl.tuple:
+    """The first `count` of the vectors of this size that `_concatenated` joined."""
+    if whole.numel == size:
+        vectors = (whole,)
+    else:
+        first, second = tl.split(tl.trans(tl.reshape(whole, (2, whole.numel // 2))))
+        vectors = (_split(first, count, size) + _split(second, count, size))[:count]
+    return vectors

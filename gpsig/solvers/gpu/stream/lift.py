@@ -10,21 +10,22 @@ from typing import Any, NamedTuple
 import triton
 import triton.language as tl
 
-from gpsig.solvers.gpu.arithmetic import combine, combine_back, compare, compare_back, repeat
+from gpsig.solvers.gpu.arithmetic import combine, combine_back, compare, compare_back, plus, repeat
 from gpsig.solvers.gpu.profiles import INNER, profile
 from gpsig.solvers.gpu.stream.lanes import (
     Cursor,
     Job,
     Lane,
     Sizes,
-    first_cursor,
-    from_above,
+    cursor_at,
+    from_below,
     is_live,
-    next_cursor,
     pair_number,
+    previous_cursor,
     y_path_number,
 )
-from gpsig.solvers.gpu.tuples import load, store, zeros
+from gpsig.solvers.gpu.stream.pieces import PULL_BACK_STATE, Piece, Scratch, checkpoint, trail_record
+from gpsig.solvers.gpu.tuples import load, restore_or, save, store, zeros
 
 
 class Gradients(NamedTuple):
@@ -76,42 +77,63 @@ def static_kernel(job: Job, xs: tl.tuple, fetched: tl.tuple, parameters: tl.tupl
 
 @triton.jit
 def pull_back(
-    job: Job, sizes: Sizes, lane: Lane, steps: tl.tensor, trail: tl.tensor, d_in: Gradients, variant: tl.constexpr
+    job: Job, sizes: Sizes, lane: Lane, piece: Piece, scratch: Scratch, d_in: Gradients, variant: tl.constexpr
 ) -> None:
     """Turn the static kernel's gradients, which `sweep_back` left in the trail, into the points' and parameters'."""
     parameters = load_parameters(job, lane, variant)
-    d_parameters = zeros(trail, variant.parameters)
     xs = load_x(job, sizes, lane, variant)
-    d_y = zeros(trail, variant.features)
-    d_xs = repeat(d_y, len(xs))
+    carried = checkpoint(scratch, PULL_BACK_STATE, variant)
+    d_y = zeros(carried, variant.features)
+    state = (zeros(carried, variant.parameters), d_y) + repeat(d_y, len(xs))  # noqa: RUF005
+    state = restore_or(carried, state, variant.lanes, ~piece.ends_band)
+    d_parameters, d_y, d_xs = state[0], state[1], state[2:]
+    has_band_below = lane.band < lane.bands - 1
 
-    record = trail + variant.top_size * variant.lanes
-    cursor = first_cursor(job, sizes, lane)
+    cursor = cursor_at(job, sizes, lane, piece.stop - 1)
     fetched = fetch(job, sizes, lane, cursor, variant)
-    d_kappa = load(record, variant.height, variant.lanes, is_live(cursor))
-    for _ in tl.range(steps, disable_licm=True):
+    d_kappa = _load_d_kappa(scratch, piece, piece.stop - 1, cursor, variant)
+    for step in tl.range(piece.stop - 1, piece.start - 1, -1, disable_licm=True):
         # The next step's loads start now, so that their latency passes during this one's arithmetic.
-        record += variant.record_size * variant.lanes
-        following = next_cursor(job, sizes, lane, cursor)
+        following = previous_cursor(job, sizes, lane, cursor)
         next_fetched = fetch(job, sizes, lane, following, variant)
-        next_d_kappa = load(record, variant.height, variant.lanes, is_live(following))
+        next_d_kappa = _load_d_kappa(scratch, piece, step - 1, following, variant)
 
         leaves = _evaluate_leaves(job, xs, fetched, parameters, variant)
         pulls, d_parameters = combine_back(variant.terms, parameters, leaves, d_kappa, d_parameters)
         if variant.features > 0:
-            # y's gradient is summed on its way down the team.
-            d_xs, d_y = _pull_points(pulls, xs, fetched, d_xs, from_above(d_y, lane, variant), variant)
-            point = pair_number(sizes, lane, cursor) * sizes.y_points + cursor.point
-            store(d_in.y + point * variant.features, d_y, 1, is_live(cursor) & (lane.rank == sizes.team - 1))
+            # y's gradient is summed on its way up the team, and joins that of the bands below at the top.
+            own = d_in.y + (pair_number(sizes, lane, cursor) * sizes.y_points + cursor.point) * variant.features
+            is_whole = is_live(cursor) & (lane.rank == 0)
+            so_far = load(own, variant.features, 1, is_whole & has_band_below)
+            d_xs, d_y = _pull_points(pulls, xs, fetched, d_xs, from_below(d_y, sizes, lane, variant), variant)
+            store(own, plus(so_far, d_y), 1, is_whole)
         else:
             _store_pulls(d_in.planes, pulls, sizes, lane, cursor, variant)
         cursor = following
         fetched = next_fetched
         d_kappa = next_d_kappa
 
+    if piece.start > 0:
+        save(carried, (d_parameters, d_y) + d_xs, variant.lanes, None)  # noqa: RUF005
+    else:
+        _store_band_gradients(d_in, d_parameters, d_xs, sizes, lane, variant)
+
+
+@triton.jit
+def _load_d_kappa(scratch: Scratch, piece: Piece, step: tl.tensor, cursor: Cursor, variant: tl.constexpr) -> tl.tuple:
+    first = trail_record(scratch, piece, step, variant) + variant.top_size * variant.lanes
+    return load(first, variant.height, variant.lanes, is_live(cursor) & (step >= piece.start))
+
+
+@triton.jit
+def _store_band_gradients(
+    d_in: Gradients, d_parameters: tl.tuple, d_xs: tl.tuple, sizes: Sizes, lane: Lane, variant: tl.constexpr
+) -> None:
     team_number = lane.team_number.to(tl.int64)
-    store(d_in.parameters + (team_number * sizes.team + lane.rank) * variant.parameters, d_parameters, 1, lane.working)
-    for r in tl.static_range(len(xs)):
+    own = d_in.parameters + (team_number * sizes.team + lane.rank) * variant.parameters
+    so_far = load(own, variant.parameters, 1, lane.working & (lane.band < lane.bands - 1))
+    store(own, plus(so_far, d_parameters), 1, lane.working)
+    for r in tl.static_range(len(d_xs)):
         point = lane.first_point + r
         own = d_in.x + (team_number * sizes.x_points + point) * variant.features
         store(own, d_xs[r], 1, lane.working & (point < sizes.x_points))

@@ -1,7 +1,7 @@
 """A stream swept forwards, and its adjoint swept back.
 
 A cell outside a pair's grid gets an increment of 0, so it passes its top edge on unchanged. The edge under the last
-row therefore reaches the team's last lane, whatever the length of x.
+row therefore reaches the last lane of the last band, whatever the length of x.
 
 The backward pass needs the edges that entered each cell. Only those between lanes are kept. Side edges are recovered
 from the edges that left, except where those are so large that digits would be lost: there they are kept too.
@@ -31,11 +31,13 @@ from gpsig.solvers.gpu.stream.lanes import (
     Job,
     Lane,
     Sizes,
+    cursor_at,
     ends_a_step,
-    first_cursor,
     from_above,
     from_below,
     has_row,
+    is_at_bottom,
+    is_at_top,
     is_last,
     is_live,
     next_cursor,
@@ -44,7 +46,18 @@ from gpsig.solvers.gpu.stream.lanes import (
     y_path_number,
 )
 from gpsig.solvers.gpu.stream.lift import Gradients, fetch, load_parameters, load_x, static_kernel
-from gpsig.solvers.gpu.tuples import choose, load, load_or, only_if, store, zeros
+from gpsig.solvers.gpu.stream.pieces import (
+    EDGE_GROUP,
+    SWEEP_BACK_STATE,
+    Piece,
+    Scratch,
+    band_edge,
+    checkpoint,
+    edge_entry,
+    trail_mark,
+    trail_record,
+)
+from gpsig.solvers.gpu.tuples import choose, load, load_or, restore_or, save, store, zeros
 
 # Side edges are recovered from edges of up to this size, in units of the boundary's value. It scales their rounding.
 _RECOVERABLE_64 = tl.constexpr(4096.0)
@@ -62,16 +75,9 @@ class Results(NamedTuple):
 
 @triton.jit
 def sweep(
-    job: Job,
-    sizes: Sizes,
-    lane: Lane,
-    steps: tl.tensor,
-    out: Results,
-    trail: tl.tensor,
-    marks: tl.tensor,
-    variant: tl.constexpr,
-) -> Cursor:
-    """Write the results `out` or, without those, keep a `trail`. Returns the cursor one past the last step."""
+    job: Job, sizes: Sizes, lane: Lane, piece: Piece, scratch: Scratch, out: Results, variant: tl.constexpr
+) -> None:
+    """Write the results `out` or, without those, what the backward pass needs."""
     parameters = load_parameters(job, lane, variant)
     xs = load_x(job, sizes, lane, variant)
     x_weights = _x_weights(job, sizes, lane, variant)
@@ -84,38 +90,51 @@ def sweep(
     old_kappa = repeat(zero, variant.height)
     # The edge under the lane's rows, then the static kernel's change along it.
     passed = repeat(zero, variant.top_size + 1)
-    cursor = first_cursor(job, sizes, lane)
+    if out is None:
+        state = sides + (old_kappa, passed)  # noqa: RUF005
+        state = restore_or(checkpoint(scratch, piece.checkpoint, variant), state, variant.lanes, piece.start > 0)
+        sides, old_kappa, passed = state[: variant.height], state[variant.height], state[variant.height + 1]
+    from_band_above = band_edge(scratch, lane.band - 1, variant)
+    to_band_below = band_edge(scratch, lane.band, variant)
+    receives = (lane.rank == 0) & (lane.band > 0)
+    sends = (lane.rank == sizes.team - 1) & (lane.band < lane.bands - 1) & piece.is_first_sweep
+    cursor = cursor_at(job, sizes, lane, piece.start)
     fetched = fetch(job, sizes, lane, cursor, variant)
-    for _ in tl.range(steps, disable_licm=True):
+    for step in tl.range(piece.start, piece.stop, disable_licm=True):
         # The next step's loads start now, so that their latency passes during this one's arithmetic.
         following = next_cursor(job, sizes, lane, cursor)
         next_fetched = fetch(job, sizes, lane, following, variant)
 
         passed = from_above(passed, lane, variant)
+        entry = edge_entry(scratch, sizes, lane, step, variant)
+        passed = load_or(from_band_above + entry, passed, EDGE_GROUP, receives & is_live(cursor))
         top = passed[: variant.top_size]
         if variant.edged:
             given_top = job.top + _top_offset(sizes, lane, cursor, variant)
-            top = load_or(given_top, top, 1, ends_a_step(cursor) & (lane.rank == 0))
+            top = load_or(given_top, top, 1, ends_a_step(cursor) & is_at_top(lane))
         kappa = static_kernel(job, xs, fetched, parameters, variant)
         changes = minus(kappa, old_kappa)
         increments = minus(changes, passed[variant.top_size :] + changes[: variant.height - 1])
         increments = _inside_grid(increments, x_weights, job, sizes, lane, cursor, variant)
         below, rights = descend(increments, top, sides)
-
-        if trail is None:
-            _store_results(out, sides, below, rights, sizes, lane, cursor, variant)
-        else:
-            # The square of a low start is 0, and then every side is kept.
-            keeps_sides = is_last(cursor) | (sum_of_squares(rights) >= recoverable * recoverable)
-            _keep(trail, marks, top, increments, sides, keeps_sides, variant)
-            trail += variant.record_size * variant.lanes
-            marks += variant.lanes
-        sides = _sides_for_next_step(job, rights, flat_side, sizes, lane, cursor, variant)
         passed = below + changes[variant.height - 1 :]
+        store(to_band_below + entry, passed, EDGE_GROUP, sends & is_live(cursor))
+
+        if out is not None:
+            _store_results(out, sides, below, rights, sizes, lane, cursor, variant)
+        elif piece.leaves_trail:
+            # The square of a low start is 0, and then every side is kept.
+            is_large = sum_of_squares(rights) >= recoverable * recoverable
+            keeps_sides = is_large | is_last(cursor) | (step == piece.stop - 1)
+            record = trail_record(scratch, piece, step, variant)
+            _keep(record, trail_mark(scratch, piece, step, variant), top, increments, sides, keeps_sides, variant)
+        sides = _sides_for_next_step(job, rights, flat_side, sizes, lane, cursor, variant)
         old_kappa = kappa
         cursor = following
         fetched = next_fetched
-    return cursor
+    if out is None:
+        state = sides + (old_kappa, passed)  # noqa: RUF005
+        save(checkpoint(scratch, piece.checkpoint + 1, variant), state, variant.lanes, ~piece.ends_band)
 
 
 @triton.jit
@@ -123,57 +142,59 @@ def sweep_back(
     job: Job,
     sizes: Sizes,
     lane: Lane,
-    steps: tl.tensor,
-    cursor: Cursor,
+    piece: Piece,
+    scratch: Scratch,
     d_out: Results,
     d_in: Gradients,
-    trail: tl.tensor,
-    marks: tl.tensor,
     variant: tl.constexpr,
 ) -> None:
-    """Undo `sweep` from the `cursor` it returned. The static kernel's gradients replace the trail's increments."""
+    """Undo `sweep`. The static kernel's gradients replace the trail's increments."""
     x_weights = _x_weights(job, sizes, lane, variant)
-    sides = repeat(zeros(trail, variant.side_size), variant.height)
-    d_sides = sides
-    # The gradients of the edge above the lane's rows, and of its first increment.
-    passed = zeros(trail, variant.top_size + 1)
-    d_next_changes = zeros(trail, variant.height)
+    carried = checkpoint(scratch, SWEEP_BACK_STATE, variant)
+    sides = repeat(zeros(carried, variant.side_size), variant.height)
+    # `passed` holds the gradients of the edge above the lane's rows, and of its first increment.
+    state = sides + (zeros(carried, variant.height), zeros(carried, variant.top_size + 1))  # noqa: RUF005
+    state = restore_or(carried, state, variant.lanes, ~piece.ends_band)
+    d_sides, d_next_changes, passed = state[: variant.height], state[variant.height], state[variant.height + 1]
+    # Gradients go up between bands in the place of the edges that came down, which are not needed again.
+    from_band_below = band_edge(scratch, lane.band, variant)
+    to_band_above = band_edge(scratch, lane.band - 1, variant)
+    receives = (lane.rank == sizes.team - 1) & (lane.band < lane.bands - 1)
+    sends = (lane.rank == 0) & (lane.band > 0)
 
-    trail += (steps - 1).to(tl.int64) * (variant.record_size * variant.lanes)
-    marks += (steps - 1) * variant.lanes
-    record = load(trail, variant.top_size + variant.height, variant.lanes, only_if(lane.working, steps > 0))
-    for remaining in tl.range(steps, 0, -1, disable_licm=True):
-        earlier = trail - variant.record_size * variant.lanes
-        earlier_record = load(
-            earlier, variant.top_size + variant.height, variant.lanes, only_if(lane.working, remaining > 1)
-        )
+    cursor = cursor_at(job, sizes, lane, piece.stop)
+    kept_size: tl.constexpr = variant.top_size + variant.height
+    kept = load(trail_record(scratch, piece, piece.stop - 1, variant), kept_size, variant.lanes)
+    for step in tl.range(piece.stop - 1, piece.start - 1, -1, disable_licm=True):
+        record = trail_record(scratch, piece, step, variant)
+        earlier = trail_record(scratch, piece, tl.maximum(step - 1, piece.start), variant)
+        kept_earlier = load(earlier, kept_size, variant.lanes)
         cursor = previous_cursor(job, sizes, lane, cursor)
-        increments = record[variant.top_size :]
-        tops, sides = _entering_edges(
-            record[: variant.top_size], increments, sides, trail, tl.load(marks) != 0, variant
-        )
+        increments = kept[variant.top_size :]
+        has_sides = tl.load(trail_mark(scratch, piece, step, variant)) != 0
+        tops, sides = _entering_edges(kept[: variant.top_size], increments, sides, record, has_sides, variant)
 
         d_sides = _seeded(d_out, d_sides, sizes, lane, cursor, variant)
         passed = from_below(passed, sizes, lane, variant)
+        entry = edge_entry(scratch, sizes, lane, step, variant)
+        passed = load_or(from_band_below + entry, passed, EDGE_GROUP, receives & is_live(cursor))
         d_top = passed[: variant.top_size]
         if variant.edged:
             d_given_top = d_out.top + _top_offset(sizes, lane, cursor, variant)
-            d_top = load_or(d_given_top, d_top, 1, ends_a_step(cursor) & (lane.rank == sizes.team - 1))
+            d_top = load_or(d_given_top, d_top, 1, ends_a_step(cursor) & is_at_bottom(sizes, lane))
         d_increments, d_top, d_sides = _ascend(increments, tops, sides, d_top, d_sides)
         if variant.edged:
-            store(
-                d_in.top + _top_offset(sizes, lane, cursor, variant), d_top, 1, ends_a_step(cursor) & (lane.rank == 0)
-            )
+            store(d_in.top + _top_offset(sizes, lane, cursor, variant), d_top, 1, ends_a_step(cursor) & is_at_top(lane))
             _store_sides(d_in.side, d_sides, is_live(cursor) & (cursor.point == 0), sizes, lane, cursor, variant)
 
         d_increments = _inside_grid(d_increments, x_weights, job, sizes, lane, cursor, variant)
         d_changes = minus(d_increments, d_increments[1:] + passed[variant.top_size :])
-        store(trail + variant.top_size * variant.lanes, minus(d_changes, d_next_changes), variant.lanes)
+        store(record + variant.top_size * variant.lanes, minus(d_changes, d_next_changes), variant.lanes)
         d_next_changes = d_changes
         passed = d_top + d_increments[:1]
-        record = earlier_record
-        trail = earlier
-        marks -= variant.lanes
+        store(to_band_above + entry, passed, EDGE_GROUP, sends & is_live(cursor))
+        kept = kept_earlier
+    save(carried, d_sides + (d_next_changes, passed), variant.lanes, piece.start > 0)  # noqa: RUF005
 
 
 @triton.jit
@@ -238,13 +259,14 @@ def _store_sides(
 def _holds_value(sizes: Sizes, lane: Lane, cursor: Cursor, r: tl.constexpr, variant: tl.constexpr) -> tl.tensor:
     """Whether one of the results is at the far end of the side edge that leaves the lane's r-th row.
 
-    Below the grid, k is as on its last row, provided that the left edge is flat. So the team's very last row serves.
+    Below the grid, k is as on its last row, provided that the left edge is flat. So the very last row serves.
     """
     if variant.gridded:
         holds_value = ends_a_step(cursor) & has_row(lane, r)
+    elif variant.edged:
+        holds_value = is_last(cursor) & (lane.first_point + r == lane.x_length - 1)
     else:
-        last_point = lane.x_length - 1 if variant.edged else sizes.team * variant.height - 1
-        holds_value = is_last(cursor) & (lane.first_point + r == last_point)
+        holds_value = is_last(cursor) & is_at_bottom(sizes, lane) & (r == variant.height - 1)
     return holds_value
 
 
@@ -279,9 +301,9 @@ def _store_results(
         holds_value = _holds_value(sizes, lane, cursor, r, variant)
         store(out.corners + _value_offset(sizes, lane, cursor, r, variant), value, 1, holds_value)
         mirror_image = out.corners + _mirrored_pair_number(sizes, lane, cursor) * variant.corner_size
-        store(mirror_image, value, 1, only_if(holds_value, sizes.upper != 0))
+        store(mirror_image, value, 1, holds_value & (sizes.upper != 0))
     if variant.edged:
-        leaves_grid = ends_a_step(cursor) & (lane.rank == sizes.team - 1)
+        leaves_grid = ends_a_step(cursor) & is_at_bottom(sizes, lane)
         store(out.top + _top_offset(sizes, lane, cursor, variant), below, 1, leaves_grid)
         _store_sides(out.side, rights, is_last(cursor), sizes, lane, cursor, variant)
     if sizes.traced != 0:

@@ -30,6 +30,7 @@ class Variant:
     # A lane's record of a step, for the backward pass: the top edge, each row's increment, and then room for each
     # row's side edge, which is seldom used.
     record_size: tl.constexpr
+    state_size: tl.constexpr  # the most numbers that a lane carries from one piece of a sweep to the next
     source: str = SOURCE_DIGEST
 
 
@@ -47,6 +48,8 @@ def make_variant(
     weighted: bool,
     from_planes: bool,
 ) -> Variant:
+    features = 0 if from_planes else leaves[-1].stop
+    parameters = len(terms) + 2 * len(leaves)
     fields = {
         "top_size": top_size,
         "side_size": side_size,
@@ -56,12 +59,13 @@ def make_variant(
         "lanes": lanes,
         "edged": edged,
         "weighted": weighted,
-        "features": 0 if from_planes else leaves[-1].stop,
+        "features": features,
         "profiles": tuple(int(leaf.profile) for leaf in leaves),
         "bounds": () if from_planes else tuple(bound for leaf in leaves for bound in (leaf.start, leaf.stop)),
         "leaves": len(leaves),
         "terms": terms,
-        "parameters": len(terms) + 2 * len(leaves),
+        "parameters": parameters,
         "record_size": top_size + height + height * side_size,
+        "state_size": max(height * (side_size + 1) + top_size + 1, (height + 1) * features + parameters),
     }
     return Variant(**{name: tl.constexpr(value) for name, value in fields.items()})

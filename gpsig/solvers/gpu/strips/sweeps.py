@@ -12,13 +12,13 @@ import triton.language as tl
 from gpsig.solvers.gpu.arithmetic import ascend, descend, increments, times
 from gpsig.solvers.gpu.strips.lanes import Job, Pair, Sizes, step_record
 from gpsig.solvers.gpu.strips.lift import row_points, static_kernel
-from gpsig.solvers.gpu.tuples import load, only_if, store, zeros
+from gpsig.solvers.gpu.tuples import load, store, zeros
 
 
 @triton.jit
 def _column(pair: Pair, step: tl.tensor) -> tl.tuple:
     column = step - 1
-    return column, only_if(column < pair.columns, column >= 0)
+    return column, (column < pair.columns) & (column >= 0)
 
 
 @triton.jit
@@ -81,9 +81,9 @@ def sweep(
                 _keep(step_record(trail, step, variant), step, a, sides, variant)
         elif sizes.traced != 0:
             for r in tl.static_range(variant.height):
-                tl.store(trace + column, sides[r][0], only_if(inside & (column < pair.rows), column == first_row + r))
+                tl.store(trace + column, sides[r][0], inside & (column < pair.rows) & (column == first_row + r))
         top, sides = descend(a, top, sides)
-        store(below + offset, top, variant.lanes, only_if(inside, keep == 0))
+        store(below + offset, top, variant.lanes, inside & (keep == 0))
     tl.debug_barrier()
     return sides
 
