@@ -97,3 +97,14 @@ def test_labels_and_inducing_paths_follow_the_training_paths(home, away):
         return model.fit(epochs=1, verbose=False).predict_proba(inducing)
 
     assert_same(predict(home, away), predict("cpu", "cpu"), home)
+
+
+@pytest.mark.parametrize("likelihood", ["bernoulli", "multiclass"])
+def test_a_model_stays_on_the_cpu_while_a_card_is_the_default(likelihood):
+    def predict():
+        model = VariationalPathGP(on("cpu", PATHS), TARGETS > 0, likelihood=likelihood, inducing=5)
+        return model.fit(epochs=1, verbose=False).predict_proba(PATHS[:3])
+
+    with torch.device("cuda"):
+        found = predict()
+    assert_same(found, predict(), "cpu")

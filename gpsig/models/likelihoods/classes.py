@@ -6,7 +6,7 @@ import torch
 from gpytorch.distributions import MultivariateNormal
 from gpytorch.likelihoods import BernoulliLikelihood, SoftmaxLikelihood
 from torch import Tensor
-from torch.distributions import Categorical
+from torch.distributions import Bernoulli, Categorical
 
 from gpsig.runtime.devices import cpu_by_default
 from gpsig.runtime.options import check_integer
@@ -26,6 +26,10 @@ class ProbitLikelihood(BernoulliLikelihood):
         """`E log Φ(±f)` for each path, by quadrature."""
         signs = (observations - 0.5).sign()
         return self.quadrature(lambda latents: torch.special.log_ndtr(latents * signs), function_dist)
+
+    def marginal(self, function_dist: MultivariateNormal, *args: object, **kwargs: object) -> Bernoulli:
+        """`E Φ(f)`, on the device of f. GPyTorch's own puts its Φ on Torch's default device."""
+        return Bernoulli(probs=torch.special.ndtr(function_dist.mean / (1 + function_dist.variance).sqrt()))
 
 
 class MulticlassLikelihood(SoftmaxLikelihood):
