@@ -2,7 +2,7 @@
 
 import subprocess
 import sys
-import warnings
+from functools import partial
 
 import pytest
 import torch
@@ -11,12 +11,10 @@ from gpytorch import kernels
 import gpsig
 from gpsig.solvers import backends, reference
 from tests.support.costs import Costs
+from tests.support.oracles import cauchy
+from tests.support.waits import waits_of
 
 CUDA = torch.device("cuda")
-
-
-def cauchy(u, v):
-    return 1 / (1 + (u[..., None, :] - v[..., None, :, :]).square().sum(-1))
 
 
 LIFTS = {
@@ -26,8 +24,13 @@ LIFTS = {
     "matern": lambda: gpsig.MaternKernel(1.2, learn_nu=True),
     "function": lambda: cauchy,
 }
-# A function's values can be anything, so its result gets a second check.
-WAITS = dict.fromkeys(LIFTS, 1) | {"function": 2}
+
+
+def waits(lift, rows_learn, symmetric):
+    """A function's values can be anything, so they get a second check, and so does each side's gradient."""
+    if lift != "function":
+        return 1
+    return 2 + rows_learn * (1 if symmetric else 2)
 
 
 def training_step(lift, device, length, rows_learn):
@@ -52,7 +55,7 @@ def test_a_step_on_a_mock_card_waits_only_for_its_check(mock_card, lift, length,
     for symmetric in (True, False):
         with Costs() as costs:
             step(symmetric)
-        assert costs.seen["waits"] == WAITS[lift]
+        assert costs.seen["waits"] == waits(lift, rows_learn, symmetric)
 
 
 @pytest.mark.parametrize(
@@ -89,15 +92,8 @@ def test_a_step_waits_only_for_its_check(lift, length, rows_learn):
     step = training_step(lift, CUDA, length, rows_learn)
     for symmetric in (True, False):
         step(symmetric)
-        with warnings.catch_warnings(record=True) as caught:
-            warnings.simplefilter("always")
-            torch.cuda.set_sync_debug_mode("warn")
-            try:
-                step(symmetric)
-            finally:
-                torch.cuda.set_sync_debug_mode("default")
-        waits = [(w.filename, w.lineno) for w in caught if "called a synchronizing" in str(w.message)]
-        assert len(waits) == WAITS[lift], waits
+        found = waits_of(partial(step, symmetric))
+        assert len(found) == waits(lift, rows_learn, symmetric), found
 
 
 def test_cuda_gets_triton_and_other_devices_the_reference():

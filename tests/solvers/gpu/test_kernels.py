@@ -15,7 +15,8 @@ from gpsig.solvers import reference
 from gpsig.solvers.profiles import tile_gram
 from gpsig.solvers.tile import Leaf, Lift, Profile, Tile, TilePaths
 from tests.support.folders import ROOT
-from tests.support.oracles import polyline
+from tests.support.marks import quick_among
+from tests.support.oracles import cauchy, polyline
 
 pytest.importorskip("triton")
 from gpsig.solvers.gpu import backend
@@ -23,7 +24,7 @@ from gpsig.solvers.gpu.stream import backend as stream
 from gpsig.solvers.gpu.stream import layout
 from tests.solvers.gpu.cases import MAPPINGS, Case, make_tile
 
-pytestmark = [pytest.mark.cuda, pytest.mark.ptx]
+pytestmark = [pytest.mark.cuda, pytest.mark.ptx, pytest.mark.usefixtures("poisoned")]
 
 MATERNS = ((Profile.MATERN_12, 1), (Profile.MATERN_32, 2), (Profile.MATERN_52, 1))
 MIXED = ((Profile.INNER, 5), (Profile.RATIONAL, 2), (Profile.TABLE, 1))
@@ -86,7 +87,7 @@ KINDS = {
 
 @contextmanager
 def running(case, segment=None):
-    """Force a mapping and its layout, and have Torch fill every new buffer with NaN."""
+    """Force a mapping and its layout."""
 
     def choose_layout(work):
         team = case.team or work.x_lanes
@@ -99,13 +100,8 @@ def running(case, segment=None):
     chosen = MAPPINGS[case.mapping]
     if segment:
         chosen = chosen._replace(segment=lambda tile: segment)
-    torch.use_deterministic_algorithms(True, warn_only=True)
-    try:
-        with patch.object(backend, "BACKEND", chosen), patch.object(stream, "choose_layout", choose_layout):
-            assert torch.empty(1, device="cuda").isnan()
-            yield
-    finally:
-        torch.use_deterministic_algorithms(False)
+    with patch.object(backend, "BACKEND", chosen), patch.object(stream, "choose_layout", choose_layout):
+        yield
 
 
 def assert_same(results, expected, inputs, tolerance=1e-10):
@@ -141,7 +137,7 @@ def test_values_and_gradients_match_the_reference(name):
     check_tile(CASES[name])
 
 
-@pytest.mark.parametrize("kind", [pytest.param(kind, marks=[pytest.mark.quick] * (kind == "plain")) for kind in KINDS])
+@pytest.mark.parametrize("kind", quick_among(KINDS, ["plain"]))
 def test_any_bands_streams_and_trail_give_the_same(kind):
     draw = random.Random(0)
     for _ in range(25):
@@ -164,10 +160,6 @@ def test_bands_of_several_warps(team, trail):
 
 def test_a_trace_across_bands():
     check_tile(Case("stream", (5, 1, 1), (23, 23), options="same ragged traced", team=2))
-
-
-def cauchy(u, v):
-    return 1 / (1 + (u[..., None, :] - v[..., None, :, :]).square().sum(-1))
 
 
 @pytest.mark.parametrize(
