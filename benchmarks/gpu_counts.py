@@ -1,6 +1,6 @@
 """What can be counted of the stream's kernels without a card: PYTHONPATH=. python benchmarks/gpu_counts.py
 
-They run in the tests' emulator, which needs gcc. It takes about a quarter of an hour.
+They run in the tests' emulator, which needs gcc. It takes about twenty minutes.
 """
 
 import triton
