@@ -68,8 +68,15 @@ def usage(binary):
     return Usage(registers, stack + local)
 
 
+class Sweep(NamedTuple):
+    """The instructions of an innermost long loop."""
+
+    total: int
+    float64: int
+    spills: int
+
+
 def sweeps(binary):
-    """For each innermost long loop, its number of instructions, and of those that are float64 arithmetic."""
     lines = {
         int(address, 16): text for address, text in re.findall(r"/\*([0-9a-f]{4,})\*/ +(.*?);", _dump(binary, "-sass"))
     }
@@ -78,8 +85,9 @@ def sweeps(binary):
     bodies = {span: [text for at, text in lines.items() if span[0] <= at <= span[1]] for span in spans}
     loops = [span for span, body in bodies.items() if len(body) >= SHORTEST_SWEEP]
     innermost = [span for span in loops if not any(span[0] <= other[0] and other[1] < span[1] for other in loops)]
+    patterns = ("", r"\bD(ADD|MUL|FMA)\b", r"\b(LDL|STL)\b")
     return [
-        (len(bodies[span]), sum(bool(re.search(r"\bD(ADD|MUL|FMA)\b", text)) for text in bodies[span]))
+        Sweep(*(sum(bool(re.search(pattern, text)) for text in bodies[span]) for pattern in patterns))
         for span in innermost
     ]
 
@@ -91,6 +99,6 @@ if __name__ == "__main__":
     for capability in (80, 90):
         for case in (STREAM, STREAM._replace(order=2), STREAM._replace(dtype=torch.float32), RBF):
             for binary in build(case, capability):
-                loops = " + ".join(f"{total} ({wide})" for total, wide in sweeps(binary))
+                loops = " + ".join(f"{total} ({wide})" for total, wide, _ in sweeps(binary))
                 row = [f"sm_{capability}", case.mapping, case.dtype, case.order, binary.name, *usage(binary), loops]
                 print("|", " | ".join(map(str, row)), "|")

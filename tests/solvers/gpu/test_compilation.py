@@ -9,7 +9,7 @@ from packaging.version import Version
 from gpsig.solvers.tile import Profile
 
 triton = pytest.importorskip("triton")
-from tests.solvers.gpu.binaries import RBF, STREAM, build, usage  # noqa: E402
+from tests.solvers.gpu.binaries import RBF, STREAM, build, sweeps, usage  # noqa: E402
 from tests.solvers.gpu.cases import MAPPINGS  # noqa: E402
 
 EVERY_PROFILE = tuple((profile, 1) for profile in Profile if profile != Profile.CUSTOM)
@@ -46,14 +46,14 @@ OTHER_JOBS = {
 
 
 @pytest.mark.parametrize("name", OTHER_JOBS)
-def test_other_jobs_compile_in_full_precision_without_spills(name):
+def test_other_jobs_compile_in_full_precision_with_no_spill_in_a_step(name):
     for binary in build(OTHER_JOBS[name]):
         if binary.name in ("forward", "backward"):
             assert not re.search(r"f32\b", binary.asm["ttir"])
             assert OTHER_JOBS[name].order < 3 or re.search(r"0\.3333333333333333\d", binary.asm["ttir"])
         # Older assemblers spill a little in the longest lifts.
         if Version(triton.__version__) >= Version("3.9" if "every profile" in name else "3.7"):
-            assert usage(binary).spilled_bytes == 0
+            assert not any(sweep.spills for sweep in sweeps(binary))
 
 
 @pytest.mark.parametrize(

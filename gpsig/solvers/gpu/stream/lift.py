@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import triton
 import triton.language as tl
 
-from gpsig.solvers.gpu.arithmetic import combine, combine_back, compare, compare_back, plus, repeat
+from gpsig.solvers.gpu.arithmetic import combine, combine_back, compare, compare_back, minus, plus, repeat
 from gpsig.solvers.gpu.profiles import INNER, profile
 from gpsig.solvers.gpu.stream.lanes import (
     Cursor,
@@ -79,25 +79,26 @@ def static_kernel(job: Job, xs: tl.tuple, fetched: tl.tuple, parameters: tl.tupl
 def pull_back(
     job: Job, sizes: Sizes, lane: Lane, piece: Piece, scratch: Scratch, d_in: Gradients, variant: tl.constexpr
 ) -> None:
-    """Turn the static kernel's gradients, which `sweep_back` left in the trail, into the points' and parameters'."""
+    """Turn the gradients that `sweep_back` left in the trail into those of the points and the parameters."""
     parameters = load_parameters(job, lane, variant)
     xs = load_x(job, sizes, lane, variant)
     carried = checkpoint(scratch, PULL_BACK_STATE, variant)
     d_y = zeros(carried, variant.features)
-    state = (zeros(carried, variant.parameters), d_y) + repeat(d_y, len(xs))  # noqa: RUF005
+    state = (zeros(carried, variant.parameters), zeros(carried, variant.height), d_y) + repeat(d_y, len(xs))  # noqa: RUF005
     state = restore_or(carried, state, variant.lanes, ~piece.ends_band)
-    d_parameters, d_y, d_xs = state[0], state[1], state[2:]
+    d_parameters, d_later_changes, d_y, d_xs = state[0], state[1], state[2], state[3:]
     has_band_below = lane.band < lane.bands - 1
 
     cursor = cursor_at(job, sizes, lane, piece.stop - 1)
     fetched = fetch(job, sizes, lane, cursor, variant)
-    d_kappa = _load_d_kappa(scratch, piece, piece.stop - 1, cursor, variant)
+    d_changes = _load_d_changes(scratch, piece, piece.stop - 1, cursor, variant)
     for step in tl.range(piece.stop - 1, piece.start - 1, -1, disable_licm=True):
         # The next step's loads start now, so that their latency passes during this one's arithmetic.
         following = previous_cursor(job, sizes, lane, cursor)
         next_fetched = fetch(job, sizes, lane, following, variant)
-        next_d_kappa = _load_d_kappa(scratch, piece, step - 1, following, variant)
+        next_d_changes = _load_d_changes(scratch, piece, step - 1, following, variant)
 
+        d_kappa = minus(d_changes, d_later_changes)
         leaves = _evaluate_leaves(job, xs, fetched, parameters, variant)
         pulls, d_parameters = combine_back(variant.terms, parameters, leaves, d_kappa, d_parameters)
         if variant.features > 0:
@@ -111,16 +112,17 @@ def pull_back(
             _store_pulls(d_in.planes, pulls, sizes, lane, cursor, variant)
         cursor = following
         fetched = next_fetched
-        d_kappa = next_d_kappa
+        d_later_changes = d_changes
+        d_changes = next_d_changes
 
     if piece.start > 0:
-        save(carried, (d_parameters, d_y) + d_xs, variant.lanes, None)  # noqa: RUF005
+        save(carried, (d_parameters, d_later_changes, d_y) + d_xs, variant.lanes, None)  # noqa: RUF005
     else:
         _store_band_gradients(d_in, d_parameters, d_xs, sizes, lane, variant)
 
 
 @triton.jit
-def _load_d_kappa(scratch: Scratch, piece: Piece, step: tl.tensor, cursor: Cursor, variant: tl.constexpr) -> tl.tuple:
+def _load_d_changes(scratch: Scratch, piece: Piece, step: tl.tensor, cursor: Cursor, variant: tl.constexpr) -> tl.tuple:
     first = trail_record(scratch, piece, step, variant) + variant.top_size * variant.lanes
     return load(first, variant.height, variant.lanes, is_live(cursor) & (step >= piece.start))
 

@@ -148,14 +148,14 @@ def sweep_back(
     d_in: Gradients,
     variant: tl.constexpr,
 ) -> None:
-    """Undo `sweep`. The static kernel's gradients replace the trail's increments."""
+    """Undo `sweep`. The gradients of the static kernel's changes along y replace the trail's increments."""
     x_weights = _x_weights(job, sizes, lane, variant)
     carried = checkpoint(scratch, SWEEP_BACK_STATE, variant)
     sides = repeat(zeros(carried, variant.side_size), variant.height)
     # `passed` holds the gradients of the edge above the lane's rows, and of its first increment.
-    state = sides + (zeros(carried, variant.height), zeros(carried, variant.top_size + 1))  # noqa: RUF005
+    state = sides + (zeros(carried, variant.top_size + 1),)  # noqa: RUF005
     state = restore_or(carried, state, variant.lanes, ~piece.ends_band)
-    d_sides, d_next_changes, passed = state[: variant.height], state[variant.height], state[variant.height + 1]
+    d_sides, passed = state[: variant.height], state[variant.height]
     # Gradients go up between bands in the place of the edges that came down, which are not needed again.
     from_band_below = band_edge(scratch, lane.band, variant)
     to_band_above = band_edge(scratch, lane.band - 1, variant)
@@ -170,14 +170,14 @@ def sweep_back(
         earlier = trail_record(scratch, piece, tl.maximum(step - 1, piece.start), variant)
         kept_earlier = load(earlier, kept_size, variant.lanes)
         cursor = previous_cursor(job, sizes, lane, cursor)
+        passed = from_below(passed, sizes, lane, variant)
+        entry = edge_entry(scratch, sizes, lane, step, variant)
+        passed = load_or(from_band_below + entry, passed, EDGE_GROUP, receives & is_live(cursor))
         increments = kept[variant.top_size :]
         has_sides = tl.load(trail_mark(scratch, piece, step, variant)) != 0
         tops, sides = _entering_edges(kept[: variant.top_size], increments, sides, record, has_sides, variant)
 
         d_sides = _seeded(d_out, d_sides, sizes, lane, cursor, variant)
-        passed = from_below(passed, sizes, lane, variant)
-        entry = edge_entry(scratch, sizes, lane, step, variant)
-        passed = load_or(from_band_below + entry, passed, EDGE_GROUP, receives & is_live(cursor))
         d_top = passed[: variant.top_size]
         if variant.edged:
             d_given_top = d_out.top + _top_offset(sizes, lane, cursor, variant)
@@ -189,12 +189,11 @@ def sweep_back(
 
         d_increments = _inside_grid(d_increments, x_weights, job, sizes, lane, cursor, variant)
         d_changes = minus(d_increments, d_increments[1:] + passed[variant.top_size :])
-        store(record + variant.top_size * variant.lanes, minus(d_changes, d_next_changes), variant.lanes)
-        d_next_changes = d_changes
+        store(record + variant.top_size * variant.lanes, d_changes, variant.lanes)
         passed = d_top + d_increments[:1]
         store(to_band_above + entry, passed, EDGE_GROUP, sends & is_live(cursor))
         kept = kept_earlier
-    save(carried, d_sides + (d_next_changes, passed), variant.lanes, piece.start > 0)  # noqa: RUF005
+    save(carried, d_sides + (passed,), variant.lanes, piece.start > 0)  # noqa: RUF005
 
 
 @triton.jit

@@ -66,6 +66,6 @@ def make_variant(
         "terms": terms,
         "parameters": parameters,
         "record_size": top_size + height + height * side_size,
-        "state_size": max(height * (side_size + 1) + top_size + 1, (height + 1) * features + parameters),
+        "state_size": max(height * (side_size + 1) + top_size + 1, (height + 1) * features + height + parameters),
     }
     return Variant(**{name: tl.constexpr(value) for name, value in fields.items()})
