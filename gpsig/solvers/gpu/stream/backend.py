@@ -113,7 +113,7 @@ def _launch(kernel: Any, tile: Tile, variant: Variant, layout: Layout, *tensors:
     lanes, programs = layout.lanes, layout.programs
     trail_steps = layout.held * layout.piece_steps
     buffers = Buffers(
-        queue=like.new_zeros(1, dtype=torch.int32),
+        queue=(like.new_zeros if programs < layout.tasks else like.new_empty)(1, dtype=torch.int32),
         edges=like.new_empty(programs, layout.band_edges, layout.edge_length, tile.top_size + 1),
         trails=like.new_empty(programs, trail_steps, variant.record_size.value, lanes),
         marks=like.new_empty(programs, trail_steps, lanes, dtype=torch.int8),

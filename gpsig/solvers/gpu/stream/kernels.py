@@ -17,6 +17,13 @@ from gpsig.solvers.gpu.stream.sweeps import Results, sweep, sweep_back
 _RUN_TIME = ["tasks", *Room._fields, *Sizes._fields]
 
 
+@triton.jit
+def _take_task(buffers: Buffers, tasks: tl.tensor, otherwise: tl.tensor) -> tl.tensor:
+    """The next in the queue. If there is a program for each task, the queue is not read."""
+    has_queue = tl.num_programs(0) < tasks
+    return tl.where(has_queue, tl.atomic_add(buffers.queue, 1, has_queue, sem="relaxed"), otherwise)
+
+
 @triton.jit(do_not_specialize=_RUN_TIME)
 def forward(
     job: Job,
@@ -44,14 +51,14 @@ def forward(
 ) -> None:
     sizes = Sizes(batches, n, m, x_points, y_points, team, chunk, x_ragged, y_ragged, upper, traced, start_bits)
     scratch = own_scratch(buffers, Room(band_edges, edge_length, held, piece_steps, states), sizes, variant)
-    task = tl.atomic_add(buffers.queue, 1, sem="relaxed")
+    task = _take_task(buffers, tasks, tl.program_id(0))
     while tl.condition(task < tasks, disable_licm=True):
         lane = find_lane(job, sizes, task, variant)
         piece = whole_band(count_steps(job, sizes, lane))
         for band in tl.range(lane.bands, disable_licm=True):
             sweep(job, sizes, in_band(sizes, lane, band, variant), piece, scratch, out, variant)
             tl.debug_barrier()  # the next band's first lane reads what this one's last has written
-        task = tl.atomic_add(buffers.queue, 1, sem="relaxed")
+        task = _take_task(buffers, tasks, tasks)
 
 
 @triton.jit(do_not_specialize=_RUN_TIME)
@@ -86,7 +93,7 @@ def backward(
     """
     sizes = Sizes(batches, n, m, x_points, y_points, team, chunk, x_ragged, y_ragged, upper, traced, start_bits)
     scratch = own_scratch(buffers, Room(band_edges, edge_length, held, piece_steps, states), sizes, variant)
-    task = tl.atomic_add(buffers.queue, 1, sem="relaxed")
+    task = _take_task(buffers, tasks, tl.program_id(0))
     while tl.condition(task < tasks, disable_licm=True):
         first_lane = find_lane(job, sizes, task, variant)
         steps = count_steps(job, sizes, first_lane)
@@ -100,4 +107,4 @@ def backward(
                 sweep_back(job, sizes, lane, piece, scratch, d_out, d_in, variant)
                 pull_back(job, sizes, lane, piece, scratch, d_in, variant)
             tl.debug_barrier()  # as in the forward kernel
-        task = tl.atomic_add(buffers.queue, 1, sem="relaxed")
+        task = _take_task(buffers, tasks, tasks)
