@@ -19,9 +19,8 @@ _RUN_TIME = ["tasks", *Room._fields, *Sizes._fields]
 
 @triton.jit
 def _take_task(buffers: Buffers, tasks: tl.tensor, otherwise: tl.tensor) -> tl.tensor:
-    """The next in the queue. If there is a program for each task, the queue is not read."""
-    has_queue = tl.num_programs(0) < tasks
-    return tl.where(has_queue, tl.atomic_add(buffers.queue, 1, has_queue, sem="relaxed"), otherwise)
+    """The next in the queue. If there is a program for each task, the queue is ignored, and need not be cleared."""
+    return tl.where(tl.num_programs(0) < tasks, tl.atomic_add(buffers.queue, 1, sem="relaxed"), otherwise)
 
 
 @triton.jit(do_not_specialize=_RUN_TIME)
