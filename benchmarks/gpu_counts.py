@@ -1,22 +1,26 @@
 """What can be counted of the stream's kernels without a card: PYTHONPATH=. python benchmarks/gpu_counts.py
 
-They run in the tests' emulator, which needs gcc. It takes about twenty minutes.
+They run in the tests' emulator, which needs gcc. Of all the lengths, those with the fewest and the most steps for
+a cell are run.
 """
 
 import triton
 from recording import report
 
 from tests.emulation import emulator
-from tests.solvers.gpu.counts import CARDS, backward_use, cost
+from tests.solvers.gpu.counts import CARDS, backward_use, cost, steps_for_a_cell
 
 # A lane holds four points, so a multiple of four is the best among its neighbours, and one more is the worst.
 LENGTHS = [length for length in range(16, 1025) if length % 4 < 2]
+TRIED = 15  # lengths at each end of that ranking
 PATHS = 150  # enough to fill a card at any of those lengths
 SHORTEST_OF_SEVERAL_WARPS = 129
 
 
 def instructions(name, backward):
-    counts = {length: cost(name, length, backward=backward, device="cpu").instructions for length in LENGTHS}
+    ranked = sorted(LENGTHS, key=lambda length: steps_for_a_cell(name, length, backward=backward))
+    tried = {*ranked[:TRIED], *ranked[-TRIED:], 64, 65}
+    counts = {length: cost(name, length, backward=backward, device="cpu").instructions for length in tried}
     best, worst, second = min(counts, key=counts.get), *sorted(counts, key=counts.get, reverse=True)[:2]
     row = {"card": name, "pass": "backward" if backward else "forward"}
     row |= {"best length": best, "at best": counts[best], "worst length": worst, "at worst": counts[worst]}

@@ -63,11 +63,25 @@ def backward_use(name, count, length, channels=4, symmetric=False):
     return Use(min(use.threads for use in uses), max(use.memory for use in uses))
 
 
-def cost(name, length, *, backward, device, count=None):
-    """Run one task of a Gram in the emulator, laid out as the whole would be. By default the Gram is large."""
+def _plan_gram(name, length, backward, count=None):
     count = count or _POINTS_IN_A_LARGE_SET // length
     with planning_for(name):
-        variant, layout = stream.plan(gram_tile(count, count, length, "meta"), backward=backward)
+        return stream.plan(gram_tile(count, count, length, "meta"), backward=backward)
+
+
+def steps_for_a_cell(name, length, *, backward):
+    """The lanes' steps for each cell of a large Gram, which `cost` follows closely. A second sweep adds a quarter."""
+    variant, layout = _plan_gram(name, length, backward)
+    bands = ceil(length / (layout.team * variant.height.value))
+    steps = layout.chunk * length + layout.team - 1
+    swept_again = backward * (1 - layout.held / (bands * ceil(steps / layout.piece_steps)))
+    cells = layout.lanes // layout.team * layout.chunk * (length - 1) ** 2
+    return (1 + swept_again / 4) * bands * steps * layout.lanes / cells
+
+
+def cost(name, length, *, backward, device, count=None):
+    """Run one task of a Gram in the emulator, laid out as the whole would be. By default the Gram is large."""
+    variant, layout = _plan_gram(name, length, backward, count)
     tile = gram_tile(layout.lanes // layout.team, layout.chunk, length, device)
     with patch.object(stream, "plan", lambda tile, backward: (variant, layout._replace(tasks=1, programs=1))):
         if backward:
