@@ -26,8 +26,9 @@ def counted(is_emulated):
 @pytest.mark.ptx
 @pytest.mark.parametrize("backward", [False, True])
 def test_one_point_more_costs_little_more_for_each_cell(counted, backward):
-    instructions = [counted(length, backward=backward).instructions for length in (64, 65, 128, 129, 512, 513)]
-    assert max(instructions) < 1.3 * min(instructions)
+    for length in (64, 128, 512):
+        whole, longer = (counted(points, backward=backward).instructions for points in (length, length + 1))
+        assert longer < 1.3 * whole
 
 
 @pytest.mark.cuda
