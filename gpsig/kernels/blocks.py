@@ -11,7 +11,7 @@ from gpsig.data.ragged import FREE_PADDING, RaggedPaths
 from gpsig.kernels.checks import check_finite, check_ragged_finite, common_device, require_room_for_result, result_shape
 from gpsig.kernels.covariance import Settings, covariance
 from gpsig.kernels.problem import SIDE_NAMES
-from gpsig.solvers.memo import Memo
+from gpsig.runtime.memo import Memo
 
 Paths: TypeAlias = PaddedPaths | RaggedPaths
 

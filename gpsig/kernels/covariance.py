@@ -12,13 +12,13 @@ from gpsig.kernels.checks import common_device, require_room_for_result, result_
 from gpsig.kernels.lifts import StaticKernel, check_static_kernel
 from gpsig.kernels.normalizing import normalize
 from gpsig.kernels.problem import Problem
+from gpsig.runtime.memo import Memo
 from gpsig.runtime.options import check_integer
 from gpsig.runtime.postponing import passes
 from gpsig.runtime.precision import without_autocast
 from gpsig.solvers.accuracy import Request, Solved, solve_accurately
 from gpsig.solvers.backends import choose_backend
 from gpsig.solvers.levels import solve_levels
-from gpsig.solvers.memo import Memo
 from gpsig.solvers.tile import Backend, Tile
 
 HIGHEST_ORDER = 12

@@ -78,7 +78,7 @@ class RunningTotals(nn.Module):
 
 
 class PathAndCovariateKernel(Kernel):
-    """A mixture of two ways in which covariates u may act on a path x. Its diagonal is 1.
+    """A mixture of two ways in which covariates u may act on a path x.
 
         k = w s(x, y) r(u, v) + (1 − w) t(∫ (x, u), ∫ (y, v)),    r(u, v) = exp(−Σⱼ dⱼ² / 2ℓⱼ²).
 
@@ -90,14 +90,13 @@ class PathAndCovariateKernel(Kernel):
         features: Applied to the paths first.
         channels: The number of channels before that.
         covariates: The covariates' scales.
-        on_paths: s, normalised.
+        on_paths: s.
         totals: Makes the integrals. Without it, w is 1.
         on_totals: t, normalised.
         **lengthscale_options: GPyTorch's `lengthscale_prior` and `lengthscale_constraint`.
     """
 
     has_lengthscale = True
-    normalize = True
 
     def __init__(
         self,
@@ -119,6 +118,11 @@ class PathAndCovariateKernel(Kernel):
         self.on_totals = on_totals
         if totals is not None:
             self.register_parameter("raw_weight", nn.Parameter(torch.zeros(())))
+
+    @property
+    def normalize(self) -> bool:
+        """Whether the diagonal is 1."""
+        return self.on_paths.normalize
 
     @property
     def weight(self) -> Tensor:

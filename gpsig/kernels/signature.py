@@ -10,7 +10,7 @@ from gpsig.data.padded import PaddedPaths
 from gpsig.kernels.base import PathKernel
 from gpsig.kernels.covariance import Settings, check_order, covariance
 from gpsig.kernels.lifts import StaticKernel
-from gpsig.solvers.memo import Memo
+from gpsig.runtime.memo import Memo
 
 
 class SignatureKernel(PathKernel):

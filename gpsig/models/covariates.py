@@ -8,11 +8,10 @@ from torch import Tensor, nn
 
 from gpsig.data.covariates import CovariateSchema
 from gpsig.data.scaling import moments_without_wild_values
-from gpsig.kernels.base import PathKernel, is_gpsigs_own
+from gpsig.kernels.base import PathKernel
 from gpsig.kernels.covariates import Covariates, PathAndCovariateKernel, RunningTotals
 from gpsig.kernels.parameters import AMPLITUDE_SAMPLE
 from gpsig.models.defaults import LIFT_PRIOR_STD, SCALING_SAMPLE, DefaultParts, evenly_spaced, started_kernel
-from gpsig.models.inputs.parts import holds_time_grid
 from gpsig.models.inputs.row_format import RowFormat
 from gpsig.models.inputs.rows import Inputs
 from gpsig.models.options import ModelOptions
@@ -29,19 +28,18 @@ def kernel_on_rows(
 ) -> Kernel:
     """The default kernel, less its variance. Unless it `applies_features`, the model does that to the paths first."""
     if training.covariates is None or row_format.covariates is None:
-        return parts.on_given_paths() if applies_features else parts.signature
+        return parts.on_given_paths() if applies_features else parts.kernel
     covariates = covariate_scales(training.covariates, row_format.covariates)
-    time_channel = _time_channel(parts, row_format, options)
     totals = None
     on_totals = None
-    if time_channel is not None:
-        totals = RunningTotals(time_channel).to(training.paths.points)
+    if parts.time_channel is not None:
+        totals = RunningTotals(parts.time_channel).to(training.paths.points)
         on_totals = _start_totals(totals, parts.features, covariates, training, options)
     kernel = PathAndCovariateKernel(
         parts.features if applies_features else nn.Identity(),
-        parts.given_channels if applies_features else parts.signature.channels,
+        parts.given_channels if applies_features else parts.kernel.channels,
         covariates,
-        parts.signature,
+        parts.kernel,
         totals,
         on_totals,
         **log_normal("lengthscale", mode=LENGTHSCALE * math.sqrt(len(covariates)), std=LIFT_PRIOR_STD),
@@ -57,14 +55,6 @@ def covariate_scales(values: Tensor, schema: CovariateSchema) -> Covariates:
     scale = found.scale
     scale[schema.categorical] = 1
     return Covariates(found.mean, scale, [len(labels or ()) for labels in schema.categories])
-
-
-def _time_channel(parts: DefaultParts, row_format: RowFormat, options: ModelOptions) -> int | None:
-    """Where the time is among the features, if that is known."""
-    if row_format.has_step_clock:
-        return parts.signature.channels - 1
-    has_time = row_format.schema.timed or holds_time_grid(options.transform)
-    return 0 if has_time and is_gpsigs_own(options.transform) else None
 
 
 def _start_totals(
@@ -85,4 +75,6 @@ def _start_totals(
     totals.scale = scaler.scale.clone()
     totals.scale[first_ramp:] = torch.hypot(scaler.scale, scaler.centre)[first_ramp:]
     few = totals_of(sample[evenly_spaced(len(sample), AMPLITUDE_SAMPLE)])
-    return started_kernel(few, static_kernel=None, clock_added=False, order=options.order, depth=options.depth)
+    return started_kernel(
+        few, static_kernel=None, clock_added=False, order=options.order, depth=options.depth, length=options.length
+    )

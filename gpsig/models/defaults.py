@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from copy import deepcopy
 from dataclasses import dataclass
 
@@ -13,17 +13,21 @@ from torch import Tensor, nn
 
 from gpsig.data.ragged import RaggedPaths
 from gpsig.data.typing import PathsLike, TimesLike
-from gpsig.kernels.base import PathKernel
+from gpsig.kernels.base import PathKernel, is_gpsigs_own
 from gpsig.kernels.constraints import register_prior
 from gpsig.kernels.function_kernel import FunctionKernel
 from gpsig.kernels.lifts import StaticKernel, check_static_kernel
 from gpsig.kernels.parameters import AMPLITUDE_SAMPLE, starting_amplitude
 from gpsig.kernels.signature import SignatureKernel
 from gpsig.kernels.truncated import TruncatedSignatureKernel
+from gpsig.kernels.views import PATH, SumOfViews
+from gpsig.models.inputs.parts import holds_time_grid
 from gpsig.models.inputs.row_format import RowFormat
-from gpsig.models.options import ModelOptions
+from gpsig.models.options import Length, ModelOptions
 from gpsig.models.priors import log_normal
-from gpsig.transforms.features import ChannelScaler, Features, StepClock
+from gpsig.models.storing.lone_signature import follow_stored_views
+from gpsig.transforms.features import ChannelScaler, Features, StepClock, Thinning
+from gpsig.views.standardised import StandardisedViews
 
 SCALING_SAMPLE = 4096  # paths from which the channels are standardised
 START_LOG_NORM = 3.0  # the median log k(x, x) at which the lift's amplitude starts
@@ -48,15 +52,18 @@ def default_kernel(
     add_time: bool | None = None,
     order: int = 2,
     depth: int | None = None,
+    views: Iterable[str] | None = None,
+    length: Length = "auto",
     batch_shape: Sequence[int] = (),
 ) -> ScaleKernel:
     """The kernel that `ExactPathGP` would make for these paths, for a stock GPyTorch, BoTorch or Ax model.
 
-        k(x, y) = σ² s(x, y) / √(s(x, x) s(y, y)),
+        k(x, y) = σ² Σ_v k_v(x, y),
 
-    where s is the signature kernel of the standardised paths under an RBF lift. The lift has a lengthscale for each
-    channel, and an amplitude at which log s(x, x) is about 3. These and σ², which starts at 1 and so suits standardised
-    targets, have log-normal priors.
+    a sum over views of the standardised paths, such as their profile, their ending and their quantiles. Each view has
+    a linear, a smooth and a rough part, for each channel and for all together, with learned weights and scales. The
+    view "path" is a normalised signature kernel under an RBF lift, with a lengthscale for each channel. All these have
+    priors, and σ² starts at 1, which suits standardised targets. The time grows in proportion to the paths' length.
 
     If the paths have one length, no row of that length is taken to be padded: its last repeats are a stretch in which
     it stands still.
@@ -71,6 +78,11 @@ def default_kernel(
             `transform` holds a `TimeGrid`.
         order: The signature kernel's order.
         depth: Use `TruncatedSignatureKernel` with so many levels, in place of the whole signature.
+        views: Some of "path", "profile", "slopes", "quarters", "start", "ending", "last point", "quantiles",
+            "roughness" and "duration". By default all, but only "path" if you design the signature kernel, by giving
+            `static_kernel`, `transform`, `depth` or `add_time=False`.
+        length: The points to which longer paths are averaged down for the signature kernel, or None for every point.
+            By default 24, but None if you design that kernel and name no views.
         batch_shape: That of the model, such as `[outputs]` for a `SingleTaskGP` with several. Each member has its own
             parameters and its own copy of `static_kernel`. All share the `transform`.
 
@@ -103,7 +115,7 @@ def default_kernel(
     )
     options = ModelOptions(
         static_kernel=static_kernel, transform=transform, add_time=add_time, order=order, depth=depth
-    )
+    ).with_views(views, length)
     has_one_length = training.paths.equally_long and not row_format.schema.timed
     can_repeat = has_one_length and training.paths.longest > 1
     if can_repeat and row_format.has_step_clock and not row_format.ends_stand_still:
@@ -115,6 +127,7 @@ def default_kernel(
     if has_one_length:  # `pack` marks no ends, so a last rest would be taken for padding
         parts.features.least_length = training.paths.longest
     kernel = with_outputscale(parts.on_given_paths()).to(training.paths.points)
+    kernel.register_load_state_dict_pre_hook(follow_stored_views)
     return _for_each_member(kernel, torch.Size(batch_shape)) if len(batch_shape) else kernel
 
 
@@ -137,23 +150,28 @@ class DefaultParts:
 
     Attributes:
         features: The map from paths to standardised paths: the user's transform, any clock, and a scaler.
-        signature: The kernel on those, whose lift has an amplitude at which it will train.
+        kernel: The kernel on those.
+        time_channel: Where the time is among them, if that is known.
         given_channels: Those of the paths before `features`.
         static_kernel: The option.
         add_time: The option.
     """
 
     features: Features
-    signature: PathKernel
+    kernel: PathKernel
+    time_channel: int | None
     given_channels: int
     static_kernel: StaticKernel | None
     add_time: bool | None
 
     def on_given_paths(self) -> PathKernel:
         """Make `features` the kernel's own transform, so that it takes the user's rows."""
-        self.signature.transform = self.features
-        self.signature.channels = self.given_channels
-        return self.signature
+        thinning = self.kernel.transform
+        self.kernel.transform = (
+            nn.Sequential(self.features, thinning) if isinstance(thinning, Thinning) else self.features
+        )
+        self.kernel.channels = self.given_channels
+        return self.kernel
 
     def name_of_centre(self, model: nn.Module, shift: int = 0) -> str:
         """The name in the model's state of the scaler's centre, were the scaler `shift` places further on."""
@@ -178,9 +196,9 @@ class DefaultParts:
             self.features.append(StepClock())
         self.features.append(ChannelScaler(like.new_zeros(channels), like.new_ones(channels)))
         lift = _unscaled_lift(self.static_kernel, channels, clock_added=not has_clock)
-        self.signature.static_kernel = _with_amplitude(lift, 1.0).to(like)
-        if self.signature.transform is None:
-            self.signature.channels = channels
+        self.kernel.static_kernel = _with_amplitude(lift, 1.0).to(like)
+        if self.kernel.transform is None:
+            self.kernel.channels = channels
 
 
 @torch.no_grad()
@@ -199,28 +217,60 @@ def default_parts(paths: RaggedPaths, row_format: RowFormat, options: ModelOptio
     sample = paths[evenly_spaced(len(paths), SCALING_SAMPLE)]
     chunks = [features(chunk.points) for chunk in sample.chunks()]
     features.append(ChannelScaler.of(*chunks))
+    channels = chunks[0].shape[-1]
+    time_channel = _time_channel(channels, row_format, transform)
 
-    few = features(sample[evenly_spaced(len(sample), AMPLITUDE_SAMPLE)].padded().points)
-    signature = started_kernel(
-        few, static_kernel=static_kernel, clock_added=adds_clock, order=options.order, depth=options.depth
-    )
-    if options.depth is not None and static_kernel is None:
-        lift: Kernel = signature.static_kernel
-        lift.lengthscale = TRUNCATED_START * lift.lengthscale
-    return DefaultParts(features, signature, paths.channels, static_kernel, options.add_time)
+    kernel = None
+    if PATH in options.views:
+        few = features(sample[evenly_spaced(len(sample), AMPLITUDE_SAMPLE)].padded().points)
+        kernel = started_kernel(
+            few,
+            static_kernel=static_kernel,
+            clock_added=adds_clock,
+            order=options.order,
+            depth=options.depth,
+            length=options.length,
+        )
+        if options.depth is not None and static_kernel is None:
+            lift: Kernel = kernel.static_kernel
+            lift.lengthscale = TRUNCATED_START * lift.lengthscale
+    other_views = [name for name in options.views if name != PATH]
+    if kernel is None or other_views:
+        views = StandardisedViews(other_views, channels, time_channel)
+        views.learn([features[-1](chunk) for chunk in chunks])
+        kernel = SumOfViews(views, kernel, channels=channels).to(paths.points)
+    return DefaultParts(features, kernel, time_channel, paths.channels, static_kernel, options.add_time)
+
+
+def _time_channel(channels: int, row_format: RowFormat, transform: nn.Module | None) -> int | None:
+    if row_format.has_step_clock:
+        return channels - 1
+    has_time = row_format.schema.timed or holds_time_grid(transform)
+    return 0 if has_time and is_gpsigs_own(transform) else None
 
 
 def started_kernel(
-    few: Tensor, *, static_kernel: StaticKernel | None, clock_added: bool, order: int, depth: int | None
+    few: Tensor,
+    *,
+    static_kernel: StaticKernel | None,
+    clock_added: bool,
+    order: int,
+    depth: int | None,
+    length: int | None = None,
 ) -> PathKernel:
     """A signature kernel for standardised paths like these `(n, length, channels)`, whose lift will train."""
     channels = few.shape[-1]
     lift = _unscaled_lift(static_kernel, channels, clock_added).to(few)
+    thinning = None if length is None else Thinning(length)
     if depth is not None:  # normalised levels cancel any amplitude
         weights = log_normal("weights", mode=1.0, std=LEVEL_PRIOR_STD)
-        return TruncatedSignatureKernel(lift, channels=channels, depth=depth, order=order, **weights).to(few)
-    amplitude = starting_amplitude(few, lift, order=order, log_norm=START_LOG_NORM)
-    return SignatureKernel(_with_amplitude(lift, amplitude).to(few), channels=channels, order=order)
+        truncated = TruncatedSignatureKernel(
+            lift, channels=channels, depth=depth, order=order, transform=thinning, **weights
+        )
+        return truncated.to(few)
+    seen = few if thinning is None else thinning(few)
+    amplitude = starting_amplitude(seen, lift, order=order, log_norm=START_LOG_NORM)
+    return SignatureKernel(_with_amplitude(lift, amplitude).to(few), channels=channels, order=order, transform=thinning)
 
 
 def with_outputscale(kernel: Kernel, start: float = 1.0) -> ScaleKernel:

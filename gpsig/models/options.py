@@ -1,6 +1,10 @@
 """The options that a model was made with, kept so that it can be saved, made again, or checked against a checkpoint."""
 
-from dataclasses import dataclass
+from __future__ import annotations
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, replace
+from typing import Literal, TypeAlias
 
 from gpytorch.kernels import Kernel
 from gpytorch.likelihoods import Likelihood
@@ -8,11 +12,20 @@ from gpytorch.means import Mean
 from torch import nn
 
 from gpsig.kernels.lifts import StaticKernel
+from gpsig.kernels.views import PATH
+from gpsig.runtime.options import check_integer
+from gpsig.views.curves import CURVE_VIEWS
+from gpsig.views.table import check_view_names
+
+Length: TypeAlias = int | Literal["auto"] | None
+
+VIEWS = (PATH, *CURVE_VIEWS)
+SIGNATURE_LENGTH = 24  # points, to which the signature kernel's paths are averaged down beside other views
 
 
 @dataclass(frozen=True)
 class ModelOptions:
-    """The options that both models have, as the user gave them. Their names are part of the stored format."""
+    """The options that the models have. Their names are part of the stored format."""
 
     static_kernel: StaticKernel | None = None
     transform: nn.Module | None = None
@@ -23,3 +36,27 @@ class ModelOptions:
     likelihood: Likelihood | str | None = None
     standardize: bool = True
     depth: int | None = None
+    views: Sequence[str] = (PATH,)
+    length: int | None = None
+
+    def with_views(self, views: Iterable[str] | None, length: Length) -> ModelOptions:
+        """The options with these two as the user gave them, checked, and with their defaults filled in."""
+        if self.covar_module is not None:
+            if views is not None or length != "auto":
+                raise ValueError(
+                    "covar_module is the whole kernel, so views and length would be ignored. Pass only one."
+                )
+            return self
+        shapes_signature = self.static_kernel is not None or self.depth is not None
+        is_designed = shapes_signature or self.transform is not None or self.add_time is False
+        is_lone_signature = is_designed and views is None
+        if views is None:
+            views = [PATH] if is_lone_signature else VIEWS
+        names = check_view_names(views, VIEWS)
+        if PATH not in names and (shapes_signature or length != "auto"):
+            raise ValueError(
+                f"static_kernel, depth and length are for the view {PATH!r}. Add it to views, or omit them."
+            )
+        if length == "auto":
+            length = None if is_lone_signature else SIGNATURE_LENGTH
+        return replace(self, views=names, length=None if length is None else check_integer("length", length, least=2))

@@ -12,29 +12,26 @@ from torch import Tensor
 
 from gpsig.data.relatives import Relatives
 from gpsig.kernels.tree import Branch, Operation, fold
+from gpsig.kernels.views import SumOfViews
 from gpsig.models.base.posterior import PathGP
 from gpsig.models.held_out import count_independent
 
 # More than the kernel has, since new paths also reach beyond the few seen. Set on simulated walks, windows and groups.
 EFFECTIVE_PARAMETERS = 15
-FEW_PATHS = 5 * EFFECTIVE_PARAMETERS  # with more, intervals hold without the allowance
+VIEWS_PARAMETERS = 10  # what a sum of views adds. Without them, 90 % intervals held 84 % of the targets of new groups.
 MOST_OF_BOUND = 0.999  # of the upper bound of a user's constraint, which itself cannot be reached
 
 
-def has_many_parameters(model: PathGP) -> bool:
-    """Whether the default kernel needs the allowance, even for one output and independent paths."""
-    is_few = len(model.train_targets) < FEW_PATHS
-    return model._default_parts is not None and (is_few or model._format.covariates is not None)
-
-
 @torch.no_grad()
-def widen(model: PathGP, errors: Tensor, relatives: Relatives | None) -> None:
-    """Raise the learned variances, given `(n, outputs)` held-out errors in standard deviations, with NaN if missing."""
+def widen(model: PathGP, errors: Tensor, relatives: Relatives | None) -> float:
+    """Raise the learned variances, and return the factor. `errors` are `(n, outputs)` held-out ones in deviations."""
     kernels = 1 if model._format.covariates is None else 2  # with covariates, the default is a mixture of two
-    optimism = 1 + kernels * EFFECTIVE_PARAMETERS / count_independent(errors, relatives)
+    sums_views = any(isinstance(part, SumOfViews) for part in model.covar_module.modules())
+    parameters = kernels * EFFECTIVE_PARAMETERS + sums_views * VIEWS_PARAMETERS
+    optimism = 1 + parameters / count_independent(errors, relatives)
     factor = float(errors.square().nanmean()) * optimism
     if not factor > 1:
-        return
+        return 1.0
     learned = [(scale, "outputscale") for scale in _outer_scales(model.covar_module)]
     signal = model.output_covariance
     if not learned and signal is not None and _learns(signal, "variance"):
@@ -45,6 +42,7 @@ def widen(model: PathGP, errors: Tensor, relatives: Relatives | None) -> None:
         bound = module.constraint_for_parameter_name(f"raw_{name}").upper_bound
         value = getattr(module, name)
         setattr(module, name, (factor * value).minimum(value.maximum(MOST_OF_BOUND * bound)))
+    return factor
 
 
 def _learns(module: Module, name: str) -> bool:

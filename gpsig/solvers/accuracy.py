@@ -6,10 +6,10 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from gpsig.runtime.memo import Memo
 from gpsig.runtime.postponing import is_postponing
 from gpsig.solvers.inspection import Inspector, Report
 from gpsig.solvers.judging import Arithmetic
-from gpsig.solvers.memo import Memo
 from gpsig.solvers.planning import require_room
 from gpsig.solvers.refusals import refusal, refuse_lost_digits
 from gpsig.solvers.tile import Backend, Lift, Tile, TilePaths

@@ -11,6 +11,7 @@ from gpsig.data.clocks import step_clock, with_clock
 from gpsig.data.ends import without_marks
 from gpsig.data.padded import PaddedPaths
 from gpsig.data.ragged import RaggedPaths
+from gpsig.data.resampling import window_means
 from gpsig.data.scaling import moments_without_wild_values
 from gpsig.transforms.fading import Fade
 
@@ -89,6 +90,43 @@ class ChannelScaler(nn.Module):
             The same shape.
         """
         return (paths - self.centre) / self.scale
+
+
+class Thinning(nn.Module):
+    """Average a longer path down to `length` points. A shorter one stays as it is.
+
+    Args:
+        length: The most points.
+
+    Examples:
+        >>> import torch
+        >>> from gpsig.transforms.features import Thinning
+        >>> Thinning(2)(torch.tensor([[[1.0], [3.0], [6.0], [8.0], [8.0]]])).tolist()
+        [[[2.0], [7.0]]]
+    """
+
+    def __init__(self, length: int) -> None:
+        super().__init__()
+        self.length = length
+
+    def forward(self, paths: Tensor) -> Tensor:
+        """Thin the paths.
+
+        Args:
+            paths: `(..., points, channels)`. Every repeat of a last point counts as padding.
+
+        Returns:
+            `(..., at most length, channels)`.
+        """
+        if paths.shape[-2] <= self.length:
+            return paths
+        given = PaddedPaths.from_repeats(paths.reshape(-1, *paths.shape[-2:]))
+        means = window_means(given.with_points(given.points.double()), self.length).to(paths)
+        thinned = means.where(given.lengths[:, None, None] > self.length, given.points[:, : self.length])
+        return thinned.view(*paths.shape[:-2], self.length, -1)
+
+    def extra_repr(self) -> str:
+        return str(self.length)
 
 
 class Features(nn.Sequential):

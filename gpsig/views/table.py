@@ -4,7 +4,7 @@ A stored estimator computes its training paths' views again when it is loaded. S
 a view, or the kernel on it, computes. A file of another recipe is then fitted again. A new row is no such change.
 """
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Collection, Iterable
 from typing import NamedTuple, TypeAlias
 
 from torch import Tensor
@@ -127,7 +127,7 @@ def windows_needed(names: Iterable[str]) -> dict[Pooled, int]:
     return needed
 
 
-def check_view_names(views: Iterable[str]) -> list[str]:
+def check_view_names(views: Iterable[str], known: Collection[str] = VIEWS) -> list[str]:
     """The views' names, once each."""
     if isinstance(views, str):
         raise ValueError(f"views must be a list of names, not one text. Pass views=[{views!r}].")
@@ -137,6 +137,6 @@ def check_view_names(views: Iterable[str]) -> list[str]:
     if not names:
         raise ValueError("views must be a list of at least one name, but it is empty. Pass None for the defaults.")
     for name in names:
-        if name not in VIEWS:
-            raise ValueError(f"views must be a list of some of {list(VIEWS)}, but it holds {name!r}.")
+        if name not in known:
+            raise ValueError(f"views must be a list of some of {list(known)}, but it holds {name!r}.")
     return names

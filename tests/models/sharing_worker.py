@@ -1,7 +1,6 @@
 """What each of two processes that fit exact GPs does."""
 
 from datetime import timedelta
-from unittest import mock
 
 import pytest
 import torch
@@ -10,13 +9,14 @@ import torch.distributed as dist
 from gpsig import NumericalError
 from gpsig.models import ExactPathGP
 from gpsig.solvers.cpu import backend
-from tests.support.path_data import walks
+from tests.support.path_data import LONE_SIGNATURE, walks
 
 PATHS, TARGETS = walks(41)
 MODELS = {
-    "one output": lambda: ExactPathGP(PATHS, TARGETS[:, 0]),
-    "two outputs": lambda: ExactPathGP(PATHS, TARGETS),
-    "fewer paths than blocks": lambda: ExactPathGP(PATHS[:3], TARGETS[:3, 0]),
+    "one output": lambda: ExactPathGP(PATHS, TARGETS[:, 0], **LONE_SIGNATURE),
+    "a sum of views": lambda: ExactPathGP(PATHS, TARGETS[:, 0]),
+    "two outputs": lambda: ExactPathGP(PATHS, TARGETS, **LONE_SIGNATURE),
+    "fewer paths than blocks": lambda: ExactPathGP(PATHS[:3], TARGETS[:3, 0], **LONE_SIGNATURE),
 }
 STEPS = 6
 
@@ -40,8 +40,7 @@ def fit_together(folder, rank):
     backend.BACKEND = backend.BACKEND._replace(
         solve=lambda tile: pairs.append(tile.pairs * (not tile.traced)) or solve(tile)
     )
-    with mock.patch("gpsig.models.widening.FEW_PATHS", 0):  # or each would solve the Gram again, as to predict
-        model.fit(steps=1, distributed=True, verbose=False)
+    model.fit(steps=1, calibrate=False, distributed=True, verbose=False)  # to calibrate, each solves the whole Gram
     results["pairs"] = sum(pairs)
 
     def fail(tile):

@@ -10,6 +10,7 @@ from gpytorch.kernels import RBFKernel
 import gpsig
 from gpsig.models import ExactPathGP, VariationalPathGP
 from tests.support.costs import each_step
+from tests.support.path_data import LONE_SIGNATURE
 
 PATHS = np.random.default_rng(0).normal(size=(256, 32, 4)).cumsum(1)
 AREAS = np.trapezoid(PATHS[..., 0], PATHS[..., 1])
@@ -22,8 +23,8 @@ def grams(device):
 
 
 def exact_steps(device):
-    model = ExactPathGP(PATHS[:80], AREAS[:80]).to(device)
-    return lambda count: model.fit(steps=count, verbose=False)
+    model = ExactPathGP(PATHS[:80], AREAS[:80], **LONE_SIGNATURE).to(device)
+    return lambda count: model.fit(steps=count, calibrate=False, verbose=False)
 
 
 def variational_steps(device):

@@ -22,7 +22,7 @@ from gpsig.models.algebra.covariances import Covariance, JointCovariance
 from gpsig.models.algebra.joint import JointQuery
 from gpsig.transforms import Lags, TimeGrid
 from tests.support.folders import STORED
-from tests.support.path_data import pairs, textbook_posterior, walks
+from tests.support.path_data import LONE_SIGNATURE, pairs, textbook_posterior, walks
 
 PATHS, TARGETS = walks(30)
 TEST, TEST_TARGETS = walks(7, seed=1)
@@ -128,7 +128,7 @@ def test_one_channel_gets_a_clock_and_given_times_do_not():
     early, late = [0, 1, 0, 0, 0.1], [0, 0, 0, 1, 0.1]  # one signature, without time
     assert ExactPathGP([early, late], [0, 1]).predict([early, late])[0].diff() > 0.5
     timed = ExactPathGP([early, late], [0, 1], times=range(5))
-    assert timed.covar_module.base_kernel.static_kernel.base_kernel.ard_num_dims == 2
+    assert timed.covar_module.base_kernel.signature.static_kernel.base_kernel.ard_num_dims == 2
     with pytest.raises(ValueError, match="Pass times="):
         timed.predict(np.ones((2, 4)))
 
@@ -232,7 +232,7 @@ def test_predictions_follow_changed_parameters_and_data():
 
 @pytest.mark.parametrize("failure", [NumericalError, KeyboardInterrupt])
 def test_a_failed_step_loses_nothing(failure, monkeypatch):
-    model, calls, forward = ExactPathGP(PATHS, Y), [], SignatureKernel.forward
+    model, calls, forward = ExactPathGP(PATHS, Y, **LONE_SIGNATURE), [], SignatureKernel.forward
 
     def failing(*args, **kwargs):
         calls.append(None)
@@ -240,7 +240,7 @@ def test_a_failed_step_loses_nothing(failure, monkeypatch):
             raise failure
         return forward(*args, **kwargs)
 
-    expected = fitted(steps=3)
+    expected = ExactPathGP(PATHS, Y, **LONE_SIGNATURE).fit(steps=3, calibrate=False, verbose=False)
     monkeypatch.setattr(SignatureKernel, "forward", failing)
     if failure is KeyboardInterrupt:
         with pytest.raises(KeyboardInterrupt):

@@ -13,23 +13,26 @@ from gpsig.models import ExactPathGP
 from gpsig.models.exact.search import Search
 from gpsig.transforms import Lags
 from tests.support.oracles import walks
+from tests.support.path_data import LONE_SIGNATURE
 
 MODELS = {
-    "one output": lambda paths, ends: ExactPathGP(paths, ends[:, 0]),
+    "one output": lambda paths, ends: ExactPathGP(paths, ends[:, 0], **LONE_SIGNATURE),
     "two outputs": lambda paths, ends: ExactPathGP(paths, ends * torch.tensor([1, 100]), transform=Lags(1)),
     "fixed noise": lambda paths, ends: ExactPathGP(
-        paths, ends[:, 0], likelihood=FixedNoiseGaussianLikelihood(torch.rand(len(ends)), learn_additional_noise=True)
+        paths,
+        ends[:, 0],
+        likelihood=FixedNoiseGaussianLikelihood(torch.rand(len(ends)), learn_additional_noise=True),
+        **LONE_SIGNATURE,
     ),
     "a learned transform": lambda paths, ends: ExactPathGP(paths, ends[:, 0], transform=torch.nn.Linear(2, 2)),
 }
 
 
 @pytest.mark.parametrize("name", MODELS)
-def test_the_search_takes_torchs_steps_on_gpytorchs_objective(name, capsys, monkeypatch):
-    monkeypatch.setattr("gpsig.models.exact.training.widen", lambda *arguments: None)  # which follows the search
+def test_the_search_takes_torchs_steps_on_gpytorchs_objective(name, capsys):
     paths = [walks(length, 2) for length in range(4, 24)]
     model = MODELS[name](paths, torch.stack([path[-1] for path in paths]))
-    model.fit(steps=1, verbose=False)  # which starts the signals and noises of several outputs
+    model.fit(steps=1, calibrate=False, verbose=False)  # which starts the signals and noises of several outputs
     twin = deepcopy(model).train()
     mll = ExactMarginalLogLikelihood(twin.likelihood, twin)
     rprop = torch.optim.Rprop(twin.parameters(), lr=0.1, step_sizes=(1e-5, 0.5))
@@ -44,7 +47,7 @@ def test_the_search_takes_torchs_steps_on_gpytorchs_objective(name, capsys, monk
         rprop.step()
 
     addresses = [parameter.data_ptr() for parameter in model.parameters()]
-    model.fit(steps=12)
+    model.fit(steps=12, calibrate=False)
     kept = [key for key in model.state_dict() if not key.endswith("bias")]
     assert_close(*([state[key] for key in kept] for state in (model.state_dict(), visited[min(visited)])))
     assert f"loss={min(visited):.4f}" in capsys.readouterr().err

@@ -11,6 +11,7 @@ from torch.testing import assert_close
 
 from gpsig.models import ExactPathGP
 from gpsig.models.widening import EFFECTIVE_PARAMETERS
+from tests.support.path_data import LONE_SIGNATURE
 
 RNG = np.random.default_rng(0)
 PATHS = RNG.normal(size=(18, 5, 2)).cumsum(1)
@@ -93,13 +94,16 @@ def test_windows_forecast_new_series_as_well_as_the_last_value_and_honestly():
     assert 0.85 < covered < 0.95
 
 
-def test_jittered_copies_do_not_pass_for_a_noiseless_target():
+@pytest.mark.parametrize("options", [{}, LONE_SIGNATURE])
+def test_jittered_copies_do_not_pass_for_a_noiseless_target(options):
     rng = np.random.default_rng(1)
     paths = rng.normal(size=(440, 6, 2)).cumsum(1)
     targets = paths[:, -1, 0] + rng.normal(0, 1.5, 440)
     copies = paths[:40].repeat(3, 0) + rng.normal(0, 0.02, (120, 6, 2))
-    model = ExactPathGP(copies, targets[:40].repeat(3)).fit(verbose=False)
-    assert model.likelihood.variance.item() > 1
+    model = ExactPathGP(copies, targets[:40].repeat(3), **options).fit(verbose=False)
+    assert model.predict(paths[40:], observation_noise=True)[1].median() > 2  # the noise is 2.25
+    if options:  # in a sum of views, a rough part may hold the noise that copies share
+        assert model.likelihood.variance.item() > 1
     assert coverage(model, paths[40:], targets[40:]) > 0.82
 
 
@@ -118,7 +122,7 @@ def test_widening_keeps_the_means_and_does_not_pile_up(monkeypatch):
 
 def test_widening_respects_bounded_and_frozen_parameters():
     likelihood = GaussianLikelihood(noise_constraint=Interval(1e-3, 0.1))
-    model = ExactPathGP(PATHS, ENDS[:, 0], groups=GROUPS, likelihood=likelihood)
+    model = ExactPathGP(PATHS, ENDS[:, 0], groups=GROUPS, likelihood=likelihood, **LONE_SIGNATURE)
     before = model.covar_module.outputscale.item()
     model.covar_module.raw_outputscale.requires_grad_(False)
     model.fit(steps=5, verbose=False)

@@ -12,12 +12,15 @@ from gpsig import pack
 from gpsig.data.ends import with_marked_ends, without_marks
 from gpsig.data.ragged import RaggedPaths
 from gpsig.models import ExactPathGP, VariationalPathGP
+from gpsig.models.options import VIEWS
 from gpsig.transforms import Basepoint, Lags, LeadLag
+from tests.support.path_data import LONE_SIGNATURE
 
 rng = np.random.default_rng(0)
 COUNTS = [rng.integers(0, 2, size=(length, 2)).astype(float) for length in rng.integers(3, 8, size=30)]
 COUNTS += [np.zeros((3, 2)), np.zeros((6, 2)), np.full((4, 2), -8.0), np.ones((1, 2))]
 Y = np.array([path.sum() for path in COUNTS])
+SMOOTH_VIEWS = [name for name in VIEWS if name != "quantiles"]  # which have a kink where values tie
 
 
 def with_steps(paths):
@@ -41,7 +44,7 @@ def equal_points(first, second):
 )
 def test_the_clock_is_one_that_was_written_out_by_hand(transform):
     paths = COUNTS[:-1]  # one point cannot move, however many a transform makes of it
-    model = ExactPathGP(paths, Y[:-1], transform=transform)
+    model = ExactPathGP(paths, Y[:-1], transform=transform, **LONE_SIGNATURE)
     transformed = paths if transform is None else [transform(torch.tensor(path)).numpy() for path in paths]
     by_hand = ExactPathGP(with_steps(transformed), Y[:-1], add_time=False)
     assert_close(*(each.covar_module(*each.train_inputs).to_dense() for each in (model, by_hand)), rtol=0, atol=1e-10)
@@ -102,7 +105,7 @@ def test_the_hosts_train_on_the_true_lengths():
 
 
 def test_gradients_pass_the_mark():
-    model = ExactPathGP(COUNTS, Y).eval()
+    model = ExactPathGP(COUNTS, Y, views=SMOOTH_VIEWS).eval()
     path = torch.tensor([[0.0, 1.0], [1.0, 1.0], [1.0, 1.0]], dtype=torch.float64, requires_grad=True)
     assert torch.autograd.gradcheck(lambda path: model([path]).mean, path)
 
@@ -122,7 +125,8 @@ AT_REST = PLANS[:3] * np.array([1, 1, 0, 0, 0])[:, None]
 @pytest.mark.parametrize("packed", [False, True])
 def test_a_row_of_the_one_training_length_is_whole(make, packed):
     """As a bounded search makes them. A last move of 1e-9 changes little, and cannot be taken for padding."""
-    model = make(pack(PLANS) if packed else PLANS, PLANS.sum((1, 2)), channels=2)
+    options = {"views": SMOOTH_VIEWS} if make is ExactPathGP else {}
+    model = make(pack(PLANS) if packed else PLANS, PLANS.sum((1, 2)), channels=2, **options)
     model = model.fit_posterior(verbose=False) if make is VariationalPathGP else model.eval()
     rows = pack(AT_REST)
     moving = rows + 1e-9 * torch.eye(10)[-1]

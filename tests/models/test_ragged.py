@@ -43,9 +43,11 @@ def little_free_padding(monkeypatch):
 @pytest.mark.parametrize("kind", [ExactPathGP, VariationalPathGP])
 def test_predicting_pads_no_short_path_to_the_longest(kind, little_free_padding):
     model = kind(SHORT[:10], SHORT_TARGETS[:10])
+    with LargestTensor() as all_short:  # the views of a short path are larger than it is
+        model.predict(SHORT)
     with LargestTensor() as largest:
         mean, _ = model.predict(WITH_ONE_LONG)
-    assert len(mean) == 1000 and largest.numbers < PADDED_NUMBERS / 20
+    assert len(mean) == 1000 and largest.numbers <= max(all_short.numbers, PADDED_NUMBERS / 20)
 
 
 @pytest.mark.parametrize("streamed", [False, True])

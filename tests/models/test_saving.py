@@ -155,7 +155,7 @@ def test_the_users_own_code_is_given_again(tmp_path):
     "change",
     [
         lambda model: setattr(model, "mean_module", means.ZeroMean()),
-        lambda model: setattr(model.covar_module.base_kernel, "order", 3),
+        lambda model: setattr(model.covar_module.base_kernel.signature, "order", 3),
         lambda model: model.covar_module.register_constraint("raw_outputscale", constraints.Positive()),
         lambda model: setattr(model, "input_transform", Normalize(10)),
     ],

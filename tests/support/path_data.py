@@ -3,6 +3,8 @@
 import numpy as np
 import torch
 
+LONE_SIGNATURE = {"views": ["path"], "length": None}  # the options for one signature kernel on every point
+
 
 def walks(count, *, seed=0, lengths=(5, 9), channels=2):
     """Random walks of unequal length, and two smooth functions of each: where it ends, and its signed area."""

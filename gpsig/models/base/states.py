@@ -3,17 +3,20 @@
 from __future__ import annotations
 
 from collections.abc import Collection, Mapping
+from dataclasses import replace
 
 import torch
 from gpytorch.kernels import Kernel
 from torch import Tensor, nn
 
+from gpsig.kernels.views import PATH, SumOfViews
 from gpsig.models.base.posterior import PathGP
 from gpsig.models.inputs.row_format import RowFormat
 from gpsig.models.likelihoods.noise import CorrelatedGaussianLikelihood
 from gpsig.models.options import ModelOptions
 from gpsig.models.outputs import Units
 from gpsig.models.storing import records
+from gpsig.models.storing.lone_signature import follow_stored_views
 from gpsig.runtime.migrations.state import separated_outputs
 
 
@@ -65,6 +68,15 @@ class StatefulPathGP(PathGP):
         if self._default_parts is not None:
             self._default_parts.follow_stored_clock(self, stored_names)
 
+    def _follow_stored_views(self, stored_names: Collection[str]) -> None:
+        parts = self._default_parts
+        if parts is None or not isinstance(parts.kernel, SumOfViews):
+            return
+        follow_stored_views(self.covar_module, stored_names, "covar_module.")
+        if parts.kernel.signature is not None and parts.kernel not in self.covar_module.modules():
+            parts.kernel = parts.kernel.signature
+            self._options = replace(self._options, views=[PATH], length=None)
+
 
 def _add_record(model: StatefulPathGP, state: dict[str, Tensor], prefix: str, *others: object) -> None:
     parts = model._default_parts
@@ -83,6 +95,8 @@ def _prepare_for_state(model: StatefulPathGP, state: dict[str, Tensor], prefix: 
         records.Observed(model._format, model._observed_pairs()).check(data)
 
     names = {name.removeprefix(prefix) for name in state}
+    if layout is None or records.LENGTH not in records.read_layout(layout):
+        model._follow_stored_views(names)
     model._follow_stored_kernel(names)
     parts = model._default_parts
     if parts is not None and parts.name_of_centre(model) in names:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable
 from datetime import timedelta
 from typing import Any, Self
 
@@ -25,12 +26,12 @@ from gpsig.models.exact.footprints import FITTING, PREDICTING, growth_of, requir
 from gpsig.models.exact.posterior import ExactPosterior
 from gpsig.models.exact.running import check_takes_prefixes, options_for_prefixes, training_until
 from gpsig.models.exact.sharing import join_processes
-from gpsig.models.exact.training import train
+from gpsig.models.exact.training import FitOptions, train
 from gpsig.models.exact.windows import for_any_windows
 from gpsig.models.inputs.parts import check_own_kernel
 from gpsig.models.inputs.row_format import RowFormat
 from gpsig.models.inputs.rows import Inputs
-from gpsig.models.options import ModelOptions
+from gpsig.models.options import Length, ModelOptions
 from gpsig.models.outputs import gaussian_outputs, without_lone_output_axis
 from gpsig.runtime.options import check_integer, check_number
 
@@ -46,9 +47,9 @@ class ExactPathGP(ExactPosterior):
     Several outputs have the covariance `K ⊗ B + I ⊗ Σ`, where `B` is the learned `output_covariance` of their
     signals and `Σ` the likelihood's `covariance`. Each output then learns from the others' targets too.
 
-    The default kernel is a normalised signature kernel over an RBF lift, with a lengthscale for each standardised
-    channel and an amplitude started from the data. Calling the model, `posterior` and `predict` all answer in the
-    targets' units, and take paths of any length.
+    The default kernel is a weighted sum over views of the path, with the signature kernel among them: see
+    `default_kernel`. Calling the model, `posterior` and `predict` all answer in the targets' units, and take paths of
+    any length.
 
     Args:
         paths: Anything that `pack` takes or, with `channels`, packed rows.
@@ -66,6 +67,8 @@ class ExactPathGP(ExactPosterior):
             `transform` holds a `TimeGrid`.
         order: The signature kernel's order.
         depth: Use `TruncatedSignatureKernel` with so many levels, in place of the whole signature.
+        views: As in `default_kernel`.
+        length: As in `default_kernel`.
         covar_module: Replaces the whole kernel, and gets the rows untouched.
         mean_module: Replaces the constant mean.
         likelihood: Replaces the default one. Its noise is in the targets' units, and any outputs share it.
@@ -75,6 +78,7 @@ class ExactPathGP(ExactPosterior):
         train_inputs: A tuple of one tensor, the `(n, width)` packed training rows.
         train_targets: `(n,)` for one output, and otherwise `(n, outputs)`, in their own units.
         groups: The given groups as integers from 0, on the CPU, or None.
+        variance_factor: By which this object's last `fit` raised the signal and the noise, or None if it has had none.
 
     Raises:
         ValueError: If a path or a target cannot be read, or two options contradict each other.
@@ -92,6 +96,7 @@ class ExactPathGP(ExactPosterior):
     """
 
     _STORED_KIND = "exact model"
+    variance_factor: float | None = None
 
     def __init__(
         self,
@@ -107,6 +112,8 @@ class ExactPathGP(ExactPosterior):
         add_time: bool | None = None,
         order: int = 2,
         depth: int | None = None,
+        views: Iterable[str] | None = None,
+        length: Length = "auto",
         covar_module: Kernel | None = None,
         mean_module: Mean | None = None,
         likelihood: GaussianLikelihood | FixedNoiseGaussianLikelihood | None = None,
@@ -129,7 +136,7 @@ class ExactPathGP(ExactPosterior):
             raise ValueError(f"Expected {count} fixed noise variances, got shape {tuple(likelihood.noise.shape)}.")
         options = ModelOptions(
             static_kernel, transform, add_time, order, covar_module, mean_module, likelihood, standardize, depth
-        )
+        ).with_views(views, length)
         self._build(row_format, training, Targets(values, target_names), options)
         self.groups = groups
         self._gaps = gap_positions(reading)
@@ -162,19 +169,30 @@ class ExactPathGP(ExactPosterior):
         self._default_parts = parts
         self.to(rows)
 
-    def fit(self, *, steps: int = 40, lr: float = 0.1, distributed: bool = False, verbose: bool = True) -> Self:
+    def fit(
+        self,
+        *,
+        steps: int = 40,
+        lr: float = 0.1,
+        calibrate: bool = True,
+        distributed: bool = False,
+        verbose: bool = True,
+    ) -> Self:
         """Maximise the marginal likelihood times the priors, and leave the model at the best values met.
 
         The search is Rprop. It stops early once it has converged, and keeps its best values even if interrupted.
         A first fit of several outputs starts their signals and noises from the data, unless you have set them.
         With under 8 paths for each output, the correlations come from the leave-one-out errors, after the search.
         So they do for related paths, whose likelihood is that of each path given the earlier ones unrelated to it.
-        In both cases the learned variances are then raised, to allow for how few independent paths they rest on. So
-        they are under the default kernel, with covariates or with under 75 paths.
+
+        A sum of views is learned from at most 512 paths, in two rounds: first the parts' weights, and then with those
+        the scales of the signature kernel and of the three weightiest views. Predictions use all the paths.
 
         Args:
-            steps: The most gradient steps to take.
+            steps: The most gradient steps to take, in each round.
             lr: The first step of each raw parameter. Later steps adapt.
+            calibrate: Whether to raise the learned variances afterwards, if held-out errors show them to be too small.
+                For a `covar_module` of your own, that is done only if the paths are related or few, as above.
             distributed: Whether to share the solving of the Gram among the processes of `torch.distributed`. Every
                 one must then make this call, on the same model of the same data.
             verbose: Whether to show a progress bar.
@@ -200,7 +218,7 @@ class ExactPathGP(ExactPosterior):
         if distributed:
             join_processes(self, *self._observed_data())
             verbose = verbose and own_rank() == 0
-        train(self, steps, lr, verbose, distributed)
+        self.variance_factor = train(self, FitOptions(steps, lr, calibrate, distributed, verbose))
         return self
 
     @torch.no_grad()

@@ -24,6 +24,7 @@ from gpsig.models.exact.footprints import PREDICTING, require_room
 from gpsig.models.exact.windows import follow_stored_term
 from gpsig.models.gaussian import LeaveOneOut
 from gpsig.models.inputs.rows import Inputs
+from gpsig.views.standardised import StandardisedViews
 
 
 class ExactPosterior(ConditionablePathGP, StorablePathGP, ExactGP):  # type: ignore[misc]
@@ -144,7 +145,8 @@ class ExactPosterior(ConditionablePathGP, StorablePathGP, ExactGP):  # type: ign
         count = self.train_inputs[0].shape[-2]
         if self.output_covariance is not None:
             count += self.num_outputs * int(self.train_targets.isnan().sum())
-        return count * self.batch_shape.numel()
+        views = (part for part in self.covar_module.modules() if isinstance(part, StandardisedViews))
+        return count * self.batch_shape.numel() + sum(2 * part.centres.numel() for part in views)
 
     def _wants_one_width(self, paths: RaggedPaths) -> bool:
         # Training paths are recognised, and their Gram reused, only at the training width. Padding no more paths than

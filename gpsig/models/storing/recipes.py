@@ -22,10 +22,12 @@ from gpsig.kernels import (
 )
 from gpsig.kernels.constraints import LogInterval, register_prior
 from gpsig.kernels.function_kernel import FunctionKernel
+from gpsig.kernels.views import SumOfViews
 from gpsig.models.likelihoods.classes import MulticlassLikelihood
 from gpsig.models.likelihoods.noise import ScaledGaussianLikelihood
 from gpsig.models.priors import MovableLogNormalPrior
-from gpsig.transforms.features import ChannelScaler, Features, StepClock
+from gpsig.transforms.features import ChannelScaler, Features, StepClock, Thinning
+from gpsig.views.standardised import StandardisedViews
 
 Recipe: TypeAlias = dict[str, Any]
 
@@ -70,6 +72,9 @@ KINDS = {
     "function": Kind(FunctionKernel, "function"),
     "signature": Kind(SignatureKernel, f"normalize {PATH_KERNEL}"),
     "truncated signature": Kind(TruncatedSignatureKernel, f"depth normalize {PATH_KERNEL}"),
+    "sum of views": Kind(SumOfViews, "views signature channels transform active_dims"),
+    "views": Kind(StandardisedViews, "names channels time_channel"),
+    "thinning": Kind(Thinning, "length"),
     "sequence": Kind(nn.Sequential, members="self"),
     "features": Kind(Features, members="self", attributes="removes_marks clock_stops_early least_length"),
     "basepoint": Kind(transforms.Basepoint),

@@ -23,6 +23,7 @@ ALL_ENTRIES = (*CHECKED, CLOCK_STOPS_EARLY)
 
 DATA_TOLERANCE = 1e-5  # relative, which lets the data have been rounded to float32
 TIMES = "the times"
+LENGTH = "the signature kernel's points"
 TAKE_ANYWAY = "To take its values all the same, call load_state_dict(state, strict=False)."
 
 Layout = Mapping[str, object]
@@ -46,7 +47,7 @@ def layout_of(
         "the targets' columns": target_names,
         "the classes": _spelled(classes),
         "the order and the depth": f"{options.order} and {options.depth}" if options.covar_module is None else None,
-    }
+    } | ({} if options.length is None else {LENGTH: options.length})
 
 
 def layout_entry(layout: Layout) -> Tensor:
@@ -54,9 +55,14 @@ def layout_entry(layout: Layout) -> Tensor:
     return torch.tensor(list(json.dumps(layout).encode()), dtype=torch.uint8, device="cpu")
 
 
+def read_layout(entry: Tensor) -> dict[str, object]:
+    """Undo `layout_entry`."""
+    return json.loads(bytes(entry.byte().tolist()))
+
+
 def check_layout(entry: Tensor, layout: Layout, *, packed: bool) -> None:
     """Refuse a state whose parameters would be put to other columns, categories or classes."""
-    stored = json.loads(bytes(entry.byte().tolist()))
+    stored = read_layout(entry)
     if packed:  # such rows do not say whether their first channel is a time
         del stored[TIMES]
     for name, here in layout.items():

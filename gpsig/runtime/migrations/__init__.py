@@ -8,15 +8,15 @@ they change.
 from collections.abc import Callable
 from typing import Any
 
-from gpsig.runtime.migrations import checkpoint, estimator, optimizer
+from gpsig.runtime.migrations import checkpoint, estimator, model, optimizer
 
 MIGRATIONS: dict[str, list[Callable[[dict[str, Any]], dict[str, Any]]]] = {
     "checkpoint": checkpoint.STEPS,
     "classifier": estimator.STEPS,
-    "exact model": [],
+    "exact model": model.STEPS,
     "optimizer": optimizer.STEPS,
     "regressor": estimator.STEPS,
-    "variational model": [],
+    "variational model": model.STEPS,
 }
 
 

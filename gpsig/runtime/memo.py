@@ -1,12 +1,12 @@
 """Remembers what was learned about fixed paths, such as a GP's training set while it predicts."""
 
 from collections.abc import Callable, Hashable
-from typing import NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 from torch import Tensor
 
-from gpsig.solvers.inspection import Report
+Report = TypeVar("Report")
 
 _ENTRIES_KEPT = 2  # with only one, a prediction's own Gram would push the training set out
 
@@ -14,7 +14,7 @@ _ENTRIES_KEPT = 2  # with only one, a prediction's own Gram would push the train
 class _Entry(NamedTuple):
     settings: object
     tensors: tuple[Tensor, ...]
-    report: Report
+    report: Any
 
 
 class Memo(dict[Hashable, list[_Entry]]):

@@ -1,0 +1,12 @@
+"""Earlier versions of the format of a whole model."""
+
+from collections.abc import Callable
+from typing import Any
+
+
+def _from_version_1(content: dict[str, Any]) -> dict[str, Any]:
+    """In version 1, the default kernel was one signature kernel on every point."""
+    return content | {"options": content["options"] | {"views": ["path"], "length": None}}
+
+
+STEPS: list[Callable[[dict[str, Any]], dict[str, Any]]] = [_from_version_1]
