@@ -1,7 +1,7 @@
 """What `Fade` gains on a one-step forecast: python benchmarks/fading.py SUNSPOTS.csv
 
 The file has a header, and then a year and its sunspot number in each row, from 1700 on. statsmodels ships one, from
-NOAA's public data. Each model is `ExactPathGP` on windows of the series. It trains on the years up to 1920, and
+NOAA's public data. Each model is one signature kernel on windows of the series. It trains on the years up to 1920, and
 forecasts each later year from the window before it.
 """
 
@@ -32,7 +32,8 @@ def main():
         fade = Fade(FIRST_HALF_LIFE)
         forecasts = {"autoregression": LinearRegression().fit(paths[past], following[past]).predict(paths[~past])}
         for name, transform in {"without Fade": None, "with Fade": fade}.items():
-            model = ExactPathGP(paths[past], following[past], transform=transform).fit(verbose=False)
+            model = ExactPathGP(paths[past], following[past], transform=transform, views=["path"], length=None)
+            model.fit(verbose=False)
             forecasts[name] = model.predict(paths[~past])[0]
         errors = {f"RMSE, {name}": root_mean_squared_error(following[~past], each) for name, each in forecasts.items()}
         rows.append({"window": window, **errors, "half-life": fade.half_life.item()})

@@ -125,7 +125,9 @@ def solver_table(jobs, device, timed):
 
 def exact_steps(count, device):
     paths = brownian(count, 32, 4).to(device)
-    return lambda steps: ExactPathGP(paths, paths[:, -1, 0]).fit(steps=steps, verbose=False)
+    return lambda steps: ExactPathGP(paths, paths[:, -1, 0], views=["path"], length=None).fit(
+        steps=steps, verbose=False
+    )
 
 
 def variational_steps(inducing, batch, device):

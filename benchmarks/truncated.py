@@ -1,6 +1,6 @@
 """The truncated kernel beside the full one, in an exact GP: python benchmarks/truncated.py FOLDER [NAME ...]
 
-FOLDER is as for accuracy.py. Each model is `ExactPathGP` with its defaults, on at most 300 training paths and 1,000
+FOLDER is as for accuracy.py. Each `ExactPathGP` has one signature kernel, on at most 300 training paths and 1,000
 test paths, averaged down to at most 64 points. Classes are fitted as indicator vectors.
 """
 
@@ -17,7 +17,7 @@ from gpsig.models import ExactPathGP
 MOST_TRAINING = 300
 MOST_TEST = 1000
 MOST_POINTS = 64
-KERNELS = {"full": {}, "truncated": {"depth": 4, "order": 1}}
+KERNELS = {"full": {"views": ["path"], "length": None}, "truncated": {"depth": 4, "order": 1}}
 
 
 def shortened(path):
