@@ -21,6 +21,7 @@ from gpsig.kernels.constraints import register_prior
 from gpsig.runtime.autograd import frozen
 from gpsig.runtime.constants import indices
 from gpsig.runtime.memo import Memo
+from gpsig.runtime.postponing import checking_at_once
 from gpsig.views.standardised import StandardisedViews
 
 PATH = "path"  # the view that the signature kernel has
@@ -165,8 +166,11 @@ class SumOfViews(PathKernel):
         fixed = [position for position, name in enumerate(self.views.names) if name not in fit.learned]
         if fit.numbers is None:
             fit.numbers = self.views(x.points)
-        if fit.path_part is None or PATH in fit.learned:
+        if PATH in fit.learned:
             fit.path_part = self._path_part(x, None, paired=False)
+        elif fit.path_part is None:
+            with checking_at_once():
+                fit.path_part = self._path_part(x, None, paired=False)
         terms = []
         if fixed:
             if fit.parts is None:

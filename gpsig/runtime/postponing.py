@@ -4,7 +4,8 @@ The step runs as if every check had passed. If one has not, its results are drop
 read as it comes. That second run mends what can be mended, and raises the usual errors for the rest.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from contextvars import ContextVar
 from typing import NamedTuple, TypeVar
 
@@ -34,6 +35,16 @@ def passes(figures: Tensor, test: Test) -> bool:
         return test(figures.reshape(-1).tolist())
     checks.append(_Check(figures.detach().reshape(-1), test))
     return True
+
+
+@contextmanager
+def checking_at_once() -> Iterator[None]:
+    """For a result that outlives its step, and so would not be dropped if a postponed check failed."""
+    token = _postponed.set(None)
+    try:
+        yield
+    finally:
+        _postponed.reset(token)
 
 
 class StepRunner:

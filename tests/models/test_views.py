@@ -1,5 +1,7 @@
 """The default kernel, which is a sum over views, and its fit."""
 
+from copy import deepcopy
+
 import numpy as np
 import pytest
 import torch
@@ -184,3 +186,16 @@ def test_a_stock_model_takes_its_own_state_back():
     )
     second.load_state_dict(shaken(first).state_dict())
     assert_close(*(model.posterior(gpsig.pack(WALKS[20:23])).mean for model in (first, second)))
+
+
+def test_a_kept_gram_whose_check_fails_changes_no_result(monkeypatch):
+    paths = torch.linspace(0, 30, 200).double()[:, None] * (1 + torch.rand(6, 1, 1))
+    model = ExactPathGP(paths, paths[:, -1, 0], add_time=False, views=["path", "ending"], length=None).float()
+    lift = model.covar_module.base_kernel.signature.static_kernel
+    lift.outputscale, lift.base_kernel.lengthscale = 30.0, 0.2  # which float32 cannot solve
+    careful = deepcopy(model)
+    model.fit(steps=3, verbose=False)
+    monkeypatch.setattr(
+        "gpsig.runtime.postponing.StepRunner.__init__", lambda self, **_: setattr(self, "postpone", False)
+    )
+    assert_close(model.state_dict(), careful.fit(steps=3, verbose=False).state_dict(), rtol=0, atol=0)
