@@ -13,9 +13,9 @@ from torch.nn.functional import pad
 
 from gpsig.bo.kernel import PlanKernel
 from gpsig.bo.warp import Warp
+from gpsig.gp.conditioning import Block, Query
+from gpsig.gp.pairs import Pairs
 from gpsig.models import ExactPathGP
-from gpsig.models.algebra.conditioning import Block, Query
-from gpsig.models.algebra.pairs import Pairs
 
 
 class Moments(NamedTuple):

@@ -8,8 +8,8 @@ from numpy.typing import NDArray
 from torch import Tensor, nn
 
 from gpsig.bo.features import ScheduleFeatures, typical_lengthscales
+from gpsig.gp.priors import on_log_scale
 from gpsig.kernels.signature import SignatureKernel
-from gpsig.models.priors import on_log_scale
 
 ORDER = 2
 KNOTS = 5

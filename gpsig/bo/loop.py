@@ -19,7 +19,7 @@ from gpsig.bo.space import PathSpace
 from gpsig.data.records import refuse_unknown
 from gpsig.data.typing import Numbers
 from gpsig.runtime.options import check_integer
-from gpsig.runtime.storage import FileName, locate
+from gpsig.storage.files import FileName, locate
 
 Experiment: TypeAlias = Callable[..., Numbers | Mapping[str, Numbers | None] | None]
 

@@ -27,7 +27,7 @@ from gpsig.data.records import RecordsLike
 from gpsig.data.typing import Numbers
 from gpsig.runtime.devices import cpu_by_default, read_device
 from gpsig.runtime.options import check_integer
-from gpsig.runtime.storage import FileName
+from gpsig.storage.files import FileName
 
 
 class Optimizer(Campaign):

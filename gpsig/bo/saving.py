@@ -1,4 +1,4 @@
-"""The optimizer's file. `gpsig.runtime.migrations.optimizer` brings earlier versions to the keys named here."""
+"""The optimizer's file. `gpsig.storage.migrations.optimizer` brings earlier versions to the keys named here."""
 
 import hashlib
 from dataclasses import replace
@@ -12,8 +12,8 @@ from filelock import SoftFileLock
 from gpsig.bo.goals import Goals
 from gpsig.bo.space import PathSpace
 from gpsig.bo.trials import Trials
-from gpsig.runtime import storage
-from gpsig.runtime.storage import FileName
+from gpsig.storage import files
+from gpsig.storage.files import FileName
 
 KIND = "optimizer"
 SPACE_KEYS = (
@@ -40,13 +40,13 @@ class Files:
 
     def load(self, file: FileName) -> Run:
         """Read what `save` wrote, in this or any earlier version."""
-        run = _from_content(storage.load(file, kind=KIND))
-        self._digests[storage.locate(file)] = _digest(run.trials)
+        run = _from_content(files.load(file, kind=KIND))
+        self._digests[files.locate(file)] = _digest(run.trials)
         return run
 
     def save(self, file: FileName, run: Run) -> None:
         """Write a run, whole or not at all."""
-        location = storage.locate(file)
+        location = files.locate(file)
         digest = _digest(run.trials)
         location.parent.mkdir(parents=True, exist_ok=True)
         with SoftFileLock(location.with_name(f".{location.name}.lock"), timeout=LOCK_SECONDS):
@@ -55,7 +55,7 @@ class Files:
                     f"Another writer has changed the trials in {file} since this optimizer last read or wrote it, and "
                     "saving would erase them. Load it again and tell your new trials to that, or save to another file."
                 )
-            storage.save(location, _to_content(run), kind=KIND)
+            files.save(location, _to_content(run), kind=KIND)
         self._digests[location] = digest
 
 
@@ -98,6 +98,6 @@ def _digest(trials: Trials) -> bytes:
 def _stored_digest(location: Path) -> bytes | None:
     """None if the file is gone or damaged, and so holds nothing to lose."""
     try:
-        return _digest(_from_content(storage.load(location, kind=KIND)).trials)
+        return _digest(_from_content(files.load(location, kind=KIND)).trials)
     except (FileNotFoundError, ValueError):
         return None

@@ -15,9 +15,9 @@ from gpsig.bo.belief import Belief
 from gpsig.bo.features import typical_lengthscales
 from gpsig.bo.kernel import PlanKernel
 from gpsig.bo.warp import Warp, knots, shortfalls
-from gpsig.models import gaussian
-from gpsig.models.algebra.conditioning import Block
-from gpsig.models.priors import on_log_scale, penalty
+from gpsig.gp import gaussian
+from gpsig.gp.conditioning import Block
+from gpsig.gp.priors import on_log_scale, penalty
 from gpsig.models.widening import EFFECTIVE_PARAMETERS
 
 LEAST_NOISE = 1e-8

@@ -2,9 +2,11 @@
 
 from collections.abc import Iterable, Mapping, Sequence
 from decimal import Decimal
+from types import EllipsisType
 from typing import Any, Protocol, TypeAlias
 
 from numpy.typing import ArrayLike
+from torch import Tensor
 
 
 class SupportsArray(Protocol):
@@ -23,3 +25,5 @@ TimesLike: TypeAlias = str | SupportsArray | Iterable[object]
 LabelsLike: TypeAlias = SupportsArray | Iterable[object]
 # Fixed facts about each path: `(n, k)` or `(n,)` numbers and labels, or a mapping from names to columns.
 CovariatesLike: TypeAlias = SupportsArray | Mapping[Any, Any] | Iterable[object]
+# What picks some members along one axis of a tensor.
+Index: TypeAlias = int | slice | Tensor | list[int] | EllipsisType | None

@@ -25,10 +25,10 @@ from gpsig.estimators.readout import Readout
 from gpsig.estimators.training import Settings
 from gpsig.estimators.training_set import TrainingSet
 from gpsig.kernels.lifts import StaticKernel
-from gpsig.runtime import storage
 from gpsig.runtime.devices import cpu_by_default, read_device
 from gpsig.runtime.options import check_integer
-from gpsig.runtime.storage import FileName
+from gpsig.storage import files
+from gpsig.storage.files import FileName
 from gpsig.views.preparation import Preparation
 from gpsig.views.table import RECIPE, check_view_names
 
@@ -222,7 +222,7 @@ class SignatureGP(BaseEstimator):
             "recipe": RECIPE,
             "learned": saving.store_predictor(self._predictor),
         }
-        storage.save(file, content, kind=self._format)
+        files.save(file, content, kind=self._format)
 
     @classmethod
     @cpu_by_default
@@ -255,7 +255,7 @@ class SignatureGP(BaseEstimator):
             ...     SignatureGPClassifier.load(f"{folder}/classifier.pt").classes_.tolist()
             ['a', 'b']
         """
-        content = storage.load(file, kind=cls._format)
+        content = files.load(file, kind=cls._format)
         estimator = cls(**saving.restore_options(content["options"], static_kernel), device=device)
         estimator._restore_labels(content["labels"])
         reader = Reader.from_stored(content["reader"])

@@ -9,8 +9,8 @@ import torch
 from torch import Tensor
 
 from gpsig.data.scaling import moments_without_wild_values
+from gpsig.gp.priors import penalty
 from gpsig.kernels.covariates import covariate_rbf
-from gpsig.models.priors import penalty
 from gpsig.views.rows import LINEAR_RANGE
 
 # Normal priors on the logarithms.

@@ -18,7 +18,7 @@ from gpsig.estimators.readout import Prediction
 from gpsig.estimators.strata import find_strata
 from gpsig.estimators.training import Outcome
 from gpsig.estimators.training_set import TrainingSet
-from gpsig.models.held_out import design_effect
+from gpsig.gp.held_out import design_effect
 
 LEAST_RELATIVE_SPREAD = 1e-12  # of a target's size, so that a constant one is predicted with all but certainty
 

@@ -16,7 +16,7 @@ from gpsig.kernels.function_kernel import FunctionKernel
 from gpsig.kernels.functions import signature_gram
 from gpsig.kernels.lifts import StaticKernel, check_static_kernel
 from gpsig.kernels.parameters import AMPLITUDE_SAMPLE, starting_amplitude
-from gpsig.models.storing.descriptions import acts_on_any_width
+from gpsig.storage.descriptions import acts_on_any_width
 from gpsig.views.features import BANDS
 from gpsig.views.rows import FittedView, Rows, Views
 

@@ -13,8 +13,8 @@ from torch import Tensor
 
 from gpsig.data.padded import PaddedPaths
 from gpsig.data.ragged import RaggedPaths
+from gpsig.gp.priors import penalty
 from gpsig.kernels.last_point import LastPointKernel
-from gpsig.models.priors import penalty
 
 LINEAR_RANGE = 100  # standard deviations; a wild value beyond them grows only as a logarithm, and a trend stays within
 

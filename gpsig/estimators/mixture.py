@@ -15,8 +15,8 @@ from gpsig.estimators.covariate_kernel import CovariateKernel
 from gpsig.estimators.last_point import LastPointTerm
 from gpsig.estimators.observations import Observations
 from gpsig.estimators.posterior import Posterior
-from gpsig.models import held_out
-from gpsig.models.priors import penalty
+from gpsig.gp import held_out
+from gpsig.gp.priors import penalty
 
 LEAST_VARIANCE = 1e-3  # between paths, for a Gram under which all are alike
 MEAN_VARIANCE = 1.0  # of the constant that every output may add

@@ -12,8 +12,8 @@ import torch
 from torch import Tensor
 
 from gpsig.estimators.observations import LEAST_NOISE, Observations
-from gpsig.models import held_out
-from gpsig.models.gaussian import cholesky, whiten
+from gpsig.gp import held_out
+from gpsig.gp.gaussian import cholesky, whiten
 
 
 class Latent(NamedTuple):

@@ -17,7 +17,7 @@ from gpsig.estimators.familiarity import Familiarity
 from gpsig.estimators.readout import Prediction
 from gpsig.estimators.training import Outcome
 from gpsig.estimators.training_set import TrainingSet
-from gpsig.models.priors import penalty
+from gpsig.gp.priors import penalty
 
 MOST_HEAVY = 256  # paths, the heaviest, that also calibrate as paths that have been seen
 

@@ -1,6 +1,6 @@
 """The parts of the estimators' stored format, each as named tensors, numbers and text, and back.
 
-A change to any key needs a step in `gpsig.runtime.migrations.estimator`. For what was learned, raising `RECIPE` does
+A change to any key needs a step in `gpsig.storage.migrations.estimator`. For what was learned, raising `RECIPE` does
 instead, since a file of another recipe is fitted again.
 """
 
@@ -25,10 +25,10 @@ from gpsig.estimators.posterior import Factor, Posterior
 from gpsig.estimators.predictor import AnyReadout, Predictor
 from gpsig.estimators.training import Settings
 from gpsig.estimators.training_set import TrainingSet
-from gpsig.kernels.constraints import parameter_values, set_parameter_values
+from gpsig.gp.constraints import parameter_values, set_parameter_values
 from gpsig.kernels.lifts import StaticKernel
-from gpsig.models.storing.descriptions import describe, rebuild
-from gpsig.runtime.storage import FileName
+from gpsig.storage.descriptions import describe, rebuild
+from gpsig.storage.files import FileName
 from gpsig.views.grid import Grid
 from gpsig.views.patterns import Bank
 from gpsig.views.preparation import Preparation

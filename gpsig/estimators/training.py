@@ -25,7 +25,7 @@ from gpsig.estimators.mixture import (
 from gpsig.estimators.observations import Observations
 from gpsig.estimators.posterior import InducingEvidence, Latent, Posterior
 from gpsig.estimators.tuning import tuned_grams
-from gpsig.models.gaussian import whiten
+from gpsig.gp.gaussian import whiten
 from gpsig.runtime.memory import require_memory
 from gpsig.views.rows import Views
 from gpsig.views.table import VIEWS

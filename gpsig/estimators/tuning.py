@@ -12,7 +12,7 @@ from gpsig.estimators.covariate_kernel import CovariateKernel
 from gpsig.estimators.kernel import SumOfViews, ViewKernel, extended
 from gpsig.estimators.mixture import best_mixture, mixture_loss, with_unit_variance
 from gpsig.estimators.observations import Observations
-from gpsig.models.priors import penalty
+from gpsig.gp.priors import penalty
 from gpsig.views.rows import Rows
 
 TUNING_PATHS = 512

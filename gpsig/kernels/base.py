@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 from copy import deepcopy
-from types import EllipsisType, NoneType
-from typing import Any, Self, TypeAlias
+from types import NoneType
+from typing import Any, Self
 
 import torch
 from gpytorch.kernels import Kernel
@@ -16,6 +16,7 @@ from torch import Tensor, nn
 
 from gpsig.data.packing import unpack
 from gpsig.data.padded import PaddedPaths
+from gpsig.data.typing import Index
 from gpsig.kernels.casting import widened
 from gpsig.kernels.checks import check_finite, column_outside
 from gpsig.kernels.cholesky import CholeskyStrategy, Gram, LazyGram, working_dtype
@@ -28,8 +29,6 @@ from gpsig.runtime.precision import ProductsInFloat64, without_autocast
 from gpsig.solvers.backends import check_backend
 
 TRANSFORMS = "gpsig.transforms."  # how the names of their modules begin
-
-Index: TypeAlias = int | slice | Tensor | list[int] | EllipsisType | None
 
 
 class PathKernel(Kernel):

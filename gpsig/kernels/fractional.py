@@ -11,7 +11,7 @@ from gpytorch.kernels import Kernel
 from gpytorch.priors import Prior
 from torch import Tensor
 
-from gpsig.kernels.constraints import checked, register_prior, set_constrained
+from gpsig.gp.constraints import checked, register_prior, set_constrained
 from gpsig.runtime.options import check_number
 
 # A lag that is within rounding of one step counts as one step. The allowance, in steps, is kept between these.

@@ -12,7 +12,7 @@ from gpytorch.constraints import Interval
 from gpytorch.priors import Prior
 from torch import Tensor
 
-from gpsig.kernels.constraints import LogInterval, OutOfBoundsError, checked, register_prior, set_constrained
+from gpsig.gp.constraints import LogInterval, OutOfBoundsError, checked, register_prior, set_constrained
 from gpsig.solvers.matern.table import RBF_NU
 from gpsig.solvers.matern.values import matern_values
 

@@ -15,9 +15,9 @@ from torch.nn.functional import pad
 from torch.utils.checkpoint import checkpoint
 
 from gpsig.data.padded import PaddedPaths
+from gpsig.gp.constraints import register_prior
 from gpsig.kernels.base import PathKernel
 from gpsig.kernels.checks import check_finite
-from gpsig.kernels.constraints import register_prior
 from gpsig.runtime.autograd import frozen
 from gpsig.runtime.constants import indices
 from gpsig.runtime.memo import Memo

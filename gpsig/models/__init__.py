@@ -1,9 +1,9 @@
 """Gaussian processes on paths: GPyTorch models that BoTorch accepts."""
 
-from gpsig.models.correlations import OutputCovariance
+from gpsig.gp.correlations import OutputCovariance
+from gpsig.gp.likelihoods.classes import MulticlassLikelihood
+from gpsig.gp.likelihoods.noise import CorrelatedGaussianLikelihood, ScaledGaussianLikelihood
 from gpsig.models.exact.model import ExactPathGP
-from gpsig.models.likelihoods.classes import MulticlassLikelihood
-from gpsig.models.likelihoods.noise import CorrelatedGaussianLikelihood, ScaledGaussianLikelihood
 from gpsig.models.variational.model import VariationalPathGP
 
 __all__ = [

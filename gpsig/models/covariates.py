@@ -8,6 +8,7 @@ from torch import Tensor, nn
 
 from gpsig.data.covariates import CovariateSchema
 from gpsig.data.scaling import moments_without_wild_values
+from gpsig.gp.priors import log_normal, register_normal_prior
 from gpsig.kernels.base import PathKernel
 from gpsig.kernels.covariates import Covariates, PathAndCovariateKernel, RunningTotals
 from gpsig.kernels.parameters import AMPLITUDE_SAMPLE
@@ -15,7 +16,6 @@ from gpsig.models.defaults import LIFT_PRIOR_STD, SCALING_SAMPLE, DefaultParts, 
 from gpsig.models.inputs.row_format import RowFormat
 from gpsig.models.inputs.rows import Inputs
 from gpsig.models.options import ModelOptions
-from gpsig.models.priors import log_normal, register_normal_prior
 from gpsig.transforms.features import ChannelScaler
 
 LENGTHSCALE = 2.0  # for one standardised covariate; that of several grows as their distances do

@@ -13,8 +13,9 @@ from torch import Tensor, nn
 
 from gpsig.data.ragged import RaggedPaths
 from gpsig.data.typing import PathsLike, TimesLike
+from gpsig.gp.constraints import register_prior
+from gpsig.gp.priors import log_normal
 from gpsig.kernels.base import PathKernel, is_gpsigs_own
-from gpsig.kernels.constraints import register_prior
 from gpsig.kernels.function_kernel import FunctionKernel
 from gpsig.kernels.lifts import StaticKernel, check_static_kernel
 from gpsig.kernels.parameters import AMPLITUDE_SAMPLE, starting_amplitude
@@ -24,8 +25,7 @@ from gpsig.kernels.views import PATH, SumOfViews
 from gpsig.models.inputs.parts import holds_time_grid
 from gpsig.models.inputs.row_format import RowFormat
 from gpsig.models.options import Length, ModelOptions
-from gpsig.models.priors import log_normal
-from gpsig.models.storing.lone_signature import follow_stored_views
+from gpsig.storage.lone_signature import follow_stored_views
 from gpsig.transforms.features import ChannelScaler, Features, StepClock, Thinning
 from gpsig.views.standardised import StandardisedViews
 

@@ -7,7 +7,7 @@ from gpytorch.likelihoods import FixedNoiseGaussianLikelihood, GaussianLikelihoo
 from torch import Tensor
 
 from gpsig.data.scaling import moments_of_known
-from gpsig.models.likelihoods.noise import CorrelatedGaussianLikelihood, ScaledGaussianLikelihood
+from gpsig.gp.likelihoods.noise import CorrelatedGaussianLikelihood, ScaledGaussianLikelihood
 
 GAUSSIAN_LIKELIHOODS = (GaussianLikelihood, FixedNoiseGaussianLikelihood)
 

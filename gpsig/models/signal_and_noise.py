@@ -9,10 +9,10 @@ import math
 import torch
 from torch import Tensor
 
-from gpsig.models.algebra import kronecker
+from gpsig.gp import kronecker
+from gpsig.gp.correlations import correlation_of
+from gpsig.gp.likelihoods.noise import STARTING_NOISE, CorrelatedGaussianLikelihood
 from gpsig.models.base.prior import PathPrior
-from gpsig.models.correlations import correlation_of
-from gpsig.models.likelihoods.noise import STARTING_NOISE, CorrelatedGaussianLikelihood
 
 SAMPLE = 256  # paths
 MOST_MISSING = 1024  # targets in the sample, since the work grows with their square

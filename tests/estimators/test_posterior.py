@@ -8,7 +8,7 @@ from sklearn.metrics.pairwise import rbf_kernel
 from gpsig.data.relatives import Relatives
 from gpsig.estimators.observations import LEAST_NOISE, Observations
 from gpsig.estimators.posterior import InducingEvidence, Posterior
-from gpsig.models.gaussian import whiten
+from gpsig.gp.gaussian import whiten
 
 RNG = np.random.default_rng(0)
 GRAM = rbf_kernel(RNG.normal(size=(15, 3)))  # of 12 training points and 3 others

@@ -16,7 +16,7 @@ from sklearn.base import clone
 
 from gpsig import MaternKernel, SignatureGPClassifier, SignatureGPRegressor
 from gpsig.estimators import base, training
-from gpsig.runtime.migrations import current_version
+from gpsig.storage.migrations import current_version
 from gpsig.views.table import VIEWS
 from tests.support.estimator_data import classifier, ramps, regressor, waves
 from tests.support.folders import STORED

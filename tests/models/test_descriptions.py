@@ -7,7 +7,7 @@ from gpytorch.constraints import Interval
 from torch.testing import assert_close
 
 from gpsig import MaternKernel
-from gpsig.models.storing.descriptions import describe, rebuild
+from gpsig.storage.descriptions import describe, rebuild
 
 POINTS = torch.linspace(-1, 2, 12, dtype=torch.float64).reshape(6, 2)
 SHARED = kernels.RBFKernel()

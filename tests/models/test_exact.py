@@ -16,10 +16,10 @@ from torch.testing import assert_close
 
 from gpsig import SignatureKernel, pack, signature_kernel, unpack
 from gpsig.errors import NumericalError
+from gpsig.gp.conditioning import Query
+from gpsig.gp.covariances import Covariance, JointCovariance
+from gpsig.gp.joint import JointQuery
 from gpsig.models import ExactPathGP
-from gpsig.models.algebra.conditioning import Query
-from gpsig.models.algebra.covariances import Covariance, JointCovariance
-from gpsig.models.algebra.joint import JointQuery
 from gpsig.transforms import Lags, TimeGrid
 from tests.support.folders import STORED
 from tests.support.path_data import LONE_SIGNATURE, pairs, textbook_posterior, walks

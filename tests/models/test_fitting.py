@@ -9,8 +9,8 @@ from gpytorch.likelihoods import FixedNoiseGaussianLikelihood
 from gpytorch.mlls import ExactMarginalLogLikelihood
 from torch.testing import assert_close
 
+from gpsig.gp.search import Search
 from gpsig.models import ExactPathGP
-from gpsig.models.exact.search import Search
 from gpsig.transforms import Lags
 from tests.support.oracles import walks
 from tests.support.path_data import LONE_SIGNATURE

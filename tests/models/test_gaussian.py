@@ -6,7 +6,7 @@ import torch
 from scipy import optimize, stats
 from torch.testing import assert_close
 
-from gpsig.models import gaussian
+from gpsig.gp import gaussian
 
 RNG = np.random.default_rng(0)
 FACTOR = torch.tensor(RNG.normal(size=(6, 9)))

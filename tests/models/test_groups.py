@@ -56,7 +56,7 @@ def test_a_group_is_left_out_whole(kind):
 
 def test_outputs_taken_a_few_at_a_time_give_the_same_fit(monkeypatch):
     at_once = KINDS["missing targets"]().fit(steps=4, verbose=False).predict(PATHS)
-    monkeypatch.setattr("gpsig.models.held_out.ENTRIES_AT_ONCE", 1)
+    monkeypatch.setattr("gpsig.gp.held_out.ENTRIES_AT_ONCE", 1)
     assert_close(KINDS["missing targets"]().fit(steps=4, verbose=False).predict(PATHS), at_once)
 
 

@@ -7,8 +7,8 @@ import torch
 from scipy.stats import norm
 
 from gpsig.data.relatives import Relatives
-from gpsig.models import entries, gaussian, held_out
-from gpsig.models.algebra.kronecker import Eigensystem
+from gpsig.gp import entries, gaussian, held_out
+from gpsig.gp.kronecker import Eigensystem
 
 COUNT = 24
 SHUFFLED = torch.randperm(COUNT, generator=torch.Generator().manual_seed(0))

@@ -13,7 +13,7 @@ from torch.testing import assert_close
 
 from gpsig import pack
 from gpsig.models import ExactPathGP, OutputCovariance, VariationalPathGP
-from gpsig.runtime import storage
+from gpsig.storage import files
 from tests.models.variational.worker import interrupted_after
 from tests.support.folders import STORED
 from tests.support.path_data import pairs, textbook_posterior, textbook_prior, walks
@@ -157,7 +157,7 @@ def test_with_every_path_inducing_each_variational_output_is_an_exact_gp(targets
 @pytest.mark.parametrize("most_factored", [0, 1000])
 @pytest.mark.parametrize("prior", [False, True])
 def test_draws_have_the_joint_covariance(kind, most_factored, prior, monkeypatch):
-    monkeypatch.setattr("gpsig.models.algebra.covariances.MOST_FACTORED", most_factored)
+    monkeypatch.setattr("gpsig.gp.covariances.MOST_FACTORED", most_factored)
     model = correlated(GAPS, kind)
     latent = model.forward(NEW) if prior else model(NEW)
     for distribution in latent, model.likelihood(latent), latent.of_outputs([2, 0]):
@@ -329,7 +329,7 @@ def test_a_checkpoint_of_outputs_that_shared_their_noise_goes_on(version, tmp_pa
     state = model.state_dict()
     assert_close({name: state[name] for name in stored}, {name: stored[name].expand_as(state[name]) for name in stored})
     model.fit(**settings)
-    assert storage.load(file, kind="checkpoint")["progress"]["steps"] == 6
+    assert files.load(file, kind="checkpoint")["progress"]["steps"] == 6
 
 
 def test_a_checkpoint_knows_which_targets_were_missing(tmp_path):

@@ -5,7 +5,7 @@ from gpytorch.kernels import RBFKernel, ScaleKernel
 from gpytorch.priors import GammaPrior
 from scipy import stats
 
-from gpsig.models.priors import LogPrior, log_normal, penalty
+from gpsig.gp.priors import LogPrior, log_normal, penalty
 
 
 def test_a_penalty_is_a_normal_prior():

@@ -13,9 +13,9 @@ from torch.testing import assert_close
 
 import gpsig
 from gpsig import transforms
-from gpsig.models import ExactPathGP, VariationalPathGP
-from gpsig.models.storing import recipes, records
-from gpsig.runtime.migrations import current_version
+from gpsig.models import ExactPathGP, VariationalPathGP, records
+from gpsig.storage import recipes
+from gpsig.storage.migrations import current_version
 from tests.support import stored_models
 
 rng = np.random.default_rng(0)

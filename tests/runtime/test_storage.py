@@ -15,8 +15,8 @@ import pandas as pd
 import pytest
 import torch
 
-from gpsig.runtime import storage
-from gpsig.runtime.migrations import MIGRATIONS
+from gpsig.storage import files
+from gpsig.storage.migrations import MIGRATIONS
 
 on_unix = pytest.mark.skipif(sys.platform == "win32", reason="needs Unix permissions and limits")
 BERLIN = ZoneInfo("Europe/Berlin")
@@ -29,14 +29,14 @@ def sample_format(monkeypatch):
 
 @pytest.fixture
 def file(tmp_path):
-    storage.save(tmp_path / "file", {"x": 1}, kind="sample")
+    files.save(tmp_path / "file", {"x": 1}, kind="sample")
     return tmp_path / "file"
 
 
 def test_round_trip(tmp_path):
     file = tmp_path / "new" / "folder.pt"
-    storage.save(file, {"x": torch.arange(3), "more": [None, "é", (1.5, True)]}, kind="sample")
-    content = storage.load(file, kind="sample")
+    files.save(file, {"x": torch.arange(3), "more": [None, "é", (1.5, True)]}, kind="sample")
+    content = files.load(file, kind="sample")
     assert content["x"].tolist() == [0, 1, 2] and content["more"] == [None, "é", (1.5, True)]
 
 
@@ -55,8 +55,8 @@ def test_round_trip(tmp_path):
     ids=lambda label: type(label).__name__,
 )
 def test_labels_come_back_equal_and_of_their_own_type(file, label):
-    storage.save(file, {"labels": np.fromiter([label], dtype=object)}, kind="sample")
-    (found,) = storage.load(file, kind="sample")["labels"]
+    files.save(file, {"labels": np.fromiter([label], dtype=object)}, kind="sample")
+    (found,) = files.load(file, kind="sample")["labels"]
     assert found == label and hash(found) == hash(label) and type(found) is type(label)
     assert str(found) == str(label)
 
@@ -64,14 +64,14 @@ def test_labels_come_back_equal_and_of_their_own_type(file, label):
 @pytest.mark.parametrize("dtype", ["U2", "S2", "T", ">i2", "float16", "M8[D]", "m8[ns]", "O", [("a", "i1")]], ids=str)
 def test_arrays_keep_their_dtype(file, dtype):
     array = np.arange(6).astype(dtype).reshape(2, 3).T
-    storage.save(file, {"array": array}, kind="sample")
-    np.testing.assert_array_equal(storage.load(file, kind="sample")["array"], array, strict=True)
+    files.save(file, {"array": array}, kind="sample")
+    np.testing.assert_array_equal(files.load(file, kind="sample")["array"], array, strict=True)
 
 
 def test_a_users_own_class_is_refused_and_the_earlier_file_kept(file):
     with pytest.raises(TypeError, match="reading a Colour back would run its code"):
-        storage.save(file, {"x": [enum.Enum("Colour", "RED").RED]}, kind="sample")
-    assert storage.load(file, kind="sample") == {"x": 1}
+        files.save(file, {"x": [enum.Enum("Colour", "RED").RED]}, kind="sample")
+    assert files.load(file, kind="sample") == {"x": 1}
 
 
 @on_unix
@@ -83,11 +83,11 @@ def test_a_full_disk_is_an_os_error_and_the_earlier_file_is_kept(file):
     resource.setrlimit(resource.RLIMIT_FSIZE, (2**20, limits[1]))
     try:
         with pytest.raises(OSError):
-            storage.save(file, {"x": torch.ones(2**20)}, kind="sample")
+            files.save(file, {"x": torch.ones(2**20)}, kind="sample")
     finally:
         resource.setrlimit(resource.RLIMIT_FSIZE, limits)
         signal.signal(signal.SIGXFSZ, handler)
-    assert storage.load(file, kind="sample") == {"x": 1}
+    assert files.load(file, kind="sample") == {"x": 1}
     assert list(file.parent.iterdir()) == [file]
 
 
@@ -97,7 +97,7 @@ def test_permissions_are_kept_and_the_draft_is_private(file, mode, monkeypatch):
     file.chmod(mode)
     while_written = []
     monkeypatch.setattr(os, "fsync", lambda descriptor: while_written.append(os.fstat(descriptor).st_mode & 0o777))
-    storage.save(file, {"x": 2}, kind="sample")
+    files.save(file, {"x": 2}, kind="sample")
     assert file.stat().st_mode & 0o777 == mode and while_written == [0o600]
 
 
@@ -105,44 +105,44 @@ def test_permissions_are_kept_and_the_draft_is_private(file, mode, monkeypatch):
 def test_the_home_folder_and_links_are_followed(file, monkeypatch):
     monkeypatch.setenv("HOME", str(file.parent))
     (file.parent / "link").symlink_to(file)
-    storage.save("~/link", {"x": 2}, kind="sample")
-    assert storage.load("~/file", kind="sample") == {"x": 2}
+    files.save("~/link", {"x": 2}, kind="sample")
+    assert files.load("~/file", kind="sample") == {"x": 2}
 
 
 def test_earlier_versions_are_migrated_in_turn_and_later_ones_named(file, monkeypatch):
     steps = [lambda old: {"y": old["x"] + 1}, lambda old: {"z": old["y"] * 10}]
     monkeypatch.setitem(MIGRATIONS, "sample", steps)
-    assert storage.load(file, kind="sample") == {"z": 20}
-    storage.save(file, {"z": 5}, kind="sample")
-    assert storage.load(file, kind="sample") == {"z": 5}
+    assert files.load(file, kind="sample") == {"z": 20}
+    files.save(file, {"z": 5}, kind="sample")
+    assert files.load(file, kind="sample") == {"z": 5}
     steps.pop()
     with pytest.raises(ValueError, match=r"version 3 .* reads up to version 2"):
-        storage.load(file, kind="sample")
+        files.load(file, kind="sample")
 
 
 def test_foreign_files(file):
     with pytest.raises(ValueError, match=r"holds a gpsig\.sample, not a gpsig\.optimizer"):
-        storage.load(file, kind="optimizer")
+        files.load(file, kind="optimizer")
     for data in (file.read_bytes()[:-50], b"", b"a,b\n1,2\n", b"hello"):
         file.write_bytes(data)
         with pytest.raises(ValueError, match="not a gpsig sample"):
-            storage.load(file, kind="sample")
+            files.load(file, kind="sample")
     for foreign in (torch.ones(2), {"format": "gpsig.sample", "version": 1, "content": {"x": np.ones(2)}}):
         torch.save(foreign, file)
         with pytest.raises(ValueError, match="not a gpsig sample"):
-            storage.load(file, kind="sample")
+            files.load(file, kind="sample")
 
 
 @pytest.mark.parametrize("damage", [0x01, 0x10, 0xFF])
 def test_damage_to_any_byte_is_refused_or_harmless(file, damage):
-    storage.save(file, {"x": torch.arange(1.0, 9.0), "name": "sample"}, kind="sample")
+    files.save(file, {"x": torch.arange(1.0, 9.0), "name": "sample"}, kind="sample")
     whole, refusals = file.read_bytes(), 0
     for position in range(len(whole)):
         damaged = bytearray(whole)
         damaged[position] ^= damage
         file.write_bytes(damaged)
         try:
-            content = storage.load(file, kind="sample")
+            content = files.load(file, kind="sample")
         except ValueError as error:
             refusals += "is damaged" in str(error)
         else:
@@ -152,5 +152,5 @@ def test_damage_to_any_byte_is_refused_or_harmless(file, damage):
 
 def test_the_name_of_a_folder_is_refused(tmp_path):
     with pytest.raises(IsADirectoryError, match="Add the name of a file"):
-        storage.save(f"{tmp_path}/new/", {}, kind="optimizer")
+        files.save(f"{tmp_path}/new/", {}, kind="optimizer")
     assert not list(tmp_path.iterdir())

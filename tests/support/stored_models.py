@@ -9,7 +9,7 @@ from gpytorch.priors import GammaPrior
 from gpsig import MaternKernel
 from gpsig.models import ExactPathGP, VariationalPathGP
 from gpsig.models.options import VIEWS
-from gpsig.runtime.migrations import current_version
+from gpsig.storage.migrations import current_version
 from gpsig.transforms import Lags
 from tests.support.folders import STORED
 

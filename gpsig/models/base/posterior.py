@@ -15,10 +15,10 @@ from torch import Tensor
 
 from gpsig.data.ragged import Chunks, RaggedPaths
 from gpsig.data.typing import CovariatesLike, PathsLike, TimesLike
-from gpsig.models.algebra.conditioning import Query
-from gpsig.models.algebra.distributions import with_covariance
-from gpsig.models.algebra.joint import JointQuery
-from gpsig.models.algebra.pairs import Gram, Pairs, SolvedRows
+from gpsig.gp.conditioning import Query
+from gpsig.gp.distributions import with_covariance
+from gpsig.gp.joint import JointQuery
+from gpsig.gp.pairs import Gram, Pairs, SolvedRows
 from gpsig.models.base.prior import PathPrior
 from gpsig.models.base.snapshots import Fingerprint, gram_as_it_is
 from gpsig.models.inputs.narrowing import check_fits_in

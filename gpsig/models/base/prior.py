@@ -19,16 +19,16 @@ from torch import Tensor, nn
 from gpsig.data.ids import NO_IDS, Ids
 from gpsig.data.schema import Schema
 from gpsig.data.typing import CovariatesLike, PathsLike, TimesLike
+from gpsig.gp.correlations import OutputCovariance
+from gpsig.gp.covariances import Covariance, Deferred, DeferredCovariance, KroneckerCovariance
+from gpsig.gp.distributions import normal
+from gpsig.gp.likelihoods.noise import ScaledGaussianLikelihood
+from gpsig.gp.pairs import Pairs
 from gpsig.kernels.dense import dense_gram, takes_any_width
-from gpsig.models.algebra.covariances import Covariance, Deferred, DeferredCovariance, KroneckerCovariance
-from gpsig.models.algebra.distributions import normal
-from gpsig.models.algebra.pairs import Pairs
 from gpsig.models.base.snapshots import gram_as_it_is
-from gpsig.models.correlations import OutputCovariance
 from gpsig.models.defaults import DefaultParts
 from gpsig.models.inputs.row_format import RowFormat
 from gpsig.models.inputs.rows import Inputs
-from gpsig.models.likelihoods.noise import ScaledGaussianLikelihood
 from gpsig.models.options import ModelOptions
 from gpsig.models.outputs import Units
 from gpsig.runtime.autograd import frozen

@@ -12,15 +12,15 @@ from gpytorch.likelihoods import Likelihood
 from gpytorch.means import Mean
 from torch import Tensor, nn
 
-from gpsig.kernels.constraints import parameter_values
+from gpsig.gp.constraints import parameter_values
 from gpsig.kernels.lifts import StaticKernel
 from gpsig.models.base.states import StatefulPathGP
 from gpsig.models.inputs.row_format import RowFormat
 from gpsig.models.options import ModelOptions
-from gpsig.models.storing.printing import as_text
-from gpsig.models.storing.recipes import NoRecipeError, follow_recipe, write_recipe
-from gpsig.runtime import storage
 from gpsig.runtime.devices import default_card
+from gpsig.storage import files
+from gpsig.storage.printing import as_text
+from gpsig.storage.recipes import NoRecipeError, follow_recipe, write_recipe
 
 # The trial that a model passes before it is saved.
 ROWS_TRIED = 3
@@ -32,7 +32,7 @@ class StorablePathGP(StatefulPathGP):
 
     _STORED_KIND: ClassVar[str]
 
-    def save(self, file: storage.FileName) -> None:
+    def save(self, file: files.FileName) -> None:
         """Write the whole model: its training data, its options, its parameters and anything that it was told since.
 
         Args:
@@ -76,12 +76,12 @@ class StorablePathGP(StatefulPathGP):
             "training": self.training,
         }
         self._check_that_it_loads(content, to_be_given)
-        storage.save(file, content, kind=self._STORED_KIND)
+        files.save(file, content, kind=self._STORED_KIND)
 
     @classmethod
     def load(
         cls,
-        file: storage.FileName,
+        file: files.FileName,
         *,
         static_kernel: StaticKernel | None = None,
         transform: nn.Module | None = None,
@@ -115,7 +115,7 @@ class StorablePathGP(StatefulPathGP):
             >>> ExactPathGP.load("model.pt", transform=torch.nn.Linear(1, 2)).train_targets.tolist()
             [10.0, 20.0]
         """
-        content = storage.load(file, kind=cls._STORED_KIND)
+        content = files.load(file, kind=cls._STORED_KIND)
         offered = {
             "static_kernel": static_kernel,
             "transform": transform,
@@ -182,7 +182,7 @@ def _behaviour(model: StorablePathGP) -> list[Tensor]:
     return [*parameter_values(model).values(), prior.mean, prior.covariance_matrix]
 
 
-def _check_given_parts(wanted: dict[str, str], given: dict[str, Any], file: storage.FileName) -> None:
+def _check_given_parts(wanted: dict[str, str], given: dict[str, Any], file: files.FileName) -> None:
     for name in given.keys() - wanted.keys():
         raise ValueError(f"{file} holds all that its model had as {name}. Leave out {name}=.")
     for name, description in wanted.items():

@@ -11,8 +11,8 @@ import torch
 from gpytorch.kernels import Kernel
 from torch import Tensor, nn
 
+from gpsig.gp.pairs import Gram
 from gpsig.kernels.dense import dense_gram
-from gpsig.models.algebra.pairs import Gram
 
 SMALL_TENSOR = 4096  # numbers; tensors below this size are joined, and compared in one operation
 

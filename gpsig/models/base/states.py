@@ -9,15 +9,15 @@ import torch
 from gpytorch.kernels import Kernel
 from torch import Tensor, nn
 
+from gpsig.gp.likelihoods.noise import CorrelatedGaussianLikelihood
 from gpsig.kernels.views import PATH, SumOfViews
+from gpsig.models import records
 from gpsig.models.base.posterior import PathGP
 from gpsig.models.inputs.row_format import RowFormat
-from gpsig.models.likelihoods.noise import CorrelatedGaussianLikelihood
 from gpsig.models.options import ModelOptions
 from gpsig.models.outputs import Units
-from gpsig.models.storing import records
-from gpsig.models.storing.lone_signature import follow_stored_views
-from gpsig.runtime.migrations.state import separated_outputs
+from gpsig.storage.lone_signature import follow_stored_views
+from gpsig.storage.migrations.state import separated_outputs
 
 
 class StatefulPathGP(PathGP):

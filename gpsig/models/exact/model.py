@@ -21,7 +21,6 @@ from gpsig.kernels.lifts import StaticKernel
 from gpsig.models.base.saving import ROWS_TRIED
 from gpsig.models.covariates import kernel_on_rows
 from gpsig.models.defaults import default_parts, with_outputscale
-from gpsig.models.distributed import own_rank
 from gpsig.models.exact.footprints import FITTING, PREDICTING, growth_of, require_room
 from gpsig.models.exact.posterior import ExactPosterior
 from gpsig.models.exact.running import check_takes_prefixes, options_for_prefixes, training_until
@@ -33,6 +32,7 @@ from gpsig.models.inputs.row_format import RowFormat
 from gpsig.models.inputs.rows import Inputs
 from gpsig.models.options import Length, ModelOptions
 from gpsig.models.outputs import gaussian_outputs, without_lone_output_axis
+from gpsig.runtime.distributed import own_rank
 from gpsig.runtime.options import check_integer, check_number
 
 

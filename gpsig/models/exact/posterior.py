@@ -16,13 +16,13 @@ from gpsig.data.ends import without_marks
 from gpsig.data.ragged import RaggedPaths
 from gpsig.data.relatives import Relatives, find_relatives
 from gpsig.data.typing import CovariatesLike, PathsLike
-from gpsig.models.algebra.pairs import Gram, SolvedRows
+from gpsig.gp.gaussian import LeaveOneOut
+from gpsig.gp.pairs import Gram, SolvedRows
 from gpsig.models.base.fantasies import ConditionablePathGP
 from gpsig.models.base.posterior import Factorised
 from gpsig.models.base.saving import StorablePathGP
 from gpsig.models.exact.footprints import PREDICTING, require_room
 from gpsig.models.exact.windows import follow_stored_term
-from gpsig.models.gaussian import LeaveOneOut
 from gpsig.models.inputs.rows import Inputs
 from gpsig.views.standardised import StandardisedViews
 

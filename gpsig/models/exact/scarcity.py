@@ -11,8 +11,8 @@ import torch
 from torch import Tensor
 
 from gpsig.data.relatives import Relatives
+from gpsig.gp.correlations import Correlation, correlation_of
 from gpsig.models.base.prior import PathPrior
-from gpsig.models.correlations import Correlation, correlation_of
 from gpsig.runtime.autograd import frozen
 
 LEAST_PATHS = 8  # for each output, from which the search takes in the correlations

@@ -7,9 +7,9 @@ from linear_operator.utils.errors import NanError
 from torch import Tensor, nn
 
 from gpsig.errors import NumericalError
-from gpsig.models.distributed import all_agree, count_processes, own_rank, require_group, summed, take_first_state
-from gpsig.models.storing.checksums import checksum
-from gpsig.models.storing.records import LAYOUT
+from gpsig.models.records import LAYOUT
+from gpsig.runtime.distributed import all_agree, count_processes, own_rank, require_group, summed, take_first_state
+from gpsig.storage.checksums import checksum
 
 
 def join_processes(model: nn.Module, *training_data: Tensor) -> None:

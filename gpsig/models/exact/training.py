@@ -9,16 +9,15 @@ from gpytorch.models import ExactGP
 from torch import Tensor
 
 from gpsig.data.relatives import Relatives
+from gpsig.gp import entries, held_out, kronecker
+from gpsig.gp.priors import LogPrior
+from gpsig.gp.search import Search
 from gpsig.kernels.base import rows_held_fixed
 from gpsig.kernels.views import PATH, SumOfViews
-from gpsig.models import entries, held_out
-from gpsig.models.algebra import kronecker
 from gpsig.models.defaults import evenly_spaced
 from gpsig.models.exact.posterior import ExactPosterior
 from gpsig.models.exact.scarcity import correlate_like, has_too_few_paths, uncorrelated
-from gpsig.models.exact.search import Search
 from gpsig.models.exact.sharing import join_processes, shared_gram
-from gpsig.models.priors import LogPrior
 from gpsig.models.signal_and_noise import needs_splitting, sample_positions, split_outputs
 from gpsig.models.widening import widen
 from gpsig.runtime.memory import require_memory

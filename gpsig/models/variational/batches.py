@@ -14,12 +14,12 @@ from torch import Tensor
 from torch.utils.data import DataLoader, IterableDataset
 
 from gpsig.data.typing import CovariatesLike, LabelsLike, Numbers, PathsLike, TimesLike
-from gpsig.models.distributed import count_processes, own_rank, summed
 from gpsig.models.inputs.rows import Inputs
 from gpsig.models.outputs import without_lone_output_axis
 from gpsig.models.variational.sparse import SparseGP
 from gpsig.models.variational.targets import read_later_targets
 from gpsig.runtime.devices import cpu_by_default
+from gpsig.runtime.distributed import count_processes, own_rank, summed
 from gpsig.runtime.options import check_integer
 
 # `(paths, targets)`, then optionally times or None, and then covariates, as a tuple or a list.

@@ -5,12 +5,12 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from gpsig.models import entries
-from gpsig.models.algebra.conditioning import Block
-from gpsig.models.algebra.covariances import Deferred, deferred
-from gpsig.models.algebra.joint import DrawingBlock, Projection
-from gpsig.models.algebra.pairs import Gram
-from gpsig.models.gaussian import cholesky, whiten
+from gpsig.gp import entries
+from gpsig.gp.conditioning import Block
+from gpsig.gp.covariances import Deferred, deferred
+from gpsig.gp.gaussian import cholesky, whiten
+from gpsig.gp.joint import DrawingBlock, Projection
+from gpsig.gp.pairs import Gram
 
 JITTER = 1e-6  # as a fraction of the inducing paths' prior variance, since two of them may meet
 

@@ -6,10 +6,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from gpsig.models.distributed import on_first_process
 from gpsig.models.variational.settings import first_difference, learned_parameters, structure_of
 from gpsig.models.variational.sparse import SparseGP
-from gpsig.runtime import storage
+from gpsig.runtime.distributed import on_first_process
+from gpsig.storage import files
 
 KIND = "checkpoint"
 
@@ -44,7 +44,7 @@ class Checkpoint:
         ValueError: On every process, if the file is damaged.
     """
 
-    def __init__(self, file: storage.FileName, save_every: int) -> None:
+    def __init__(self, file: files.FileName, save_every: int) -> None:
         self.file = file
         self.save_every = save_every
         self._stored = on_first_process(self._load)
@@ -89,7 +89,7 @@ class Checkpoint:
             OSError: On every process, if it cannot be written. The error's `model` is the model, trained so far.
         """
         try:
-            on_first_process(lambda: storage.save(self.file, self._content(model, adam, progress), kind=KIND))
+            on_first_process(lambda: files.save(self.file, self._content(model, adam, progress), kind=KIND))
         except OSError as error:
             # After `VariationalPathGP(...).fit(...)`, the caller has no other way to reach it.
             error.model = model  # type: ignore[attr-defined]
@@ -101,7 +101,7 @@ class Checkpoint:
 
     def _load(self) -> dict[str, Any] | None:
         try:
-            return storage.load(self.file, kind=KIND)
+            return files.load(self.file, kind=KIND)
         except FileNotFoundError:
             return None
 

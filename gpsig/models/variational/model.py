@@ -22,13 +22,11 @@ from gpsig.kernels.lifts import StaticKernel
 from gpsig.models.base.saving import ROWS_TRIED
 from gpsig.models.covariates import kernel_on_rows
 from gpsig.models.defaults import default_parts, with_outputscale
-from gpsig.models.distributed import alone, require_group
 from gpsig.models.inputs.parts import check_own_kernel, check_times_may_move
 from gpsig.models.inputs.row_format import RowFormat
 from gpsig.models.inputs.rows import Inputs, joined
 from gpsig.models.options import ModelOptions
 from gpsig.models.outputs import GAUSSIAN_LIKELIHOODS, without_lone_output_axis
-from gpsig.models.storing.checksums import path_checksums
 from gpsig.models.variational.batches import BatchLike, make_batches
 from gpsig.models.variational.checkpoints import Checkpoint
 from gpsig.models.variational.inducing import (
@@ -47,8 +45,10 @@ from gpsig.models.variational.sizes import USUAL_BATCH, default_batch_size, epoc
 from gpsig.models.variational.sparse import Observations, SparseGP
 from gpsig.models.variational.targets import EncodedTargets, likelihood_and_units, read_training_targets
 from gpsig.models.variational.training import solve_posterior, train
+from gpsig.runtime.distributed import alone, require_group
 from gpsig.runtime.options import check_integer, check_number
-from gpsig.runtime.storage import FileName
+from gpsig.storage.checksums import path_checksums
+from gpsig.storage.files import FileName
 
 
 class VariationalPathGP(SparseGP):

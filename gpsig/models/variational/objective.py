@@ -4,12 +4,12 @@ import torch
 from gpytorch.distributions import MultivariateNormal
 from torch import Tensor, nn
 
-from gpsig.models import entries
-from gpsig.models.algebra.covariances import Covariance
-from gpsig.models.correlations import covariance_of
-from gpsig.models.gaussian import cholesky
-from gpsig.models.likelihoods.noise import CorrelatedGaussianLikelihood
-from gpsig.models.priors import LogPrior
+from gpsig.gp import entries
+from gpsig.gp.correlations import covariance_of
+from gpsig.gp.covariances import Covariance
+from gpsig.gp.gaussian import cholesky
+from gpsig.gp.likelihoods.noise import CorrelatedGaussianLikelihood
+from gpsig.gp.priors import LogPrior
 from gpsig.models.variational.batches import Batch
 from gpsig.models.variational.posterior import Evidence
 from gpsig.models.variational.sparse import SparseGP

@@ -7,8 +7,8 @@ from gpytorch import Module
 from linear_operator.utils.errors import NotPSDError
 from torch import Tensor, nn
 
-from gpsig.models.correlations import correlation_of
-from gpsig.models.gaussian import unwhiten, whiten
+from gpsig.gp.correlations import correlation_of
+from gpsig.gp.gaussian import unwhiten, whiten
 
 
 class Evidence(NamedTuple):

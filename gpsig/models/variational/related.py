@@ -15,7 +15,7 @@ from torch import Tensor
 from gpsig.data.ends import without_marks
 from gpsig.data.ragged import RaggedPaths
 from gpsig.data.relatives import Relatives, find_relatives
-from gpsig.models.gaussian import cholesky, whiten
+from gpsig.gp.gaussian import cholesky, whiten
 from gpsig.models.variational.blocks import InducingBlock
 from gpsig.models.variational.sparse import SparseGP
 from gpsig.models.widening import widen

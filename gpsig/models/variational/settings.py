@@ -6,11 +6,11 @@ from typing import Any, NamedTuple
 import pandas as pd
 from torch import nn
 
-from gpsig.models.storing import records
-from gpsig.models.storing.checksums import absolute_sum, checksum, path_checksums
-from gpsig.models.storing.printing import as_text
+from gpsig.models import records
 from gpsig.models.variational.batches import Batches, OwnBatches
 from gpsig.models.variational.sparse import SparseGP
+from gpsig.storage.checksums import absolute_sum, checksum, path_checksums
+from gpsig.storage.printing import as_text
 
 CHECKSUM_TOLERANCE = 1e-9  # relative
 # The rows' default width comes from a sample of the data, and loading a state adopts the stored one.

@@ -11,15 +11,15 @@ from gpytorch.models import ApproximateGP
 from torch import Tensor, nn
 
 from gpsig.data.typing import CovariatesLike, PathsLike
-from gpsig.models.algebra.covariances import Covariance, Deferred, deferred
-from gpsig.models.algebra.pairs import Gram
+from gpsig.gp.covariances import Covariance, Deferred, deferred
+from gpsig.gp.gaussian import whiten
+from gpsig.gp.likelihoods.classes import POINTS_AT_ONCE
+from gpsig.gp.pairs import Gram
 from gpsig.models.base.fantasies import ConditionablePathGP
 from gpsig.models.base.posterior import Factorised
 from gpsig.models.base.saving import StorablePathGP
-from gpsig.models.gaussian import whiten
 from gpsig.models.inputs.rows import Inputs, joined
-from gpsig.models.likelihoods.classes import POINTS_AT_ONCE
-from gpsig.models.storing.records import Layout, layout_of
+from gpsig.models.records import Layout, layout_of
 from gpsig.models.variational.blocks import InducingBlock, JointInducingBlock, inducing_block
 from gpsig.models.variational.inducing import InducingOptions
 from gpsig.models.variational.posterior import InducingPosterior

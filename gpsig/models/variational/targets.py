@@ -20,8 +20,8 @@ from gpsig.data.targets import (
     read_targets,
 )
 from gpsig.data.typing import LabelsLike, Numbers
+from gpsig.gp.likelihoods.classes import MulticlassLikelihood, ProbitLikelihood
 from gpsig.models.inputs.rows import Inputs
-from gpsig.models.likelihoods.classes import MulticlassLikelihood, ProbitLikelihood
 from gpsig.models.outputs import GAUSSIAN_LIKELIHOODS, Units, gaussian_outputs, units_of
 
 LIKELIHOOD_NAMES = ("gaussian", "bernoulli", "multiclass")

@@ -12,8 +12,7 @@ from torch.nn.parallel import DistributedDataParallel
 from tqdm.auto import tqdm
 
 from gpsig.errors import NumericalError
-from gpsig.models.distributed import all_agree, count_processes, own_rank, summed, take_first_state
-from gpsig.models.likelihoods.classes import MulticlassLikelihood
+from gpsig.gp.likelihoods.classes import MulticlassLikelihood
 from gpsig.models.signal_and_noise import needs_splitting, sample_positions, split_outputs
 from gpsig.models.variational.batches import Batch, Batches
 from gpsig.models.variational.checkpoints import Checkpoint, Progress
@@ -22,6 +21,7 @@ from gpsig.models.variational.posterior import Evidence, NaturalStep
 from gpsig.models.variational.settings import FitOptions, learned_parameters, settings_of, state_shapes
 from gpsig.models.variational.sparse import SparseGP
 from gpsig.runtime.autograd import frozen
+from gpsig.runtime.distributed import all_agree, count_processes, own_rank, summed, take_first_state
 from gpsig.runtime.postponing import StepRunner
 
 ADAM_BETAS = (0.9, 0.99)

@@ -16,8 +16,8 @@ from torch.utils.data import DataLoader, TensorDataset
 
 from gpsig import MaternKernel, SignatureKernel
 from gpsig.models import VariationalPathGP
-from gpsig.runtime import storage
-from gpsig.runtime.migrations import current_version
+from gpsig.storage import files
+from gpsig.storage.migrations import current_version
 from gpsig.transforms import Lags
 from tests.models.variational.worker import LABELS, PATHS, ROWS, SETTINGS, TARGETS, classifier, interrupted_after
 from tests.support.folders import STORED
@@ -62,7 +62,7 @@ def test_a_stored_checkpoint_opens_whole_and_runs_to_its_end(version, tmp_path):
     assert rewritten["content"]["progress"] == halfway
 
     classifier().fit(checkpoint=file, **SETTINGS)
-    assert storage.load(file, kind="checkpoint")["progress"]["paths"] == 3 * 41
+    assert files.load(file, kind="checkpoint")["progress"]["paths"] == 3 * 41
 
 
 def test_a_new_file_has_the_keys_of_the_latest_sample(tmp_path):
@@ -72,7 +72,7 @@ def test_a_new_file_has_the_keys_of_the_latest_sample(tmp_path):
 
 
 def test_a_resumed_run_reads_its_file_once(tmp_path):
-    with mock.patch.object(storage, "load", wraps=storage.load) as load:
+    with mock.patch.object(files, "load", wraps=files.load) as load:
         open_without_training(classifier(), copy_of_sample(VERSIONS[-1], tmp_path))
     assert load.call_count == 1
 
@@ -175,7 +175,7 @@ def test_more_epochs_and_other_containers_are_taken(tmp_path):
     file = copy_of_sample(2, tmp_path)
     model = small([pd.DataFrame(path) for path in PATHS], LABELS.tolist(), likelihood="multiclass")
     model.fit(checkpoint=file, **SETTINGS | {"epochs": 4, "checkpoint_every": 50})
-    assert storage.load(file, kind="checkpoint")["progress"]["epoch"] == 4
+    assert files.load(file, kind="checkpoint")["progress"]["epoch"] == 4
 
 
 @pytest.mark.parametrize("learn_nu", [False, True])
@@ -183,7 +183,7 @@ def test_what_a_run_has_learned_is_not_taken_for_another_setting(learn_nu, tmp_p
     model = small(static_kernel=MaternKernel(1.7, learn_nu=learn_nu))
     model.fit(checkpoint=tmp_path / "run.pt", **SETTINGS | {"epochs": 1})
     model.fit(checkpoint=tmp_path / "run.pt", **SETTINGS | {"epochs": 2})
-    assert storage.load(tmp_path / "run.pt", kind="checkpoint")["progress"]["epoch"] == 2
+    assert files.load(tmp_path / "run.pt", kind="checkpoint")["progress"]["epoch"] == 2
 
 
 def test_version_1_of_a_float32_model_opens_though_its_sum_was_rounded(tmp_path):
@@ -220,7 +220,7 @@ def test_a_failed_save_keeps_the_file_and_hands_back_the_model(tmp_path, monkeyp
     monkeypatch.setattr(Path, "replace", replace_twice)
     with pytest.raises(OSError, match="model after 4 steps") as caught:
         classifier().fit(checkpoint=tmp_path / "run.pt", **SETTINGS)
-    assert storage.load(tmp_path / "run.pt", kind="checkpoint")["progress"]["steps"] == 2
+    assert files.load(tmp_path / "run.pt", kind="checkpoint")["progress"]["steps"] == 2
     expected = classifier()
     open_without_training(expected, None, steps=4)
     assert_close(caught.value.model.predict_proba(PATHS), expected.predict_proba(PATHS))

@@ -7,7 +7,7 @@ import torch
 from torch.testing import assert_close
 from torch.utils.data import DataLoader, TensorDataset
 
-from gpsig.runtime import storage
+from gpsig.storage import files
 from tests.models.variational import worker
 from tests.models.variational.worker import ROWS, SETTINGS, TARGETS, batches, classifier, interrupted_after, regressor
 from tests.support.workers import exit_codes, start
@@ -20,7 +20,7 @@ def uninterrupted():
 
 def test_a_killed_run_resumes_to_the_same_result(tmp_path, uninterrupted):
     assert exit_codes(start(worker.die_while_saving, tmp_path)) == [-signal.SIGKILL]
-    assert storage.load(tmp_path / "run.pt", kind="checkpoint")["progress"]["steps"] == 6
+    assert files.load(tmp_path / "run.pt", kind="checkpoint")["progress"]["steps"] == 6
     for _ in ("resumed", "already finished"):
         assert_close(classifier().fit(checkpoint=tmp_path / "run.pt", **SETTINGS).state_dict(), uninterrupted)
 

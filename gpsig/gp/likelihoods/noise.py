@@ -11,10 +11,10 @@ from linear_operator.operators import DiagLinearOperator, KroneckerProductLinear
 from torch import Tensor
 from torch.distributions import Normal
 
-from gpsig.models.algebra.covariances import Covariance, JointCovariance
-from gpsig.models.algebra.distributions import with_covariance
-from gpsig.models.correlations import Correlation, covariance_of
-from gpsig.models.priors import log_normal
+from gpsig.gp.correlations import Correlation, covariance_of
+from gpsig.gp.covariances import Covariance, JointCovariance
+from gpsig.gp.distributions import with_covariance
+from gpsig.gp.priors import log_normal
 from gpsig.runtime.options import check_integer
 
 # The noise, as a fraction of the targets' variance.

@@ -11,8 +11,8 @@ from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
 from gpsig.data.relatives import Fold, Relatives
-from gpsig.models import entries, gaussian
-from gpsig.models.gaussian import LeaveOneOut
+from gpsig.gp import entries, gaussian
+from gpsig.gp.gaussian import LeaveOneOut
 
 ENTRIES_AT_ONCE = 2**22  # in the matrices of a batch of folds or of outputs
 

@@ -9,8 +9,8 @@ from linear_operator import settings
 from linear_operator.operators import BlockDiagLinearOperator, LinearOperator
 from torch import Tensor
 
-from gpsig.kernels.base import Index
-from gpsig.models.algebra.covariances import DeferredCovariance, JointCovariance
+from gpsig.data.typing import Index
+from gpsig.gp.covariances import DeferredCovariance, JointCovariance
 
 ONE_SAMPLE = torch.Size()
 

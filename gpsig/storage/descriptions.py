@@ -6,10 +6,10 @@ import torch
 from gpytorch import kernels
 from gpytorch.kernels import Kernel
 
-from gpsig.kernels.constraints import parameter_values, set_parameter_values
+from gpsig.gp.constraints import parameter_values, set_parameter_values
 from gpsig.kernels.matern import MaternKernel
 from gpsig.kernels.tree import Branch, fold
-from gpsig.models.storing.recipes import KINDS, NAMES
+from gpsig.storage.recipes import KINDS, NAMES
 
 # A kernel's "name", its "children" described likewise, its constructor's "options", and its parameters' "values".
 # Descriptions are stored, so a change to these keys needs a migration.

@@ -13,6 +13,10 @@ from gpytorch import constraints, kernels, likelihoods, means, priors
 from torch import Tensor, nn
 
 from gpsig import transforms
+from gpsig.gp.constraints import LogInterval, register_prior
+from gpsig.gp.likelihoods.classes import MulticlassLikelihood
+from gpsig.gp.likelihoods.noise import ScaledGaussianLikelihood
+from gpsig.gp.priors import MovableLogNormalPrior
 from gpsig.kernels import (
     FractionalBrownianKernel,
     FractionalNoiseKernel,
@@ -20,12 +24,8 @@ from gpsig.kernels import (
     SignatureKernel,
     TruncatedSignatureKernel,
 )
-from gpsig.kernels.constraints import LogInterval, register_prior
 from gpsig.kernels.function_kernel import FunctionKernel
 from gpsig.kernels.views import SumOfViews
-from gpsig.models.likelihoods.classes import MulticlassLikelihood
-from gpsig.models.likelihoods.noise import ScaledGaussianLikelihood
-from gpsig.models.priors import MovableLogNormalPrior
 from gpsig.transforms.features import ChannelScaler, Features, StepClock, Thinning
 from gpsig.views.standardised import StandardisedViews
 

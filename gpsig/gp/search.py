@@ -10,8 +10,8 @@ from torch.nn.utils import parameters_to_vector, vector_to_parameters
 from tqdm.auto import trange
 
 from gpsig.errors import NumericalError
-from gpsig.models.distributed import averaged
-from gpsig.models.exact.rprop import Rprop
+from gpsig.gp.rprop import Rprop
+from gpsig.runtime.distributed import averaged
 from gpsig.runtime.postponing import StepRunner
 
 PATIENCE = 8  # steps in a row that each gain less than TOLERANCE, after which the fit has converged

@@ -13,8 +13,8 @@ import torch
 from torch import Tensor
 
 from gpsig.errors import NumericalError
-from gpsig.models import entries
-from gpsig.models.gaussian import cholesky, unwhiten, whiten
+from gpsig.gp import entries
+from gpsig.gp.gaussian import cholesky, unwhiten, whiten
 from gpsig.runtime.autograd import first_order_only
 from gpsig.runtime.memory import require_memory
 

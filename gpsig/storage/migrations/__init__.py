@@ -8,7 +8,7 @@ they change.
 from collections.abc import Callable
 from typing import Any
 
-from gpsig.runtime.migrations import checkpoint, estimator, model, optimizer
+from gpsig.storage.migrations import checkpoint, estimator, model, optimizer
 
 MIGRATIONS: dict[str, list[Callable[[dict[str, Any]], dict[str, Any]]]] = {
     "checkpoint": checkpoint.STEPS,

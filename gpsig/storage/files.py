@@ -14,8 +14,8 @@ from typing import Any, TypeAlias
 import torch
 from torch.utils.serialization import config as serialization
 
-from gpsig.runtime.migrations import MIGRATIONS, current_version
-from gpsig.runtime.plain import from_plain, to_plain
+from gpsig.storage.migrations import MIGRATIONS, current_version
+from gpsig.storage.plain import from_plain, to_plain
 
 FileName: TypeAlias = str | os.PathLike[str]
 

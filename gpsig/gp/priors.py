@@ -10,7 +10,7 @@ from gpytorch.constraints import GreaterThan, Positive
 from gpytorch.priors import LogNormalPrior, NormalPrior
 from torch import Tensor
 
-from gpsig.kernels.constraints import register_prior
+from gpsig.gp.constraints import register_prior
 
 
 def penalty(values: Tensor, *, mean: Tensor | float, std: float) -> Tensor:

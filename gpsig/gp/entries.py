@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from gpsig.models import gaussian
+from gpsig.gp import gaussian
 from gpsig.runtime.memory import require_memory
 
 COPIES = 5  # of such a matrix, that making and factoring it hold at once

@@ -14,9 +14,8 @@ from linear_operator.operators import (
 )
 from torch import Tensor
 
-from gpsig.models import entries
-from gpsig.models.algebra import kronecker
-from gpsig.models.gaussian import cholesky, log_marginal_likelihood
+from gpsig.gp import entries, kronecker
+from gpsig.gp.gaussian import cholesky, log_marginal_likelihood
 
 Deferred: TypeAlias = Callable[[], Tensor]  # a tensor that is computed only if it is asked for
 # From a shape `(count, ..., n)` to that many `(count, ..., n, outputs)` draws of mean 0.

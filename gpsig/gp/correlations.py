@@ -6,7 +6,7 @@ import torch
 from gpytorch import Module
 from torch import Tensor, nn
 
-from gpsig.models.priors import register_normal_prior
+from gpsig.gp.priors import register_normal_prior
 
 LEAST_EIGENVALUE = 1e-4  # of a correlation matrix, since outputs may be copies or sums of each other
 CORRELATION_PRIOR_STD = 1.0  # of each entry of the symmetric matrix; for two outputs, the correlation is its tanh

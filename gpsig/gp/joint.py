@@ -12,11 +12,11 @@ import torch
 from torch import Tensor
 
 from gpsig.data.relatives import Relatives
-from gpsig.models import entries, held_out
-from gpsig.models.algebra.covariances import Deferred, JointCovariance, deferred
-from gpsig.models.algebra.kronecker import Eigensystem
-from gpsig.models.algebra.pairs import Pairs
-from gpsig.models.gaussian import LeaveOneOut, cholesky, unwhiten, whiten
+from gpsig.gp import entries, held_out
+from gpsig.gp.covariances import Deferred, JointCovariance, deferred
+from gpsig.gp.gaussian import LeaveOneOut, cholesky, unwhiten, whiten
+from gpsig.gp.kronecker import Eigensystem
+from gpsig.gp.pairs import Pairs
 
 
 class Projection(NamedTuple):

@@ -12,9 +12,9 @@ from functools import cached_property
 from torch import Tensor
 
 from gpsig.data.relatives import Relatives
-from gpsig.models import gaussian, held_out
-from gpsig.models.algebra.covariances import Covariance, Deferred
-from gpsig.models.algebra.pairs import Pairs
+from gpsig.gp import gaussian, held_out
+from gpsig.gp.covariances import Covariance, Deferred
+from gpsig.gp.pairs import Pairs
 
 
 @dataclass

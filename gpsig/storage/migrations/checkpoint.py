@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from gpsig.runtime.migrations.state import NOISE, SIGNAL, separated_outputs
+from gpsig.storage.migrations.state import NOISE, SIGNAL, separated_outputs
 
 EXACT_INTEGERS = 2**53  # in float64, in which version 1 held the seed; a larger one stays a float, to show that
 DEFAULT_LEAST_NOISE = 1e-6

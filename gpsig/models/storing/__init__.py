@@ -1,1 +1,0 @@
-"""Plain stand-ins for a model's parts and data, which files and states hold."""

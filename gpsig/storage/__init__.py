@@ -1,0 +1,1 @@
+"""Files, recipes and migrations. No other code knows an earlier release."""
