@@ -22,7 +22,7 @@ from gpsig.kernels.parameters import AMPLITUDE_SAMPLE, starting_amplitude
 from gpsig.kernels.signature import SignatureKernel
 from gpsig.kernels.truncated import TruncatedSignatureKernel
 from gpsig.kernels.views import PATH, SumOfViews
-from gpsig.models.inputs.parts import holds_time_grid
+from gpsig.models.inputs.checks import holds_time_grid
 from gpsig.models.inputs.row_format import RowFormat
 from gpsig.models.options import Length, ModelOptions
 from gpsig.storage.lone_signature import follow_stored_views

@@ -12,7 +12,7 @@ from torch import Tensor
 from gpsig.gp import kronecker
 from gpsig.gp.correlations import correlation_of
 from gpsig.gp.likelihoods.noise import STARTING_NOISE, CorrelatedGaussianLikelihood
-from gpsig.models.base.prior import PathPrior
+from gpsig.models.base import PathGP
 
 SAMPLE = 256  # paths
 MOST_MISSING = 1024  # targets in the sample, since the work grows with their square
@@ -20,7 +20,7 @@ ITERATIONS = 20
 LEAST_SHARE = 1e-4  # of an output's variance, that its signal and its noise each start with
 
 
-def needs_splitting(model: PathPrior) -> bool:
+def needs_splitting(model: PathGP) -> bool:
     """Whether the outputs' signals and noises are all to be learned, and are still as the model was made."""
     likelihood = model.likelihood
     if model.output_covariance is None or not isinstance(likelihood, CorrelatedGaussianLikelihood):
@@ -38,7 +38,7 @@ def sample_positions(targets: Tensor) -> Tensor:
     return torch.arange(0, len(targets), math.ceil(stride), device="cpu")
 
 
-def split_outputs(model: PathPrior, gram: Tensor, residuals: Tensor) -> None:
+def split_outputs(model: PathGP, gram: Tensor, residuals: Tensor) -> None:
     """Set the model's signals and noises, given a sample's Gram and its `(n, outputs)` standardised residuals."""
     gram = gram.detach().double()
     residuals = residuals.detach().double()

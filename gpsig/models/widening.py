@@ -14,7 +14,7 @@ from gpsig.data.relatives import Relatives
 from gpsig.gp.held_out import count_independent
 from gpsig.kernels.tree import Branch, Operation, fold
 from gpsig.kernels.views import SumOfViews
-from gpsig.models.base.posterior import PathGP
+from gpsig.models.base import PathGP
 
 # More than the kernel has, since new paths also reach beyond the few seen. Set on simulated walks, windows and groups.
 EFFECTIVE_PARAMETERS = 15

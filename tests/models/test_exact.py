@@ -120,7 +120,7 @@ def test_every_form_of_the_same_data_gives_the_same_model():
 def test_longer_test_paths_and_chunks(monkeypatch):
     model, (longer, _) = fitted(), walks(5, seed=2, lengths=(12, 20))
     expected = textbook_posterior(model, pack(PATHS, length=20), Y, pack(longer, length=20))[0][:, 0]
-    monkeypatch.setattr("gpsig.models.base.posterior.CHUNK_ENTRIES", 60)
+    monkeypatch.setattr("gpsig.models.base.CHUNK_ENTRIES", 60)
     assert_close(model.predict(longer)[0], expected)
 
 

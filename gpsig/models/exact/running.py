@@ -12,8 +12,8 @@ from gpsig.data.padded import PaddedPaths
 from gpsig.data.prefixes import Horizon, with_gaps
 from gpsig.data.ragged import RaggedPaths
 from gpsig.data.reading import Reading
-from gpsig.models.base.posterior import PathGP
-from gpsig.models.inputs.parts import holds_time_grid
+from gpsig.models.base import PathGP
+from gpsig.models.inputs.checks import holds_time_grid
 from gpsig.models.inputs.row_format import RowFormat
 from gpsig.models.inputs.rows import Inputs
 from gpsig.models.options import ModelOptions

@@ -1,8 +1,10 @@
 """The search for an exact model's hyperparameters, and what is set from its held-out errors afterwards."""
 
+from __future__ import annotations
+
 import math
 from contextlib import nullcontext
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 import torch
 from gpytorch.models import ExactGP
@@ -15,12 +17,14 @@ from gpsig.gp.search import Search
 from gpsig.kernels.base import rows_held_fixed
 from gpsig.kernels.views import PATH, SumOfViews
 from gpsig.models.defaults import evenly_spaced
-from gpsig.models.exact.posterior import ExactPosterior
 from gpsig.models.exact.scarcity import correlate_like, has_too_few_paths, uncorrelated
 from gpsig.models.exact.sharing import join_processes, shared_gram
 from gpsig.models.signal_and_noise import needs_splitting, sample_positions, split_outputs
 from gpsig.models.widening import widen
 from gpsig.runtime.memory import require_memory
+
+if TYPE_CHECKING:
+    from gpsig.models.exact.model import ExactPathGP
 
 MOST_PATHS = 512  # from which a sum of views is learned
 BYTES_FOR_EACH_ENTRY = 24  # of its parts' Grams, with what the gradients of those that are learned need
@@ -37,7 +41,7 @@ class FitOptions(NamedTuple):
     verbose: bool
 
 
-def train(model: ExactPosterior, options: FitOptions) -> float:
+def train(model: ExactPathGP, options: FitOptions) -> float:
     """As `ExactPathGP.fit`, once the options have been checked. Returns the factor on the variances."""
     if options.steps == 0:
         model.eval()
@@ -59,7 +63,7 @@ def train(model: ExactPosterior, options: FitOptions) -> float:
     return 1.0
 
 
-def _climb(model: ExactPosterior, relatives: Relatives | None, options: FitOptions) -> None:
+def _climb(model: ExactPathGP, relatives: Relatives | None, options: FitOptions) -> None:
     if relatives is None and needs_splitting(model):
         _split_outputs(model)
         if options.distributed:  # each has rounded in its own way
@@ -82,7 +86,7 @@ def _climb(model: ExactPosterior, relatives: Relatives | None, options: FitOptio
 
 
 @torch.no_grad()
-def _split_outputs(model: ExactPosterior) -> None:
+def _split_outputs(model: ExactPathGP) -> None:
     if not model.batch_shape:
         chosen = sample_positions(model.train_targets)
         rows = model.transform_inputs(model.train_inputs[0])[chosen]
@@ -90,7 +94,7 @@ def _split_outputs(model: ExactPosterior) -> None:
         split_outputs(model, model._gram(rows), residuals)
 
 
-def _search(model: ExactPosterior, sample: slice | None, relatives: Relatives | None, options: FitOptions) -> None:
+def _search(model: ExactPathGP, sample: slice | None, relatives: Relatives | None, options: FitOptions) -> None:
     """Maximise GPyTorch's `ExactMarginalLogLikelihood`, of all the paths or of a sample."""
     shares_gram = options.distributed and sample is None  # a sample's is solved too soon to be worth sharing
     sample = sample or slice(None)
@@ -119,7 +123,7 @@ def _search(model: ExactPosterior, sample: slice | None, relatives: Relatives | 
 
 
 def _log_likelihood(
-    model: ExactPosterior, rows: Tensor, gram: Tensor, targets: Tensor, sample: slice, relatives: Relatives | None
+    model: ExactPathGP, rows: Tensor, gram: Tensor, targets: Tensor, sample: slice, relatives: Relatives | None
 ) -> Tensor:
     """That of `(..., n, outputs)` standardised targets, less its constant."""
     noise = model._training_noise()

@@ -13,7 +13,7 @@ from gpsig.data.ragged import RaggedPaths
 from gpsig.data.relatives import are_windows
 from gpsig.data.scaling import moments_without_wild_values
 from gpsig.kernels.last_point import LastPointKernel
-from gpsig.models.base.prior import PathPrior
+from gpsig.models.base import PathGP
 from gpsig.models.defaults import with_outputscale
 from gpsig.models.inputs.row_format import RowFormat
 from gpsig.models.options import ModelOptions
@@ -30,7 +30,7 @@ def for_any_windows(kernel: Kernel, paths: RaggedPaths, row_format: RowFormat, o
     return _with_term(kernel, found.mean, found.scale, row_format)
 
 
-def follow_stored_term(model: PathPrior, stored_names: Collection[str]) -> None:
+def follow_stored_term(model: PathGP, stored_names: Collection[str]) -> None:
     """Add the term to a default kernel or drop it, as in a state that is about to be loaded and will fill it."""
     kernel = model.covar_module
     if isinstance(kernel, AdditiveKernel):

@@ -24,8 +24,13 @@ from gpsig.data.schema import Schema
 from gpsig.data.typing import CovariatesLike, PathsLike, TimesLike
 from gpsig.kernels.base import PathKernel
 from gpsig.kernels.dense import takes_any_width
-from gpsig.models.inputs.checks import check_mixed_width, check_rows_with_covariates, warn_of_slips
-from gpsig.models.inputs.parts import check_lengths, holds_time_grid
+from gpsig.models.inputs.checks import (
+    check_lengths,
+    check_mixed_width,
+    check_rows_with_covariates,
+    holds_time_grid,
+    warn_of_slips,
+)
 from gpsig.models.inputs.rows import Inputs, joined
 
 

@@ -1,11 +1,13 @@
 """The minibatches of a variational fit, in a sequence that a resumed run can repeat, shared out among processes."""
 
+from __future__ import annotations
+
 import math
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 from functools import cached_property
 from itertools import chain, islice, repeat
-from typing import Any, NamedTuple, TypeAlias
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
 
 import numpy as np
 import torch
@@ -16,11 +18,13 @@ from torch.utils.data import DataLoader, IterableDataset
 from gpsig.data.typing import CovariatesLike, LabelsLike, Numbers, PathsLike, TimesLike
 from gpsig.models.inputs.rows import Inputs
 from gpsig.models.outputs import without_lone_output_axis
-from gpsig.models.variational.sparse import SparseGP
 from gpsig.models.variational.targets import read_later_targets
 from gpsig.runtime.devices import cpu_by_default
 from gpsig.runtime.distributed import count_processes, own_rank, summed
 from gpsig.runtime.options import check_integer
+
+if TYPE_CHECKING:
+    from gpsig.models.variational.model import VariationalPathGP
 
 # `(paths, targets)`, then optionally times or None, and then covariates, as a tuple or a list.
 BatchLike: TypeAlias = Sequence[PathsLike | Numbers | LabelsLike | TimesLike | CovariatesLike | None]
@@ -67,7 +71,7 @@ class Batches:
     generator: torch.Generator | None = None
     is_single_use = False
 
-    def __init__(self, model: SparseGP) -> None:
+    def __init__(self, model: VariationalPathGP) -> None:
         if model._observations:
             raise ValueError("A conditioned model cannot be fitted. Make a model of all the paths, and fit that.")
         self.model = model
@@ -131,7 +135,7 @@ class OwnBatches(Batches):
 
     size: int
 
-    def __init__(self, model: SparseGP, size: int, seed: int) -> None:
+    def __init__(self, model: VariationalPathGP, size: int, seed: int) -> None:
         super().__init__(model)
         if self.has_fixed_noise and model.likelihood.noise.shape != model.train_targets.shape:
             raise ValueError(
@@ -159,7 +163,7 @@ class OwnBatches(Batches):
 class StreamedBatches(Batches):
     """The user's iterable of batches, which holds this process's share of the data."""
 
-    def __init__(self, model: SparseGP, source: Iterable[BatchLike]) -> None:
+    def __init__(self, model: VariationalPathGP, source: Iterable[BatchLike]) -> None:
         super().__init__(model)
         if self.has_fixed_noise:
             raise ValueError("Fixed noise belongs to the model's own paths, so leave out batches=.")
@@ -201,7 +205,7 @@ class StreamedBatches(Batches):
         return self._padded(on_device, on_device.paths.longest, values.detach().to(model.train_targets))
 
 
-def make_batches(model: SparseGP, source: Iterable[BatchLike] | None, size: int, seed: int) -> Batches:
+def make_batches(model: VariationalPathGP, source: Iterable[BatchLike] | None, size: int, seed: int) -> Batches:
     """The user's batches or, if `source` is None, batches of `size` of the model's own paths."""
     size = check_integer("batch_size", size, least=1)
     return OwnBatches(model, size, seed) if source is None else StreamedBatches(model, source)

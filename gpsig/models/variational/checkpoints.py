@@ -1,15 +1,19 @@
 """Saving a variational fit as it goes, and taking it up again. Only the first process touches the file."""
 
+from __future__ import annotations
+
 from dataclasses import asdict, dataclass
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor
 
 from gpsig.models.variational.settings import first_difference, learned_parameters, structure_of
-from gpsig.models.variational.sparse import SparseGP
 from gpsig.runtime.distributed import on_first_process
 from gpsig.storage import files
+
+if TYPE_CHECKING:
+    from gpsig.models.variational.model import VariationalPathGP
 
 KIND = "checkpoint"
 
@@ -55,7 +59,7 @@ class Checkpoint:
         """That of the run that is waiting to be resumed, if there is one."""
         return None if self._stored is None else self._stored["settings"]["batch_size"]
 
-    def match(self, model: SparseGP, settings: dict[str, Any]) -> None:
+    def match(self, model: VariationalPathGP, settings: dict[str, Any]) -> None:
         """Take this run's `settings_of`, and give a default kernel the parts that it has in the file.
 
         Raises:
@@ -68,7 +72,7 @@ class Checkpoint:
             self._refuse_difference(stored, structure_of(model), model)
         self._settings = settings | structure_of(model)
 
-    def resume(self, model: SparseGP, adam: torch.optim.Adam) -> Progress:
+    def resume(self, model: VariationalPathGP, adam: torch.optim.Adam) -> Progress:
         """After `match`, give the model and its optimiser their stored state, and say where the run stands."""
         if self._stored is None:
             return Progress()
@@ -82,7 +86,7 @@ class Checkpoint:
         adam.load_state_dict(adam.state_dict() | {"state": by_position})
         return Progress(**content["progress"])
 
-    def save(self, model: SparseGP, adam: torch.optim.Adam, progress: Progress) -> None:
+    def save(self, model: VariationalPathGP, adam: torch.optim.Adam, progress: Progress) -> None:
         """Replace the file.
 
         Raises:
@@ -105,7 +109,7 @@ class Checkpoint:
         except FileNotFoundError:
             return None
 
-    def _refuse_difference(self, stored: dict[str, Any], current: dict[str, Any], model: SparseGP) -> None:
+    def _refuse_difference(self, stored: dict[str, Any], current: dict[str, Any], model: VariationalPathGP) -> None:
         # The file holds the first process's settings, and each may have made its model from a sample of its own.
         difference = on_first_process(lambda: first_difference(stored, current, model.classes))
         if difference is not None:
@@ -113,7 +117,7 @@ class Checkpoint:
                 f"{self.file} is from a run in which {difference}. Repeat that run's settings, or name another file."
             )
 
-    def _content(self, model: SparseGP, adam: torch.optim.Adam, progress: Progress) -> dict[str, Any]:
+    def _content(self, model: VariationalPathGP, adam: torch.optim.Adam, progress: Progress) -> dict[str, Any]:
         """A change to these keys needs a migration."""
         learned = learned_parameters(model)
         return {

@@ -1,5 +1,9 @@
 """The part of the evidence lower bound that is differentiated. Natural steps take care of the KL divergence."""
 
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
 import torch
 from gpytorch.distributions import MultivariateNormal
 from torch import Tensor, nn
@@ -12,7 +16,9 @@ from gpsig.gp.likelihoods.noise import CorrelatedGaussianLikelihood
 from gpsig.gp.priors import LogPrior
 from gpsig.models.variational.batches import Batch
 from gpsig.models.variational.posterior import Evidence
-from gpsig.models.variational.sparse import SparseGP
+
+if TYPE_CHECKING:
+    from gpsig.models.variational.model import VariationalPathGP
 
 
 class Objective(nn.Module):
@@ -24,7 +30,7 @@ class Objective(nn.Module):
         log_likelihood: The last batch's expected log-likelihood, summed over this process's paths.
     """
 
-    def __init__(self, model: SparseGP) -> None:
+    def __init__(self, model: VariationalPathGP) -> None:
         super().__init__()
         self.model = model
         self.log_prior = LogPrior(model)

@@ -4,9 +4,11 @@ With Gaussian noise, the best posterior is that of a linear regression on the pa
 values. Its normal equations are sums over paths, so a fold is held out by subtracting its own.
 """
 
+from __future__ import annotations
+
 import math
 from collections.abc import Iterator
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 import torch
 from gpytorch.likelihoods import FixedNoiseGaussianLikelihood
@@ -16,9 +18,11 @@ from gpsig.data.ends import without_marks
 from gpsig.data.ragged import RaggedPaths
 from gpsig.data.relatives import Relatives, find_relatives
 from gpsig.gp.gaussian import cholesky, whiten
-from gpsig.models.variational.blocks import InducingBlock
-from gpsig.models.variational.sparse import SparseGP
+from gpsig.models.variational.posterior import InducingBlock
 from gpsig.models.widening import widen
+
+if TYPE_CHECKING:
+    from gpsig.models.variational.model import VariationalPathGP
 
 FIRST_SEARCHED = 4096  # paths; if none of these is related, the rest are not searched
 MOST_SEARCHED = 2**22  # points, which bounds the search's memory
@@ -26,7 +30,7 @@ MOST_FOLDS = 512  # enough for the errors' mean square to be within a few per ce
 PATHS_AT_ONCE = 1024
 
 
-def allow_for_relatives(model: SparseGP) -> None:
+def allow_for_relatives(model: VariationalPathGP) -> None:
     """Raise the learned variances if the model's own paths are related. Its posterior must then be solved again."""
     relatives = _relatives(model)
     if relatives is not None:
@@ -34,7 +38,7 @@ def allow_for_relatives(model: SparseGP) -> None:
 
 
 @torch.no_grad()
-def held_out_errors(model: SparseGP, relatives: Relatives) -> Tensor:
+def held_out_errors(model: VariationalPathGP, relatives: Relatives) -> Tensor:
     """The errors of the first paths, as many as `relatives` describes, each predicted without its relatives.
 
     Returns:
@@ -56,7 +60,7 @@ def held_out_errors(model: SparseGP, relatives: Relatives) -> Tensor:
     return errors.T
 
 
-def _relatives(model: SparseGP) -> Relatives | None:
+def _relatives(model: VariationalPathGP) -> Relatives | None:
     """Those among the training paths or, if these are very many, among the first of them."""
     paths = model._training.paths
     if model.groups is not None:
@@ -91,7 +95,7 @@ class _Part(NamedTuple):
     noise: Tensor
 
 
-def _parts(model: SparseGP, inducing: InducingBlock, positions: Tensor) -> Iterator[_Part]:
+def _parts(model: VariationalPathGP, inducing: InducingBlock, positions: Tensor) -> Iterator[_Part]:
     """The training paths at these positions, in bounded memory."""
     signal = model._signal()
     training = model._training
@@ -117,7 +121,7 @@ def _parts(model: SparseGP, inducing: InducingBlock, positions: Tensor) -> Itera
             yield _Part(chosen, projection, left_open, residuals, noise.double())
 
 
-def _normal_equations(model: SparseGP, inducing: InducingBlock, positions: Tensor) -> tuple[Tensor, Tensor]:
+def _normal_equations(model: VariationalPathGP, inducing: InducingBlock, positions: Tensor) -> tuple[Tensor, Tensor]:
     """The `(1 or outputs, size, size)` curvature and `(outputs, size, 1)` gradient that these paths give at 0."""
     curvature = gradient = torch.zeros((), device="cpu")
     for part in _parts(model, inducing, positions):

@@ -1,16 +1,20 @@
 """The settings of a training run. A checkpoint stores them, and is taken up only under the same ones."""
 
+from __future__ import annotations
+
 import math
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import pandas as pd
 from torch import nn
 
 from gpsig.models import records
 from gpsig.models.variational.batches import Batches, OwnBatches
-from gpsig.models.variational.sparse import SparseGP
 from gpsig.storage.checksums import absolute_sum, checksum, path_checksums
 from gpsig.storage.printing import as_text
+
+if TYPE_CHECKING:
+    from gpsig.models.variational.model import VariationalPathGP
 
 CHECKSUM_TOLERANCE = 1e-9  # relative
 # The rows' default width comes from a sample of the data, and loading a state adopts the stored one.
@@ -37,7 +41,7 @@ class FitOptions(NamedTuple):
     seed: int
 
 
-def settings_of(model: SparseGP, batches: Batches, fit: FitOptions) -> dict[str, Any]:
+def settings_of(model: VariationalPathGP, batches: Batches, fit: FitOptions) -> dict[str, Any]:
     """A run's settings, as part of the checkpoint format: a change to these keys or values needs a migration.
 
     An error names the first that differs, so each comes before those that follow from it.
@@ -78,18 +82,18 @@ def settings_of(model: SparseGP, batches: Batches, fit: FitOptions) -> dict[str,
     }
 
 
-def structure_of(model: SparseGP) -> dict[str, Any]:
+def structure_of(model: VariationalPathGP) -> dict[str, Any]:
     """The further settings that follow from the model's parts, and change if one of those is replaced."""
     return {"shapes": state_shapes(model), "learned": list(learned_parameters(model))}
 
 
-def state_shapes(model: SparseGP) -> dict[str, list[int]]:
+def state_shapes(model: VariationalPathGP) -> dict[str, list[int]]:
     """The shapes that two models must share for one to take the other's state."""
     left_out = (*OF_ANY_WIDTH, *records.ALL_ENTRIES)
     return {name: list(value.shape) for name, value in model.state_dict().items() if name not in left_out}
 
 
-def learned_parameters(model: SparseGP) -> dict[str, nn.Parameter]:
+def learned_parameters(model: VariationalPathGP) -> dict[str, nn.Parameter]:
     """The parameters that are not frozen, by name."""
     return {name: parameter for name, parameter in model.named_parameters() if parameter.requires_grad}
 

@@ -1,9 +1,12 @@
-"""The loop of stochastic variational training, and the single pass that is exact for Gaussian noise."""
+"""A variational fit: its default sizes, its loop, and the single pass that is exact for Gaussian noise."""
+
+from __future__ import annotations
 
 import math
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import partial
+from typing import TYPE_CHECKING
 
 import numpy as np
 import torch
@@ -19,10 +22,22 @@ from gpsig.models.variational.checkpoints import Checkpoint, Progress
 from gpsig.models.variational.objective import Objective
 from gpsig.models.variational.posterior import Evidence, NaturalStep
 from gpsig.models.variational.settings import FitOptions, learned_parameters, settings_of, state_shapes
-from gpsig.models.variational.sparse import SparseGP
 from gpsig.runtime.autograd import frozen
 from gpsig.runtime.distributed import all_agree, count_processes, own_rank, summed, take_first_state
+from gpsig.runtime.options import check_integer
 from gpsig.runtime.postponing import StepRunner
+
+if TYPE_CHECKING:
+    from gpsig.models.variational.model import VariationalPathGP
+
+USUAL_BATCH = 256
+# A card takes little longer over a larger batch. It gets one as far as that leaves an epoch enough steps.
+LARGEST_CARD_BATCH = 4096
+LEAST_STEPS_IN_EPOCH = 32
+
+# By default, a fit sees this many paths, in at most this many epochs.
+DEFAULT_PATHS = 100_000
+MOST_DEFAULT_EPOCHS = 300
 
 ADAM_BETAS = (0.9, 0.99)
 
@@ -31,8 +46,42 @@ READING_STREAM = 0
 STEP_STREAM = 1
 
 
+def default_batch_size(count: int, device: torch.device, checkpoint: Checkpoint | None) -> int:
+    """For `count` training paths. A run that began with the usual size, on any device, goes on with it."""
+    size = min(LARGEST_CARD_BATCH, count // LEAST_STEPS_IN_EPOCH)
+    if device.type != "cuda" or size <= USUAL_BATCH:
+        return USUAL_BATCH
+    began_with_usual = checkpoint is not None and checkpoint.stored_batch_size == USUAL_BATCH
+    return USUAL_BATCH if began_with_usual else size
+
+
+def paths_in_epoch(batches: Batches, num_paths: int | None) -> int:
+    """The option `num_paths`, checked, or its default."""
+    if num_paths is not None:
+        return check_integer("num_paths", num_paths, least=1)
+    counted = batches.count()
+    if counted is None:
+        raise ValueError("These batches cannot be counted unread. Pass num_paths=, the paths in one pass.")
+    if counted == 0:
+        raise ValueError("The batches hold no path. Pass at least one.")
+    return counted
+
+
+def epochs_to_run(batches: Batches, epochs: int | None, num_paths: int, enlargement: float) -> int:
+    """The option `epochs`, checked, or its default. An `enlargement` of the default batch costs that no steps."""
+    if epochs is None:
+        wanted = math.ceil(enlargement * DEFAULT_PATHS / num_paths)
+        return 1 if batches.is_single_use else min(MOST_DEFAULT_EPOCHS, wanted)
+    epochs = check_integer("epochs", epochs, least=1)
+    if batches.is_single_use and epochs > 1:
+        raise ValueError("An iterator can be read only once. For more epochs, pass a DataLoader or a list.")
+    return epochs
+
+
 @torch.enable_grad()
-def train(model: SparseGP, batches: Batches, options: FitOptions, checkpoint: Checkpoint | None, verbose: bool) -> None:
+def train(
+    model: VariationalPathGP, batches: Batches, options: FitOptions, checkpoint: Checkpoint | None, verbose: bool
+) -> None:
     """Train from the model's present state, or from the checkpoint's, and end in evaluation mode."""
     posterior = model.variational_strategy
     # Natural steps train these two, so they need no gradients of their own.
@@ -48,7 +97,7 @@ def train(model: SparseGP, batches: Batches, options: FitOptions, checkpoint: Ch
 
 
 @torch.enable_grad()
-def solve_posterior(model: SparseGP, batches: Batches, verbose: bool) -> None:
+def solve_posterior(model: VariationalPathGP, batches: Batches, verbose: bool) -> None:
     """One natural step of rate 1 on the evidence of a whole pass, which is exact for Gaussian noise."""
     posterior = model.variational_strategy
     model.eval()
@@ -78,7 +127,9 @@ def _evidence_of(batch: Batch, objective: Objective) -> tuple[Evidence, list[Ten
 class Trainer:
     """One run: natural-gradient steps on the posterior, and Adam's on all else. Making it takes up any checkpoint."""
 
-    def __init__(self, model: SparseGP, batches: Batches, options: FitOptions, checkpoint: Checkpoint | None) -> None:
+    def __init__(
+        self, model: VariationalPathGP, batches: Batches, options: FitOptions, checkpoint: Checkpoint | None
+    ) -> None:
         self.model = model
         self.batches = batches
         self.options = options
@@ -198,7 +249,7 @@ class Trainer:
 
 
 @torch.no_grad()
-def _split_outputs(model: SparseGP, batches: Batches) -> None:
+def _split_outputs(model: VariationalPathGP, batches: Batches) -> None:
     """On the part of the Gram that the inducing paths hold, since the bound takes the rest for noise."""
     row_groups, targets, _ = batches.training_paths_at(sample_positions(model.train_targets))
     inducing = model._inducing_block()
@@ -207,7 +258,7 @@ def _split_outputs(model: SparseGP, batches: Batches) -> None:
     split_outputs(model, projection.T @ projection, model._standardised(targets) - prior_mean)
 
 
-def _start_alike(model: SparseGP) -> None:
+def _start_alike(model: VariationalPathGP) -> None:
     """Give every process the first one's values, since each may have started from its own sample."""
     if count_processes() == 1:
         return

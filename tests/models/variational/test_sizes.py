@@ -5,7 +5,7 @@ import torch
 
 from gpsig.models import VariationalPathGP
 from gpsig.models.variational.checkpoints import Checkpoint
-from gpsig.models.variational.sizes import default_batch_size, epochs_to_run
+from gpsig.models.variational.training import default_batch_size, epochs_to_run
 
 CPU, CARD = torch.device("cpu"), torch.device("cuda")
 

@@ -1,16 +1,48 @@
-"""Some of a model's outputs, as a model of their own."""
+"""What only BoTorch asks of a model: its transforms, which are attributes that a user may set, and subsets."""
 
-from typing import Self, cast
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Self
 
 import torch
 from botorch.acquisition.objective import PosteriorTransform
 from botorch.models.model import FantasizeMixin, Model
-from botorch.posteriors import Posterior
+from botorch.posteriors import GPyTorchPosterior, Posterior
+from gpytorch.distributions import MultivariateNormal
 from gpytorch.likelihoods import Likelihood
 from torch import Tensor
 
 from gpsig.data.typing import PathsLike
-from gpsig.models.base.posterior import PathGP
+
+if TYPE_CHECKING:
+    from gpsig.models.base import PathGP
+
+
+def like_training_rows(model: PathGP, rows: Tensor) -> Tensor:
+    """The rows after any `input_transform`."""
+    return model.input_transform.preprocess_transform(rows) if hasattr(model, "input_transform") else rows
+
+
+def untransformed(
+    model: PathGP, distribution: MultivariateNormal, inputs: PathsLike | None = None, chosen: list[int] | None = None
+) -> Posterior:
+    """The posterior, from the distribution of the `chosen` outputs after any `outcome_transform`."""
+    posterior = GPyTorchPosterior(distribution)
+    if not hasattr(model, "outcome_transform"):
+        return posterior
+    transform = model.outcome_transform if chosen is None else model.outcome_transform.subset_output(chosen)
+    return transform.untransform_posterior(posterior, X=inputs if isinstance(inputs, Tensor) else None)
+
+
+def subset_of(model: PathGP, idcs: list[int]) -> Model:
+    """As `PathGP.subset_output`."""
+    every = range(model.num_outputs)
+    chosen = [every[index] for index in idcs if -len(every) <= index < len(every)]
+    if not chosen or len(set(chosen)) != len(idcs):
+        raise ValueError(f"idcs must be different positions among the model's {len(every)} outputs, got {idcs}.")
+    whole = model._copy()
+    whole.prediction_strategy = model.prediction_strategy
+    return whole if chosen == list(every) else OutputSubset(whole, chosen)
 
 
 class OutputSubset(Model, FantasizeMixin):
@@ -66,7 +98,7 @@ class OutputSubset(Model, FantasizeMixin):
             targets[..., others] = torch.nan
         variances = None if noise is None else self._for_all_outputs(noise)
         told = self.whole.condition_on_observations(X, targets, noise=variances)
-        return type(self)(cast(PathGP, told), self.outputs)
+        return type(self)(told, self.outputs)
 
     def subset_output(self, idcs: list[int]) -> Model:
         """Some of these outputs in turn."""
