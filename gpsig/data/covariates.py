@@ -91,25 +91,6 @@ class CovariateSchema:
         return torch.stack(columns, dim=1)
 
 
-def read_later_covariates(
-    schema: CovariateSchema | None,
-    covariates: CovariatesLike | None,
-    count: int,
-    ids: Ids = NO_IDS,
-    *,
-    scikit_learn: bool = False,
-) -> Tensor | None:
-    """`schema.read`, for a model that may have been trained without covariates."""
-    if schema is None and covariates is not None:
-        raise ValueError("This model was trained without covariates, so it cannot use them. Train it with them too.")
-    if schema is None:
-        return None
-    if covariates is None:
-        named = "" if schema.names is None else f" {schema.names}"
-        raise ValueError(f"This model was trained with covariates{named}. Pass covariates= for these paths too.")
-    return schema.read(covariates, count, ids, scikit_learn=scikit_learn)
-
-
 def _as_table(covariates: Any, count: int, ids: Ids, scikit_learn: bool) -> pd.DataFrame:
     table = _in_path_order(covariates, count, ids, scikit_learn)
     ids.check_count(count, len(table), "rows of covariates")

@@ -56,6 +56,19 @@ def with_same_marks(paths: RaggedPaths, converted: Tensor) -> RaggedPaths:
     return paths.with_points(converted.index_put((ends,), marked.where(is_marked, last)))
 
 
+def padded_with_same_marks(points: Tensor, like: Tensor) -> Tensor:
+    """As `with_same_marks`, for padded `(..., length, channels)` paths, in the dtype and on the device of `like`."""
+    paths = RaggedPaths.from_padded(PaddedPaths.from_repeats(points.flatten(0, -3)))
+    return with_same_marks(paths, paths.points.to(like)).padded(points.shape[-2]).points.view(points.shape)
+
+
+def have_one_length(marked: RaggedPaths) -> bool:
+    """Whether the paths have one length of several points. Rows that end in unmarked repeats may be shorter."""
+    if not marked.equally_long or marked.longest == 1:
+        return False
+    return bool((PaddedPaths.from_repeats(marked.padded().points).lengths == marked.longest).all())
+
+
 def _marked(points: Tensor) -> Tensor:
     first = points[..., :1]
     # The number next to 0 is subnormal, and a processor may take those for 0.

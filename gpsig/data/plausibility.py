@@ -4,7 +4,7 @@ import math
 import warnings
 
 from gpsig.data.ragged import RaggedPaths
-from gpsig.data.reading import Reading
+from gpsig.data.reading import PathData
 
 LONGEST_WAIT = 4  # between two points, in upper quartiles of the paths' durations
 
@@ -24,7 +24,7 @@ def longest_believable_wait(timed: RaggedPaths) -> float:
     return LONGEST_WAIT * float(durations.quantile(0.75, interpolation="lower"))
 
 
-def warn_of_long_waits(reading: Reading, longest: float, consequence: str) -> None:
+def warn_of_long_waits(reading: PathData, longest: float, consequence: str) -> None:
     """Name the first path that waits more than `longest` between two points."""
     clock = reading.paths.with_points(reading.paths.points[:, :1].detach())
     too_late = (clock.increments() > longest).nonzero()
@@ -37,7 +37,7 @@ def warn_of_long_waits(reading: Reading, longest: float, consequence: str) -> No
         )
 
 
-def warn_of_swapped_axes(reading: Reading, cure: str) -> None:
+def warn_of_swapped_axes(reading: PathData, cure: str) -> None:
     """Warn if unlabelled paths have far more channels than points."""
     if reading.dated is not None or reading.column_names is not None:
         return
@@ -50,7 +50,7 @@ def warn_of_swapped_axes(reading: Reading, cure: str) -> None:
         )
 
 
-def warn_of_identical_paths(reading: Reading) -> None:
+def warn_of_identical_paths(reading: PathData) -> None:
     """Warn if nothing but their starting times tells the paths apart."""
     if len(reading.paths) == 1 or not reading.paths.equally_long:
         return

@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
 
 from gpsig.data.ragged import RaggedPaths
-from gpsig.data.reading import Reading, completed
+from gpsig.data.reading import PathData, completed
 from gpsig.data.schema import TIME_FORMS
 from gpsig.data.times import as_seconds, holds_times
 from gpsig.runtime.options import check_integer
@@ -30,7 +30,7 @@ class Horizon:
     least_end: float = -torch.inf
 
     @classmethod
-    def learn(cls, time: object, training: Reading) -> tuple[Horizon, Reading]:
+    def learn(cls, time: object, training: PathData) -> tuple[Horizon, PathData]:
         """The horizon for a user's `time`, and the training paths up to it."""
         intervals = _intervals(training)
         usual_interval = float(intervals.median()) if len(intervals) else 0.0
@@ -44,7 +44,7 @@ class Horizon:
         known_ends = ends[has_arrived] if has_arrived.double().mean() >= NEARLY_ALL else ends
         return cls(latest, float(known_ends.min()) - leeway), seen
 
-    def cut(self, reading: Reading) -> Reading:
+    def cut(self, reading: PathData) -> PathData:
         """The paths up to the horizon. Gaps are filled again, so that no later value shows through."""
         paths = reading.paths
         is_seen = _clock(reading) <= self.time
@@ -54,13 +54,13 @@ class Horizon:
             raise ValueError(f"Path {late} starts after the time that until was given. Give a later time.")
         points = paths.points if reading.gaps is None else paths.points.masked_fill(reading.gaps, torch.nan)
         try:
-            seen = completed(reading._replace(paths=RaggedPaths(points[is_seen], lengths)))
+            seen = completed(replace(reading, paths=RaggedPaths(points[is_seen], lengths)))
         except ValueError as error:
             raise ValueError(f"Only the points up to the time that until was given count here. {error}") from None
         self._check_reach(seen)
         return seen
 
-    def _check_reach(self, seen: Reading) -> None:
+    def _check_reach(self, seen: PathData) -> None:
         ends = _clock(seen)[seen.paths.ends]
         if ends.min() < self.least_end:
             end = f"{float(ends.min()):g}"
@@ -71,7 +71,7 @@ class Horizon:
             )
 
 
-def gap_positions(reading: Reading) -> Tensor | None:
+def gap_positions(reading: PathData) -> Tensor | None:
     """`(count, 3)`, on the CPU: the path, the step and the channel of each value that was filled in, if any was."""
     if reading.gaps is None:
         return None
@@ -79,7 +79,7 @@ def gap_positions(reading: Reading) -> Tensor | None:
     return torch.stack([reading.paths.owners()[point], reading.paths.steps()[point], channel], dim=1).cpu()
 
 
-def with_gaps(reading: Reading, positions: Tensor | None) -> Reading:
+def with_gaps(reading: PathData, positions: Tensor | None) -> PathData:
     """Undo `gap_positions`, for paths that may since have lost a last stretch in which they stood still."""
     if positions is None:
         return reading
@@ -87,15 +87,15 @@ def with_gaps(reading: Reading, positions: Tensor | None) -> Reading:
     path, step, channel = positions[positions[:, 1] < paths.lengths[positions[:, 0]]].T
     gaps = torch.zeros_like(paths.points, dtype=torch.bool)
     gaps[paths.starts[path] + step, channel] = True
-    return reading._replace(gaps=gaps)
+    return replace(reading, gaps=gaps)
 
 
-def _clock(reading: Reading) -> Tensor:
+def _clock(reading: PathData) -> Tensor:
     """`(all points,)`: the times, or else the step numbers."""
     return reading.paths.steps().double() if reading.dated is None else reading.paths.points.detach()[:, 0].double()
 
 
-def _intervals(reading: Reading) -> Tensor:
+def _intervals(reading: PathData) -> Tensor:
     increments = reading.paths.with_points(_clock(reading)[:, None]).increments()
     return increments[increments > 0]
 

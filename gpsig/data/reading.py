@@ -1,30 +1,37 @@
-"""The one way from paths as users hold them to finite points: collect, time, trim, check and fill."""
+"""The one way from paths as users hold them to finite points: collect, time, trim, check and fill.
+
+Rows of missing values at a path's end are padding, and any other missing values are gaps.
+"""
 
 from collections.abc import Hashable, Sequence
-from typing import NamedTuple
+from dataclasses import dataclass, replace
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from gpsig.data.clocks import with_clock
 from gpsig.data.collecting import Collected, Layout, collect
-from gpsig.data.gaps import fill_gaps, lengths_to_last, observed_lengths, refuse_first, truncated
 from gpsig.data.ids import Ids
 from gpsig.data.ragged import RaggedPaths
+from gpsig.data.targets import Targets, read_groups, read_labels, read_targets, read_weights
 from gpsig.data.times import Times, read_times
-from gpsig.data.typing import PathsLike, TimesLike
+from gpsig.data.typing import LabelsLike, Numbers, PathsLike, TimesLike
 
 
-class Reading(NamedTuple):
-    """What `read_paths` returns.
+@dataclass(frozen=True)
+class PathData:
+    """Paths that have been read. The methods read what else comes with them, in their order.
 
     Attributes:
-        paths: Finite, in float64. Any time is channel 0.
+        paths: Finite, in float64, and without any static channels. Any time is channel 0.
         ids: The paths' ids.
         column_names: The tables' columns, less a time that was taken by name. None if the channels had no names.
         step_names: A wide table's columns.
         dated: Whether the times were dates or durations, and not plain numbers. None if there were no times.
         gaps: `(all points, channels)`, True for each value that was filled in. None if no value was missing.
+        covariates: `(n, k)` in float64, with categories as their codes. None if there are none.
+        scikit_learn: As in `Schema`.
     """
 
     paths: RaggedPaths
@@ -33,6 +40,31 @@ class Reading(NamedTuple):
     step_names: list[Hashable] | None = None
     dated: bool | None = None
     gaps: Tensor | None = None
+    covariates: Tensor | None = None
+    scikit_learn: bool = False
+
+    def __len__(self) -> int:
+        return len(self.paths)
+
+    def targets(self, targets: Numbers, names: list[Hashable] | None = None, *, allow_missing: bool = True) -> Targets:
+        """The arguments are as in `read_targets`."""
+        found = read_targets(
+            targets, len(self), self.ids, names=names, allow_missing=allow_missing, scikit_learn=self.scikit_learn
+        )
+        return found._replace(values=found.values.detach().cpu()) if self.scikit_learn else found
+
+    def labels(self, labels: LabelsLike) -> np.ndarray:
+        return read_labels(labels, len(self), self.ids, scikit_learn=self.scikit_learn)
+
+    def weights(self, weights: Numbers | None) -> np.ndarray:
+        """By default all are 1."""
+        if weights is None:
+            return np.ones(len(self))
+        return read_weights(weights, len(self), self.ids, scikit_learn=self.scikit_learn)
+
+    def groups(self, groups: LabelsLike | None) -> Tensor | None:
+        """`(n,)` integers from 0, if there are groups."""
+        return None if groups is None else read_groups(groups, len(self), self.ids, scikit_learn=self.scikit_learn)
 
 
 def read_paths(
@@ -44,7 +76,7 @@ def read_paths(
     column_names: Sequence[Hashable] | None = None,
     step_names: Sequence[Hashable] | None = None,
     static_positions: Sequence[int] = (),
-) -> Reading:
+) -> PathData:
     """Read anything that `gpsig.pack` takes, in memory that is in proportion to its points.
 
     Args:
@@ -70,26 +102,26 @@ def read_paths(
     if found.times is not None:
         points = with_clock(points, found.times.values, first=True)
     dated = None if found.times is None else found.times.dated
-    reading = Reading(found.paths.with_points(points), found.ids, found.channel_names, found.step_names, dated)
-    return completed(reading)._replace(column_names=column_names)
+    reading = PathData(found.paths.with_points(points), found.ids, found.channel_names, found.step_names, dated)
+    return replace(completed(reading), column_names=column_names)
 
 
-def completed(reading: Reading) -> Reading:
+def completed(reading: PathData) -> PathData:
     """Paths in which NaN stands for what is missing, without their padding and with their gaps filled."""
     paths = reading.paths
     is_timed = reading.dated is not None
     values = paths.with_points(paths.points[:, int(is_timed) :])
     is_complete = bool(values.points.isfinite().all())
     names = reading.column_names
-    lengths = paths.lengths if is_complete else observed_lengths(values, reading.ids, names)
+    lengths = paths.lengths if is_complete else _observed_lengths(values, reading.ids, names)
     if not torch.equal(lengths, paths.lengths):
-        paths = truncated(paths, lengths)
+        paths = _truncated(paths, lengths)
     if is_timed:
         _check_clock(paths, reading.ids)
     if is_complete:
-        return reading._replace(paths=paths, gaps=None)
-    filled = fill_gaps(paths, paths.points[:, 0] if is_timed else paths.steps().double())
-    return reading._replace(paths=filled, gaps=paths.points.isnan())
+        return replace(reading, paths=paths, gaps=None)
+    filled = _fill_gaps(paths, paths.points[:, 0] if is_timed else paths.steps().double())
+    return replace(reading, paths=filled, gaps=paths.points.isnan())
 
 
 def _with_blank_padding(paths: RaggedPaths, static: Sequence[int], time_position: int | None) -> RaggedPaths:
@@ -102,7 +134,7 @@ def _with_blank_padding(paths: RaggedPaths, static: Sequence[int], time_position
 
     is_static = is_among(static)
     measured = paths.points[:, ~is_among([*static, time_position])]
-    lengths = lengths_to_last(paths, ~measured.isnan().all(1))
+    lengths = _lengths_to_last(paths, ~measured.isnan().all(1))
     own_length = lengths.to(paths.points.device)[paths.owners()]
     # A path with no such value stays as it is, so that the error names the channel that it lacks.
     is_padding = (paths.steps() >= own_length) & (own_length > 0)
@@ -123,8 +155,68 @@ def _take_time_channel(found: Collected, position: int) -> Collected:
 
 def _check_clock(paths: RaggedPaths, ids: Ids) -> None:
     clock = paths.with_points(paths.points[:, :1].detach())
-    refuse_first(~clock.points.isfinite(), paths, ids, "has a missing or infinite time at point {}. Drop that point.")
+    _refuse_first(~clock.points.isfinite(), paths, ids, "has a missing or infinite time at point {}. Drop that point.")
     next_is_earlier = clock.increments().roll(-1, 0) < 0
-    refuse_first(
+    _refuse_first(
         next_is_earlier, paths, ids, "has unsorted times: they decrease after point {}. Sort the path by time."
     )
+
+
+def _refuse_first(faults: Tensor, paths: RaggedPaths, ids: Ids, complaint: str) -> None:
+    """Raise about the first true entry of `faults`, a mask over all points. `complaint` takes the point's position."""
+    if faults.any():
+        path, point = paths.locate(int(faults.nonzero()[0, 0]))
+        raise ValueError(f"Path {ids.name(path)} {complaint.format(point)}")
+
+
+def _observed_lengths(paths: RaggedPaths, ids: Ids, channel_names: Sequence[Hashable] | None) -> Tensor:
+    """`(n,)`: each path's length without the missing rows at its end. Paths that cannot be filled are refused."""
+    _refuse_first(
+        paths.points.isinf(), paths, ids, "is infinite at point {}. Replace the value, with NaN if it is missing."
+    )
+    present = ~paths.points.isnan()
+    owners = paths.owners()
+    counts = owners.new_zeros(len(paths), paths.channels).index_add_(0, owners, present.long())
+    if not counts.all():
+        path, channel = (counts == 0).nonzero()[0].tolist()
+        if not counts[path].any():
+            raise ValueError(f"Path {ids.name(path)} is empty: all its values are missing. Drop it.")
+        name = repr(channel_names[channel]) if channel_names else channel
+        raise ValueError(f"Path {ids.name(path)} has no value in channel {name}. Fill that channel, or drop the path.")
+    return _lengths_to_last(paths, present.any(1))
+
+
+def _lengths_to_last(paths: RaggedPaths, is_present: Tensor) -> Tensor:
+    """`(n,)`: each path's length up to the last true entry of a mask over all points, or 0 if it has none."""
+    owners = paths.owners()
+    lengths_so_far = (paths.steps() + 1) * is_present
+    return owners.new_zeros(len(paths)).scatter_reduce_(0, owners, lengths_so_far, "amax").cpu()
+
+
+def _truncated(paths: RaggedPaths, lengths: Tensor) -> RaggedPaths:
+    """The first `lengths` points of each path."""
+    keep = paths.steps() < lengths.to(paths.points.device)[paths.owners()]
+    return RaggedPaths(paths.points[keep], lengths)
+
+
+def _fill_gaps(paths: RaggedPaths, clock: Tensor) -> RaggedPaths:
+    """Interpolate each gap linearly in `clock`, within its own path and channel. Beyond the last value, hold that."""
+    points = paths.points
+    missing = points.isnan()
+    row, channel = missing.nonzero(as_tuple=True)
+    if len(row) == 0:
+        return paths
+
+    # The nearest rows on either side that have a value in the gap's channel, in whichever path.
+    rows = torch.arange(len(points), device=points.device)[:, None]
+    before = rows.where(~missing, -1).cummax(0).values[missing]
+    after = rows.where(~missing, len(points)).flip(0).cummin(0).values.flip(0)[missing]
+    # Where one of them is outside the path, the other serves for both.
+    owner = paths.owners()[row]
+    before = before.where(before >= paths.starts.to(owner)[owner], after)
+    after = after.where(after <= paths.ends.to(owner)[owner], before)
+
+    span = clock[after] - clock[before]
+    fraction = (clock[row] - clock[before]) / span.where(span > 0, 1.0)
+    filled = torch.lerp(points[before, channel], points[after, channel], fraction.where(span > 0, 0.0))
+    return paths.with_points(points.index_put((row, channel), filled))

@@ -16,12 +16,9 @@ from scipy.sparse.csgraph import connected_components
 from torch import Tensor
 
 from gpsig.data.copies import are_crowded, find_near_copies, find_originals, first_occurrences
-from gpsig.data.ids import NO_IDS, Ids
 from gpsig.data.overlaps import Overlaps, find_overlaps
 from gpsig.data.ragged import RaggedPaths
 from gpsig.data.strides import find_strided_overlaps
-from gpsig.data.targets import as_values, read_labels
-from gpsig.data.typing import LabelsLike
 
 LEAST_RELATED = 0.05  # of the paths; fewer cannot mislead a fit
 FEWEST_RELATED = 6  # paths; a pair or two may be equal by chance
@@ -111,22 +108,6 @@ class Relatives:
         starts, ends = chosen[chosen[:, 0].argsort()].T.contiguous()
         begun = torch.searchsorted(starts, self.spans[:, 1].contiguous())
         return (begun == 0) | (ends.cummax(0).values[begun - 1] <= self.spans[:, 0])
-
-
-def read_groups(groups: LabelsLike, count: int, ids: Ids = NO_IDS, *, scikit_learn: bool = False) -> Tensor:
-    """`(count,)` integers from 0, in the paths' order, from a label of any type for each path.
-
-    Raises:
-        ValueError: If a label is missing, their number is not `count`, or all the paths are in one group.
-    """
-    labels = read_labels(groups, count, ids, scikit_learn=scikit_learn, noun="group")
-    _, numbers = np.unique(first_occurrences(as_values(labels)), return_inverse=True)
-    if count > 1 and not numbers.any():
-        raise ValueError(
-            "All the paths are in one group, so none is left when it is held out. Give at least two groups, "
-            "or leave groups out: windows of one series are recognised by their overlap."
-        )
-    return torch.from_numpy(numbers)
 
 
 def find_relatives(

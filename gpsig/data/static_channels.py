@@ -3,17 +3,17 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Sequence
+from dataclasses import replace
 from numbers import Integral
 from typing import Any
 
 import numpy as np
 import pandas as pd
-import torch
 from torch import Tensor
 
 from gpsig.data.containers import as_pandas, is_frame, is_pandas
 from gpsig.data.long_tables import group_rows, is_long
-from gpsig.data.reading import Reading
+from gpsig.data.reading import PathData
 
 
 def check_static_channels(static_channels: object, time_channel: object) -> list[str] | list[int]:
@@ -48,8 +48,8 @@ def split_columns(paths: Any, static: Sequence[str] | Sequence[int], time_name: 
 
 
 def split_channels(
-    reading: Reading, static: Sequence[str] | Sequence[int], time_position: int | None
-) -> tuple[Reading, Tensor]:
+    reading: PathData, static: Sequence[str] | Sequence[int], time_position: int | None
+) -> tuple[PathData, Tensor]:
     """Paths without the channels at these positions among the user's own, and those channels' `(n, k)` values."""
     paths = reading.paths
     # The reading has any time in front, whether or not it was one of the user's channels.
@@ -69,17 +69,8 @@ def split_channels(
         point, column = changes[0].tolist()
         raise _not_static(static[column], reading.ids.name(paths.locate(point)[0]))
     values = paths.points[paths.starts][:, chosen]
-    return reading._replace(paths=paths.with_points(paths.points[:, torch.tensor(others)])), values
-
-
-def without_static_names(
-    names: list[Any] | None, all_names: list[Any] | None, static: Sequence[str] | Sequence[int]
-) -> list[Any] | None:
-    """Channels' names, less those that `split_channels` takes out of the columns `all_names`."""
-    if names is None or all_names is None:
-        return names
-    taken = [all_names[position] for position in static if isinstance(position, int)]
-    return [name for name in names if name not in taken]
+    gaps = None if reading.gaps is None else reading.gaps[:, others]
+    return replace(reading, paths=paths.with_points(paths.points[:, others]), gaps=gaps), values
 
 
 def _positions(static: Sequence[Any], count: int, noun: str) -> list[int]:

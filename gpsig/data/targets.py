@@ -1,4 +1,4 @@
-"""What comes with each path: real targets, class labels and weights."""
+"""What comes with each path: real targets, class labels, weights and groups."""
 
 from __future__ import annotations
 
@@ -7,7 +7,7 @@ from enum import Enum
 from typing import Any, NamedTuple
 
 import numpy as np
-import pandas as pd
+import torch
 from torch import Tensor
 
 from gpsig.data.arrays import NotNumbersError, as_array, as_numbers, as_objects
@@ -40,7 +40,6 @@ def read_targets(
     names: Sequence[Hashable] | None = None,
     allow_missing: bool = False,
     scikit_learn: bool = False,
-    for_classes: str = 'VariationalPathGP with likelihood="multiclass"',
 ) -> Targets:
     """The real targets of `count` paths, in the paths' order.
 
@@ -51,7 +50,6 @@ def read_targets(
         names: The training targets' names, whose order a table's columns are to follow.
         allow_missing: As in `check_finite_targets`.
         scikit_learn: As in `Ids.align`. scikit-learn pairs outputs by position too.
-        for_classes: What to recommend if the targets are text.
     """
     table, own_names = align_targets(targets, ids, names, scikit_learn=scikit_learn)
     try:
@@ -59,6 +57,7 @@ def read_targets(
     except NotNumbersError as error:
         if error.text is None:
             raise
+        for_classes = "SignatureGPClassifier" if scikit_learn else 'VariationalPathGP with likelihood="multiclass"'
         raise ValueError(
             f"The targets hold text, such as {error.text!r}. For classes, use {for_classes}. "
             "For numbers, convert them with pd.to_numeric."
@@ -137,6 +136,8 @@ def read_labels(
         scikit_learn: As in `Ids.align`. scikit-learn also expects a warning about a column of labels.
         noun: What errors call a label.
     """
+    import pandas as pd
+
     array = _as_label_array(ids.align(labels, f"{noun}s", scikit_learn=scikit_learn))
     if scikit_learn and array.ndim != 1:
         from sklearn.utils import column_or_1d
@@ -153,6 +154,22 @@ def read_labels(
             f"The {noun} of path {ids.name(int(missing.argmax()))} is missing, NaN or infinity. Drop that path."
         )
     return array
+
+
+def read_groups(groups: LabelsLike, count: int, ids: Ids = NO_IDS, *, scikit_learn: bool = False) -> Tensor:
+    """`(count,)` integers from 0, in the paths' order, from a label of any type for each path.
+
+    Raises:
+        ValueError: If a label is missing, their number is not `count`, or all the paths are in one group.
+    """
+    labels = read_labels(groups, count, ids, scikit_learn=scikit_learn, noun="group")
+    numbers = class_positions(labels, list(dict.fromkeys(as_values(labels))))
+    if count > 1 and not numbers.any():
+        raise ValueError(
+            "All the paths are in one group, so none is left when it is held out. Give at least two groups, "
+            "or leave groups out: windows of one series are recognised by their overlap."
+        )
+    return torch.from_numpy(numbers)
 
 
 def find_classes(labels: np.ndarray) -> np.ndarray:
@@ -192,6 +209,8 @@ def are_correct(predicted: np.ndarray, labels: np.ndarray, classes: np.ndarray) 
 def as_values(labels: np.ndarray) -> list[Hashable]:
     """Labels as Python's own values. NumPy would make integers of fine dates and durations, so those are pandas'."""
     if labels.dtype.kind in "mM" and np.datetime_data(labels.dtype)[0] == "ns":
+        import pandas as pd
+
         return pd.Index(labels).tolist()
     return labels.tolist()
 

@@ -14,13 +14,12 @@ from sklearn.utils.validation import check_is_fitted
 
 from gpsig.data.columns import are_text
 from gpsig.data.plausibility import warn_of_identical_paths
-from gpsig.data.reading import Reading
-from gpsig.data.static_channels import check_static_channels
+from gpsig.data.reading import PathData
+from gpsig.data.schema import Schema
 from gpsig.data.typing import CovariatesLike, PathsLike, TimesLike
 from gpsig.estimators import saving
 from gpsig.estimators.kernel import copy_static_kernel
 from gpsig.estimators.predictor import Predictor, warn_of_shortened_waits
-from gpsig.estimators.reader import Read, Reader
 from gpsig.estimators.readout import Readout
 from gpsig.estimators.training import Settings
 from gpsig.estimators.training_set import TrainingSet
@@ -95,7 +94,7 @@ class SignatureGP(BaseEstimator):
     _default_views: ClassVar[Sequence[str]]
     _readout_type: ClassVar[type[Readout]]
     _target_shape: tuple[int, ...] = ()  # of one path's targets
-    _reader: Reader
+    _schema: Schema
     _data: TrainingSet
     _seed: int
     _predictor: Predictor[Any]
@@ -215,7 +214,7 @@ class SignatureGP(BaseEstimator):
         check_is_fitted(self)
         content = {
             "options": saving.store_options(self.get_params(deep=False)),
-            "reader": self._reader.to_stored(),
+            "reader": self._schema.to_stored(),
             "labels": self._store_labels(),
             "data": saving.store_data(self._data),
             "seed": self._seed,
@@ -258,15 +257,15 @@ class SignatureGP(BaseEstimator):
         content = files.load(file, kind=cls._format)
         estimator = cls(**saving.restore_options(content["options"], static_kernel), device=device)
         estimator._restore_labels(content["labels"])
-        reader = Reader.from_stored(content["reader"])
+        schema = Schema.from_stored(content["reader"])
         data = saving.restore_data(content["data"])
         if content["recipe"] == RECIPE:
-            settings = estimator._check_options(reader)
+            settings = estimator._check_options(schema)
             predictor = saving.restore_predictor(content["learned"], data, cls._readout_type, settings)
-            estimator._remember(reader, data, content["seed"], predictor)
+            estimator._remember(schema, data, content["seed"], predictor)
         else:
             warnings.warn(saving.refitting_notice(file, content), stacklevel=3)
-            estimator._fit(reader, data, content["seed"])
+            estimator._fit(schema, data, content["seed"])
         return estimator
 
     def __sklearn_tags__(self) -> Tags:
@@ -279,21 +278,22 @@ class SignatureGP(BaseEstimator):
 
     def _read_training_input(
         self, X: PathsLike, y: object, times: TimesLike | None, covariates: CovariatesLike | None
-    ) -> tuple[Reader, Read]:
+    ) -> tuple[Schema, PathData]:
         if y is None:
             raise ValueError("This estimator requires y to be passed, but the target y is None.")
-        return Reader.learn(
+        return Schema.learn(
             X,
             times,
             covariates,
-            static=check_static_channels(self.static_channels, self.time_channel),
+            static_channels=self.static_channels,
             time_channel=self.time_channel,
-            channels_first=bool(self.channels_first),
+            channels_first=self.channels_first,
+            scikit_learn=True,
         )
 
-    def _fit(self, reader: Reader, data: TrainingSet, seed: int | None = None, reading: Reading | None = None) -> None:
+    def _fit(self, schema: Schema, data: TrainingSet, seed: int | None = None, reading: PathData | None = None) -> None:
         """Nothing is changed until the fit has succeeded. `reading` is the user's own input, for warnings."""
-        settings = self._check_options(reader)
+        settings = self._check_options(schema)
         seed = int(check_random_state(self.random_state).randint(SEEDS)) if seed is None else seed
         generator = torch.Generator().manual_seed(seed)
         # Training takes gradients, even if the caller has turned them off.
@@ -301,40 +301,40 @@ class SignatureGP(BaseEstimator):
             data = data.without_copies().shuffled(generator)
             preparation = Preparation.learn(data.paths, timed=data.timed)
             if reading is not None:
-                reader.warn_of_swapped_axes(reading)
+                schema.warn_of_swapped_axes(reading)
                 warn_of_identical_paths(reading)
                 warn_of_shortened_waits(reading, preparation)
             predictor = Predictor.learn(data, preparation, self._readout_type, settings, generator)
-        self._remember(reader, data, seed, predictor)
+        self._remember(schema, data, seed, predictor)
 
-    def _check_options(self, reader: Reader) -> Settings:
+    def _check_options(self, schema: Schema) -> Settings:
         return Settings(
             view_names=check_view_names(self._default_views if self.views is None else self.views),
             static_kernel=copy_static_kernel(self.static_kernel),
             steps=check_integer("steps", self.steps, least=0),
             device=read_device(self.device),
             verbose=bool(self.verbose),
-            categorical=[] if reader.covariates is None else reader.covariates.categorical,
+            categorical=[] if schema.covariates is None else schema.covariates.categorical,
         )
 
-    def _remember(self, reader: Reader, data: TrainingSet, seed: int, predictor: Predictor[Any]) -> None:
+    def _remember(self, schema: Schema, data: TrainingSet, seed: int, predictor: Predictor[Any]) -> None:
         """Replace all that an earlier fit left."""
-        self._reader = reader
+        self._schema = schema
         self._data = data
         self._seed = seed
         self._predictor = predictor
-        self.channel_names_ = reader.channel_names
+        self.channel_names_ = schema.channel_names
         self.view_weights_ = dict(predictor.view_weights)
         self.n_features_in_ = predictor.longest
-        if are_text(reader.schema.step_names):
-            self.feature_names_in_ = np.array(reader.schema.step_names, dtype=object)
+        if are_text(schema.step_names):
+            self.feature_names_in_ = np.array(schema.step_names, dtype=object)
             self.n_features_in_ = len(self.feature_names_in_)
         elif hasattr(self, "feature_names_in_"):
             del self.feature_names_in_
 
-    def _read(self, X: PathsLike, times: TimesLike | None, covariates: CovariatesLike | None) -> Read:
+    def _read(self, X: PathsLike, times: TimesLike | None, covariates: CovariatesLike | None) -> PathData:
         check_is_fitted(self)
-        return self._reader.read(X, times, covariates)
+        return self._schema.read(X, times, covariates)
 
     def _store_labels(self) -> saving.Stored:
         """What the user called the classes or the targets, which holds under any recipe."""

@@ -10,13 +10,13 @@ import torch
 from sklearn.base import ClassifierMixin
 from torch import Tensor
 
+from gpsig.data.reading import PathData
 from gpsig.data.targets import are_correct, as_values, class_positions, find_classes
 from gpsig.data.typing import CovariatesLike, LabelsLike, Numbers, PathsLike, TimesLike
 from gpsig.estimators.base import SignatureGP
 from gpsig.estimators.classes import check_classes, check_groups, with_class_weights
 from gpsig.estimators.predictor import Predictor
 from gpsig.estimators.probabilities import Probabilities
-from gpsig.estimators.reader import Read
 from gpsig.estimators.saving import Stored
 from gpsig.estimators.training_set import TrainingSet
 from gpsig.kernels.lifts import StaticKernel
@@ -134,7 +134,7 @@ class SignatureGPClassifier(ClassifierMixin, SignatureGP):
             >>> classifier.classes_.tolist()
             ['down', 'up']
         """
-        reader, read = self._read_training_input(X, y, times, covariates)
+        schema, read = self._read_training_input(X, y, times, covariates)
         labels = read.labels(y)
         classes = find_classes(labels)
         positions = class_positions(labels, as_values(classes))
@@ -144,7 +144,7 @@ class SignatureGPClassifier(ClassifierMixin, SignatureGP):
         output_of_class = is_learned.cumsum() - 1
         data = TrainingSet.gather(read, torch.from_numpy(output_of_class[positions]), weights, groups)
         check_groups(data, classes[is_learned])
-        self._fit(reader, data, reading=read.reading)
+        self._fit(schema, data, reading=read)
         self.classes_ = classes
         self._is_learned = torch.from_numpy(is_learned)
         return self
@@ -260,11 +260,11 @@ class SignatureGPClassifier(ClassifierMixin, SignatureGP):
         weights = read.weights(sample_weight)
         return float(np.average(are_correct(self._predict_labels(read), labels, self.classes_), weights=weights))
 
-    def _predict_labels(self, read: Read) -> np.ndarray:
+    def _predict_labels(self, read: PathData) -> np.ndarray:
         chosen = self._log_probabilities(read).argmax(1)
         return self.classes_[chosen.numpy()]
 
-    def _log_probabilities(self, read: Read) -> Tensor:
+    def _log_probabilities(self, read: PathData) -> Tensor:
         learned = self._predictor.readout.logarithms(self._predictor.predict(read))
         logarithms = learned.new_full((len(learned), len(self.classes_)), -torch.inf)
         logarithms[:, self._is_learned] = learned

@@ -19,7 +19,6 @@ from gpsig.data.ragged import RaggedPaths
 from gpsig.data.resampling import window_means
 from gpsig.data.schema import Schema
 from gpsig.data.typing import PathsLike, TimesLike
-from gpsig.estimators.reader import Reader
 from gpsig.kernels.dense import dense_gram
 from gpsig.kernels.lifts import StaticKernel, check_static_kernel
 from gpsig.kernels.parameters import AMPLITUDE_SAMPLE
@@ -152,7 +151,7 @@ class SignatureFeatures(ClassNamePrefixFeaturesOutMixin, _OutputContainer, BaseE
             MemoryError: If the result cannot fit in memory.
         """
         check_is_fitted(self)
-        paths = self._reader.read(X, times, None).reading.paths
+        paths = self._schema.read(X, times).paths
         return self._as_output(self._features(paths), X, times)
 
     def fit_transform(self, X: PathsLike, y: object = None, *, times: TimesLike | None = None) -> np.ndarray:
@@ -170,7 +169,7 @@ class SignatureFeatures(ClassNamePrefixFeaturesOutMixin, _OutputContainer, BaseE
         """A long table's own index has a row for each point, where the features have one for each path."""
         if not is_long(X):
             return features
-        time_level = group_rows(X.index, self._reader.schema.time_name(times)).time_level
+        time_level = group_rows(X.index, self._schema.time_name(times)).time_level
         ids = X.index.droplevel(time_level).unique()
         return super().transform(ids.to_frame(), features=features)
 
@@ -182,12 +181,11 @@ class SignatureFeatures(ClassNamePrefixFeaturesOutMixin, _OutputContainer, BaseE
         lengthscale = check_number("lengthscale", self.lengthscale, above=0)
         check_static_kernel(self.static_kernel)
         device = read_device(self.device)
-        reader, (reading, _) = Reader.learn(
-            X, times, None, static=[], time_channel=self.time_channel, channels_first=bool(self.channels_first)
+        schema, reading = Schema.learn(
+            X, times, time_channel=self.time_channel, channels_first=self.channels_first, scikit_learn=True
         )
         reading.ids.check_order(y, "targets")
-        schema = reader.schema
-        reader.warn_of_swapped_axes(reading)
+        schema.warn_of_swapped_axes(reading)
         paths = reading.paths
         components = min(components, len(paths))
         needed = GRAM_COPIES * components**2 * torch.float64.itemsize
@@ -214,7 +212,7 @@ class SignatureFeatures(ClassNamePrefixFeaturesOutMixin, _OutputContainer, BaseE
         self._landmark_rows = landmarks.flatten(1)
         self._kernel = kernel
         self._scaler = scaler
-        self._reader = reader
+        self._schema = schema
         self._length = length
         self._n_features_out = components
         self.component_indices_ = positions[:components].copy()
@@ -230,7 +228,7 @@ class SignatureFeatures(ClassNamePrefixFeaturesOutMixin, _OutputContainer, BaseE
         features = np.empty(shape)
         chunks = paths.chunks(most_paths=max(1, PAIRS_AT_ONCE // shape[1]), most_numbers=NUMBERS_AT_ONCE)
         for positions, chunk in zip(chunks.positions, chunks, strict=True):
-            outlines = outlines_of(chunk.to(self._whitening.device), self._length, self._reader.schema)
+            outlines = outlines_of(chunk.to(self._whitening.device), self._length, self._schema)
             gram = dense_gram(self._kernel, self._scaler(outlines).flatten(1), self._landmark_rows)
             features[positions.numpy()] = (gram @ self._whitening).numpy(force=True)
         return features

@@ -34,7 +34,7 @@ def as_seen(
     estimator: SignatureGP, path: Numbers, times: TimesLike | None, covariates: CovariatesLike | None = None
 ) -> SeenPath:
     """One path, in the form of those that `estimator` was fitted to, after its preparation."""
-    reading, _ = estimator._read([path], times, covariates)
+    reading = estimator._read([path], times, covariates)
     preparation = estimator._predictor.preparation
     grid = preparation.grid
     return SeenPath(
@@ -50,5 +50,5 @@ def ids_as_seen(estimator: BaseEstimator, paths: PathsLike, times: TimesLike | N
     if isinstance(estimator, Pipeline):
         return ids_as_seen(estimator[-1], paths, times)
     if isinstance(estimator, SignatureGP):
-        return ids_of(paths, estimator._reader.schema.time_name(times))
+        return ids_of(paths, estimator._schema.time_name(times))
     return ids_of(paths, times if isinstance(times, str) else None)

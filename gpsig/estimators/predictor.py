@@ -11,17 +11,16 @@ from torch import Tensor
 
 from gpsig.data.plausibility import warn_of_long_waits
 from gpsig.data.ragged import RaggedPaths
-from gpsig.data.reading import Reading
+from gpsig.data.reading import PathData
 from gpsig.estimators.explaining import stretch_effects
 from gpsig.estimators.familiarity import Familiarity
 from gpsig.estimators.fitted import Fitted
 from gpsig.estimators.last_point import last_points
 from gpsig.estimators.observations import Observations
-from gpsig.estimators.reader import Read
 from gpsig.estimators.readout import Prediction, Readout
 from gpsig.estimators.relevance import channel_relevance
 from gpsig.estimators.training import Settings, train
-from gpsig.estimators.training_set import TrainingSet
+from gpsig.estimators.training_set import TrainingSet, covariates_of
 from gpsig.views.preparation import Preparation
 
 AnyReadout = TypeVar("AnyReadout", bound=Readout)
@@ -70,14 +69,14 @@ class Predictor(Generic[AnyReadout]):
         readout, familiarity = readout_type.calibrate(data, series, outcome)
         return cls(preparation, outcome.fitted, familiarity, readout, outcome.view_weights, series.longest)
 
-    def predict(self, read: Read) -> Prediction:
-        series = self._series(read.reading)
-        estimate = self.fitted.predict(series, read.covariates)
+    def predict(self, read: PathData) -> Prediction:
+        series = self._series(read)
+        estimate = self.fitted.predict(series, covariates_of(read))
         return Prediction(estimate, self.familiarity.trust(estimate.variance, series.lengths))
 
-    def explain(self, read: Read, stretches: int) -> Tensor:
+    def explain(self, read: PathData, stretches: int) -> Tensor:
         """`(n, stretches, ...)`: the readout's `effect` of replacing each stretch of each path."""
-        return stretch_effects(self.fitted, self._series(read.reading), read.covariates, stretches, self.readout.effect)
+        return stretch_effects(self.fitted, self._series(read), covariates_of(read), stretches, self.readout.effect)
 
     @cached_property
     def relevance(self) -> Tensor:
@@ -85,11 +84,11 @@ class Predictor(Generic[AnyReadout]):
         of_kept = channel_relevance(self.fitted)
         return of_kept.new_zeros(self.preparation.channels).index_copy(0, self.preparation.kept_channels, of_kept)
 
-    def _series(self, reading: Reading) -> RaggedPaths:
+    def _series(self, reading: PathData) -> RaggedPaths:
         warn_of_shortened_waits(reading, self.preparation)
         return self.preparation.series(reading.paths)
 
 
-def warn_of_shortened_waits(reading: Reading, preparation: Preparation) -> None:
+def warn_of_shortened_waits(reading: PathData, preparation: Preparation) -> None:
     if preparation.grid is not None:
         warn_of_long_waits(reading, preparation.grid.longest_wait, "Such gaps are shortened.")

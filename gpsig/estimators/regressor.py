@@ -96,7 +96,7 @@ class SignatureGPRegressor(RegressorMixin, SignatureGP):
             >>> regressor.fit(paths, targets, times=times).predict(paths[:3], times=times).shape
             (3, 2)
         """
-        reader, read = self._read_training_input(X, y, times, covariates)
+        schema, read = self._read_training_input(X, y, times, covariates)
         targets, names = read.targets(y)
         columns = targets.reshape(len(targets), -1)
         weights = read.weights(sample_weight)
@@ -104,7 +104,7 @@ class SignatureGPRegressor(RegressorMixin, SignatureGP):
         has_target = ~columns.isnan().all(1).numpy()
         data = TrainingSet.gather(read, columns, weights * has_target, groups)
         _check_spread_can_be_learned(data, names)
-        self._fit(reader, data, reading=read.reading)
+        self._fit(schema, data, reading=read)
         self._target_shape = tuple(targets.shape[1:])
         self._target_names = names
         return self

@@ -12,9 +12,9 @@ from torch.nn.functional import one_hot
 
 from gpsig.data.copies import find_originals, first_occurrences
 from gpsig.data.ragged import RaggedPaths
+from gpsig.data.reading import PathData
 from gpsig.data.relatives import Relatives, are_windows, find_relatives
 from gpsig.data.typing import LabelsLike
-from gpsig.estimators.reader import Read
 
 LEADING_EXAMPLES = 4  # of each class or output come first, so that any sample holds even a rare one
 # A held-out path counts for at most so many times this quantile of the weights in its class.
@@ -43,12 +43,10 @@ class TrainingSet:
     groups: Tensor | None
 
     @classmethod
-    def gather(cls, read: Read, targets: Tensor, weights: np.ndarray, groups: LabelsLike | None) -> TrainingSet:
+    def gather(cls, read: PathData, targets: Tensor, weights: np.ndarray, groups: LabelsLike | None) -> TrainingSet:
         """The paths whose weight is not 0, and all that comes with them."""
-        reading = read.reading
-        numbers = None if groups is None else read.groups(groups)
         relative = torch.from_numpy(weights / weights.max())
-        data = cls(reading.paths, reading.dated is not None, targets, relative, read.covariates, numbers)
+        data = cls(read.paths, read.dated is not None, targets, relative, covariates_of(read), read.groups(groups))
         return data[relative.nonzero()[:, 0]]
 
     def __len__(self) -> int:
@@ -139,3 +137,8 @@ class TrainingSet:
 
     def _without_time(self) -> RaggedPaths:
         return self.paths.with_points(self.paths.points[:, 1:]) if self.timed else self.paths
+
+
+def covariates_of(read: PathData) -> Tensor:
+    """`(n, k)`. With none, k is 0."""
+    return read.paths.points.new_zeros(len(read), 0) if read.covariates is None else read.covariates

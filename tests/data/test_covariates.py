@@ -6,11 +6,13 @@ import polars as pl
 import pytest
 import torch
 
-from gpsig.data.covariates import CovariateSchema, read_later_covariates
+from gpsig.data.covariates import CovariateSchema
 from gpsig.data.ids import Ids
+from gpsig.data.schema import Schema
 
 COLUMNS = {"strain": ["B", "A", "B"], "dose": [0.5, 2, 1]}
 TABLE = pd.DataFrame(COLUMNS)
+PATHS = np.eye(3)
 ENCODED = [[1, 0.5], [0, 2], [1, 1]]
 
 
@@ -109,9 +111,9 @@ def test_bad_training_covariates(covariates, message):
 )
 def test_bad_later_covariates(covariates, message):
     with pytest.raises(ValueError, match=message):
-        read_later_covariates(CovariateSchema.learn(TABLE, 3)[0], covariates, 3)
+        Schema.learn(PATHS, covariates=TABLE)[0].read(PATHS, covariates=covariates)
 
 
 def test_covariates_for_a_model_that_has_none():
     with pytest.raises(ValueError, match="trained without covariates"):
-        read_later_covariates(None, TABLE, 3)
+        Schema.learn(PATHS)[0].read(PATHS, covariates=TABLE)

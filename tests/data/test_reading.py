@@ -15,6 +15,8 @@ from scipy.sparse import csr_array
 
 from gpsig import pack
 from gpsig.data.schema import Schema
+from gpsig.models import ExactPathGP
+from gpsig.models.inputs.row_format import RowFormat
 
 DAY = 86_400
 MONTHS = pd.period_range("2020-01", periods=3, freq="M")
@@ -204,3 +206,17 @@ def test_later_axes_are_matched_by_name(form):
     turned = array.transpose("step", "id", ...)
     for later in (turned, turned.rename(id="batch")):
         assert Schema.from_stored(schema.to_stored()).read(later).paths.points.equal(reading.paths.points)
+
+
+def test_a_models_rows_are_made_from_what_an_estimator_has_read():
+    values = np.random.default_rng(0).normal(size=(4, 5))
+    times, doses = np.broadcast_to(np.arange(5.0), (4, 5)), np.arange(4.0)
+    given = np.stack([doses[:, None] + 0 * values, values, times], axis=-1)
+    schema, data = Schema.learn(given, time_channel=2, static_channels=[0], scikit_learn=True)
+    assert Schema.from_stored(schema.to_stored()) == schema
+    row_format, training = RowFormat.of(schema, data)
+    assert RowFormat.from_stored(row_format.to_stored()) == row_format
+    expected = ExactPathGP(values, doses, times=times, covariates=doses).train_inputs[0]
+    assert training.rows().equal(expected)
+    assert row_format.inputs(schema.read(given), torch.float64).rows().equal(expected)
+    assert row_format.read(values, times, doses, torch.float64).rows().equal(expected)

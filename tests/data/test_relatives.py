@@ -11,7 +11,8 @@ from scipy.ndimage import uniform_filter1d
 
 from gpsig.data.ids import Ids
 from gpsig.data.ragged import RaggedPaths
-from gpsig.data.relatives import Relatives, are_windows, find_relatives, read_groups
+from gpsig.data.relatives import Relatives, are_windows, find_relatives
+from gpsig.data.targets import read_groups
 
 
 def ragged(paths):

@@ -18,8 +18,8 @@ from torch import Tensor, nn
 from gpsig.data.ends import without_marks
 from gpsig.data.prefixes import gap_positions
 from gpsig.data.ragged import RaggedPaths
-from gpsig.data.relatives import Relatives, find_relatives, read_groups
-from gpsig.data.targets import Targets, check_outputs_are_observed, read_targets
+from gpsig.data.relatives import Relatives, find_relatives
+from gpsig.data.targets import Targets, check_outputs_are_observed
 from gpsig.data.typing import CovariatesLike, LabelsLike, Numbers, PathsLike, TimesLike
 from gpsig.gp.gaussian import LeaveOneOut
 from gpsig.gp.pairs import Gram, SolvedRows
@@ -140,9 +140,9 @@ class ExactPathGP(PathGP, ExactGP):  # type: ignore[misc]
             covar_module=covar_module,
         )
         count = len(training)
-        values, target_names = read_targets(targets, count, reading.ids, allow_missing=True)
+        values, target_names = reading.targets(targets)
         check_outputs_are_observed(values, target_names)
-        groups = None if groups is None else read_groups(groups, count, reading.ids)
+        groups = reading.groups(groups)
         if isinstance(likelihood, FixedNoiseGaussianLikelihood) and likelihood.noise.shape != (count,):
             raise ValueError(f"Expected {count} fixed noise variances, got shape {tuple(likelihood.noise.shape)}.")
         options = ModelOptions(

@@ -11,7 +11,7 @@ from gpsig.data.ids import NO_IDS
 from gpsig.data.padded import PaddedPaths
 from gpsig.data.prefixes import Horizon, with_gaps
 from gpsig.data.ragged import RaggedPaths
-from gpsig.data.reading import Reading
+from gpsig.data.reading import PathData
 from gpsig.models.base import PathGP
 from gpsig.models.inputs.checks import holds_time_grid
 from gpsig.models.inputs.row_format import RowFormat
@@ -32,13 +32,13 @@ def check_takes_prefixes(model: PathGP) -> None:
 
 def training_until(
     row_format: RowFormat, rows: Tensor, gaps: Tensor | None, time: object
-) -> tuple[RowFormat, Reading, Inputs]:
+) -> tuple[RowFormat, PathData, Inputs]:
     """As `RowFormat.learn`, for a model's training rows up to `time`. `gaps` are their `gap_positions`."""
     schema = row_format.schema
     points, covariates = row_format.split(rows)
     ends_are_unknown = bool(row_format.matrices_are_rows) and not row_format.ends_stand_still
     padded = PaddedPaths(points) if ends_are_unknown else without_marks(points)
-    whole = Reading(RaggedPaths.from_padded(padded), NO_IDS, schema.channel_names, dated=schema.dated)
+    whole = PathData(RaggedPaths.from_padded(padded), NO_IDS, schema.channel_names, dated=schema.dated)
     horizon, seen = Horizon.learn(time, with_gaps(whole, gaps))
     if row_format.horizon is not None and horizon.time > row_format.horizon.time:
         raise ValueError("This model holds its paths only up to an earlier time. Call until on the full model.")

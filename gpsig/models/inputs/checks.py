@@ -15,7 +15,7 @@ from gpsig.data import plausibility
 from gpsig.data.covariates import CovariateSchema
 from gpsig.data.padded import pad_paths
 from gpsig.data.ragged import RaggedPaths
-from gpsig.data.reading import Reading
+from gpsig.data.reading import PathData
 from gpsig.data.scaling import Moments, moments_without_wild_values
 from gpsig.data.schema import Schema
 from gpsig.kernels.base import PathKernel, is_gpsigs_own
@@ -35,7 +35,7 @@ PADDING_TOLERANCE = 1e-5  # relative; a float32 module rounds differently at dif
 MOST_ROUNDING = 1e-3  # as a fraction of a column's standard deviation
 
 
-def warn_of_slips(training: Reading, *, channels_confirmed: bool) -> None:
+def warn_of_slips(training: PathData, *, channels_confirmed: bool) -> None:
     """Warn of training paths that are valid, but are probably not what was meant."""
     if not channels_confirmed:
         cure = "If they are, pass paths.swapaxes(1, 2). If not, confirm it with channels=."
@@ -74,7 +74,7 @@ def check_rows_with_covariates(rows: Tensor, schema: Schema, covariates: Covaria
             )
 
 
-def check_lengths(reading: Reading, *modules: object) -> None:
+def check_lengths(reading: PathData, *modules: object) -> None:
     """Refuse paths of unequal length if a transform among `modules` would make their padding count."""
     paths = reading.paths
     if paths.equally_long:

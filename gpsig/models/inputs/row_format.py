@@ -9,17 +9,17 @@ import torch
 from gpytorch.kernels import Kernel
 from torch import Tensor, nn
 
+from gpsig.data import ends
 from gpsig.data.clean import on_default_card
 from gpsig.data.containers import as_pandas
-from gpsig.data.covariates import CovariateSchema, read_later_covariates
-from gpsig.data.ends import with_marked_ends, with_marked_last_points, with_same_marks, without_marks
+from gpsig.data.covariates import CovariateSchema
 from gpsig.data.ids import NO_IDS
 from gpsig.data.long_tables import is_long
 from gpsig.data.packing import pad_rows, unpack
 from gpsig.data.padded import PaddedPaths
 from gpsig.data.prefixes import Horizon
 from gpsig.data.ragged import RaggedPaths
-from gpsig.data.reading import Reading
+from gpsig.data.reading import PathData
 from gpsig.data.schema import Schema
 from gpsig.data.typing import CovariatesLike, PathsLike, TimesLike
 from gpsig.kernels.base import PathKernel
@@ -36,11 +36,10 @@ from gpsig.models.inputs.rows import Inputs, joined
 
 @dataclass(frozen=True)
 class RowFormat:
-    """All that training fixes about a model's input.
+    """All that training fixes about a model's rows.
 
     Attributes:
-        schema: How the training paths came.
-        covariates: How their covariates came, if they had any.
+        schema: How the training paths and their covariates came.
         has_step_clock: Whether the kernel adds one. Only then are ends marked, as `data.ends` describes.
         matrices_are_rows: For paths of one channel, where a matrix may hold either paths or packed rows: True if it
             holds rows, False if paths, and None if only a tensor holds rows, since that is what `pack` makes.
@@ -50,7 +49,6 @@ class RowFormat:
     """
 
     schema: Schema
-    covariates: CovariateSchema | None = None
     has_step_clock: bool = False
     matrices_are_rows: bool | None = None
     ends_stand_still: bool = False
@@ -67,31 +65,52 @@ class RowFormat:
         transform: nn.Module | None,
         add_time: bool | None,
         covar_module: Kernel | None = None,
-    ) -> tuple[RowFormat, Reading, Inputs]:
+    ) -> tuple[RowFormat, PathData, Inputs]:
         """Read training paths. The options are those of `ExactPathGP`."""
         width = _matrix_width(paths) if times is None else None
         if width is not None and covar_module is not None and _holds_other_columns(width, channels, covar_module):
             channels = width  # as single points, such rows are never padded or filled
-        schema, reading = Schema.learn(paths, times, channels=channels)
-        warn_of_slips(reading, channels_confirmed=channels is not None)
-        check_lengths(reading, transform, covar_module)
+        schema, data = Schema.learn(paths, times, covariates, channels=channels)
+        warn_of_slips(data, channels_confirmed=channels is not None)
+        says_if_rows = width is not None and (channels is not None or isinstance(paths, Tensor))
+        row_format, training = cls.of(
+            schema,
+            data,
+            transform=transform,
+            add_time=add_time,
+            covar_module=covar_module,
+            are_rows=channels is not None if says_if_rows else None,
+        )
+        return row_format, data, replace(training, paths=on_default_card(training.paths, paths))
 
+    @classmethod
+    def of(
+        cls,
+        schema: Schema,
+        data: PathData,
+        *,
+        transform: nn.Module | None = None,
+        add_time: bool | None = None,
+        covar_module: Kernel | None = None,
+        are_rows: bool | None = None,
+    ) -> tuple[RowFormat, Inputs]:
+        """For training paths that `schema` has read. `are_rows` says whether they came as packed rows, if known."""
+        check_lengths(data, transform, covar_module)
         # Without a clock, a signature cannot see speed, nor an excursion that is retraced. Only the user can say that
         # there is one already: a channel that rises may be an odometer.
         adds_clock = not (schema.timed or holds_time_grid(transform)) if add_time is None else add_time
-        row_format = cls(schema, has_step_clock=covar_module is None and bool(adds_clock))
-        if width is not None and (channels is not None or isinstance(paths, Tensor)):
-            row_format = replace(row_format, matrices_are_rows=channels is not None)
-        values = None
-        if covariates is not None:
-            known, values = CovariateSchema.learn(covariates, len(reading.paths), reading.ids)
-            row_format = replace(row_format, covariates=known)
-        marked = row_format.marked(reading.paths, are_rows=row_format._are_rows(paths, times))
-        if row_format.has_step_clock and not schema.timed and _have_one_length(marked):
+        row_format = cls(schema.for_model(data), covar_module is None and bool(adds_clock), are_rows)
+        marked = row_format.marked(data.paths, are_rows=bool(are_rows))
+        if row_format.has_step_clock and not schema.timed and ends.have_one_length(marked):
             row_format = replace(row_format, ends_stand_still=True)
-        if marked.equally_long and not torch.equal(marked.points, reading.paths.points):
+        if marked.equally_long and not torch.equal(marked.points, data.paths.points):
             row_format = replace(row_format, matrices_are_rows=False)
-        return row_format, reading, Inputs(on_default_card(marked, paths), values, reading.ids)
+        return row_format, Inputs(marked, data.covariates, data.ids)
+
+    @property
+    def covariates(self) -> CovariateSchema | None:
+        """What the last columns of a row hold, if the paths have covariates."""
+        return self.schema.covariates
 
     def read(
         self,
@@ -105,14 +124,17 @@ class RowFormat:
         if times is None and covariates is None and self._are_own_rows(paths):
             return self.as_inputs(self.tensor_as_rows(cast(Tensor, paths)).to(dtype))
         check_mixed_width(self.schema, _matrix_width(paths))
-        reading = self.schema.read_paths_or_rows(paths, times)
-        values = read_later_covariates(self.covariates, covariates, len(reading.paths), reading.ids)
+        data = self.schema.read(paths, times, covariates, or_rows=True)
+        return self.inputs(data, dtype, *modules, are_rows=self._are_rows(paths, times))
+
+    def inputs(self, data: PathData, dtype: torch.dtype, *modules: object, are_rows: bool = False) -> Inputs:
+        """As `read`, for later paths that have been read already."""
         if self.horizon is not None:
-            reading = self.horizon.cut(reading)
-        check_lengths(reading, *modules)
+            data = self.horizon.cut(data)
+        check_lengths(data, *modules)
         # A mark is too small to survive a later change of dtype.
-        rounded = reading.paths.with_points(reading.paths.points.to(dtype))
-        return Inputs(self.marked(rounded, are_rows=self._are_rows(paths, times)), values, reading.ids)
+        rounded = data.paths.with_points(data.paths.points.to(dtype))
+        return Inputs(self.marked(rounded, are_rows=are_rows), data.covariates, data.ids)
 
     def length_for(self, paths: RaggedPaths) -> int:
         """The length to pad to. Rows with covariates are never narrower than in training, so a lack shows."""
@@ -138,21 +160,21 @@ class RowFormat:
         points, covariates = self.split(rows)
         paths = RaggedPaths.from_padded(PaddedPaths(points.flatten(0, -3)))
         if self.horizon is not None:
-            paths = self.horizon.cut(Reading(paths, NO_IDS, dated=self.schema.dated)).paths
+            paths = self.horizon.cut(PathData(paths, NO_IDS, dated=self.schema.dated)).paths
         padded = self.marked(paths, are_rows=not holds_paths).padded(self.length_for(paths)).points
         return joined(padded.unflatten(0, points.shape[:-2]), covariates)
 
     def marked(self, paths: RaggedPaths, *, are_rows: bool = False) -> RaggedPaths:
         """The paths with their true ends marked. Those of packed rows are known only under `ends_stand_still`."""
         ends_are_known = not are_rows or self._is_whole(paths.longest)
-        return with_marked_ends(paths) if self.has_step_clock and ends_are_known else paths
+        return ends.with_marked_ends(paths) if self.has_step_clock and ends_are_known else paths
 
     def marked_rows(self, rows: Tensor) -> Tensor:
         """As `marked`, for `(..., n, width)` packed rows."""
         if not self.ends_stand_still:
             return rows
         points, covariates = self.split(rows)
-        marked = with_marked_last_points(points) if self._is_whole(points.shape[-2]) else points
+        marked = ends.with_marked_last_points(points) if self._is_whole(points.shape[-2]) else points
         return rows if marked is points else joined(marked, covariates)
 
     def split(self, rows: Tensor) -> tuple[Tensor, Tensor | None]:
@@ -178,28 +200,25 @@ class RowFormat:
     def without_marks(self, rows: Tensor) -> Tensor:
         """Rows as `pack` would have made them."""
         points, covariates = self.split(rows)
-        return joined(without_marks(points).points, covariates) if self.has_step_clock else rows
+        return joined(ends.without_marks(points).points, covariates) if self.has_step_clock else rows
 
     def moved(self, before: Tensor, after: Tensor) -> Tensor:
         """The rows that `before` has become on another device or in another dtype, with marks of that dtype's size."""
         if after.dtype == before.dtype or not self.has_step_clock:
             return after
         points, covariates = self.split(before)
-        paths = RaggedPaths.from_padded(PaddedPaths.from_repeats(points.flatten(0, -3)))
-        padded = with_same_marks(paths, paths.points.to(after)).padded(points.shape[-2]).points
-        return joined(padded.view(points.shape), covariates)
+        return joined(ends.padded_with_same_marks(points, after), covariates)
 
     def moved_inputs(self, before: Inputs, after: Inputs) -> Inputs:
         """As `moved`, for paths that are not padded."""
         if after.paths.points.dtype == before.paths.points.dtype or not self.has_step_clock:
             return after
-        return replace(after, paths=with_same_marks(before.paths, after.paths.points))
+        return replace(after, paths=ends.with_same_marks(before.paths, after.paths.points))
 
     def to_stored(self) -> dict[str, Any]:
         """The format as part of a stored one. A change to these keys needs a migration."""
         return {
-            "schema": self.schema.to_stored(),
-            "covariates": None if self.covariates is None else self.covariates.to_stored(),
+            **self.schema.to_stored(),
             "has_step_clock": self.has_step_clock,
             "matrices_are_rows": self.matrices_are_rows,
             "ends_stand_still": self.ends_stand_still,
@@ -210,8 +229,7 @@ class RowFormat:
     def from_stored(cls, stored: dict[str, Any]) -> RowFormat:
         """Undo `to_stored`."""
         return cls(
-            Schema.from_stored(stored["schema"]),
-            None if stored["covariates"] is None else CovariateSchema.from_stored(stored["covariates"]),
+            Schema.from_stored(stored),
             stored["has_step_clock"],
             stored["matrices_are_rows"],
             stored["ends_stand_still"],
@@ -240,13 +258,6 @@ class RowFormat:
     def _is_whole(self, length: int) -> bool:
         """Whether a row of so many points has no padding."""
         return self.ends_stand_still and length == self.schema.longest
-
-
-def _have_one_length(marked: RaggedPaths) -> bool:
-    """Whether the paths have one length of several points. Rows that end in unmarked repeats may be shorter."""
-    if not marked.equally_long or marked.longest == 1:
-        return False
-    return bool((PaddedPaths.from_repeats(marked.padded().points).lengths == marked.longest).all())
 
 
 def _matrix_width(paths: PathsLike) -> int | None:

@@ -17,7 +17,6 @@ from gpytorch.models import ApproximateGP
 from torch import Tensor, nn
 
 from gpsig.data.ragged import RaggedPaths
-from gpsig.data.relatives import read_groups
 from gpsig.data.typing import CovariatesLike, LabelsLike, Numbers, PathsLike, TimesLike
 from gpsig.gp.covariances import Covariance, Deferred, deferred
 from gpsig.gp.gaussian import whiten
@@ -202,7 +201,7 @@ class VariationalPathGP(PathGP, ApproximateGP):  # type: ignore[misc]
         )
         if groups is not None and not isinstance(self.likelihood, GAUSSIAN_LIKELIHOODS):
             raise ValueError("groups= needs Gaussian noise. For labels, give the groups to SignatureGPClassifier.")
-        self.groups = None if groups is None else read_groups(groups, len(training), reading.ids)
+        self.groups = reading.groups(groups)
 
     def _build(
         self,

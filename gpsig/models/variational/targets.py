@@ -9,7 +9,7 @@ from gpytorch import likelihoods
 from gpytorch.likelihoods import Likelihood
 from torch import Tensor
 
-from gpsig.data.reading import Reading
+from gpsig.data.reading import PathData
 from gpsig.data.targets import (
     CLASSES_SHOWN,
     as_values,
@@ -48,7 +48,7 @@ class EncodedTargets(NamedTuple):
 
 
 def read_training_targets(
-    targets: Numbers | LabelsLike, paths: Reading, likelihood: Likelihood | str | None, classes: LabelsLike | None
+    targets: Numbers | LabelsLike, paths: PathData, likelihood: Likelihood | str | None, classes: LabelsLike | None
 ) -> EncodedTargets:
     """Read the targets of the training paths as numbers or as labels, whichever the likelihood is for."""
     if not isinstance(likelihood, Likelihood | None) and likelihood not in LIKELIHOOD_NAMES:
