@@ -1,10 +1,14 @@
 """Whatever was stored with release 0.2.0 opens, and predicts as it did."""
 
+import pickle
 import shutil
+from copy import deepcopy
 
 import numpy as np
 import pytest
 import torch
+from botorch.models import ModelListGP
+from gpytorch.kernels import AdditiveKernel
 
 import gpsig
 from gpsig.models import ExactPathGP
@@ -39,6 +43,35 @@ def test_a_state_in_a_model_made_by_the_same_program(name, tmp_path):
     assert_as_then(program.predictions(program.kind.load(tmp_path / "whole.pt")), name)
 
 
+def test_states_in_a_list_of_models():
+    names = ["exact_windows", "exact_covariates", "variational"]
+    together = ModelListGP(*(released.MODELS[name].model() for name in names))
+    state = together.state_dict()
+    state = {key: value for key, value in state.items() if not key.startswith("models.")}
+    for position, name in enumerate(names):
+        state |= {f"models.{position}.{key}": value for key, value in torch.load(FOLDER / f"{name}.state.pt").items()}
+    together.load_state_dict(state)
+    for name, model in zip(names, together.models, strict=True):
+        assert_as_then(released.MODELS[name].predictions(model), name)
+
+
+def test_a_state_finds_a_default_kernel_that_the_user_has_wrapped():
+    program = released.MODELS["exact_windows"]
+    model = program.model()
+    model.covar_module = AdditiveKernel(model.covar_module)
+    state = torch.load(FOLDER / "exact_windows.state.pt")
+    model.load_state_dict({key.replace("covar_module.", "covar_module.kernels.0."): state[key] for key in state})
+    assert_as_then(program.predictions(model), "exact_windows")
+
+
+def test_a_state_leaves_a_model_its_dtype_its_mode_and_a_frozen_kernel():
+    model = released.MODELS["exact"].model().float().eval()
+    model.covar_module.requires_grad_(False)
+    model.load_state_dict(torch.load(FOLDER / "exact.state.pt"), strict=False)
+    assert not any(part.training for part in model.modules())
+    assert {(each.dtype, each.requires_grad) for each in model.covar_module.parameters()} == {(torch.float32, False)}
+
+
 def test_a_model_of_running_paths():
     assert_as_then(released.RUNNING.predictions(ExactPathGP.load(FOLDER / "until.pt")), "until")
 
@@ -49,8 +82,10 @@ def test_a_checkpoint(tmp_path):
     assert_as_then(released.CHECKPOINTED.predictions(model), "checkpoint")
 
 
-def test_the_state_of_a_stock_model_with_the_default_kernel():
+@pytest.mark.parametrize("copy", [lambda model: model, deepcopy, lambda model: pickle.loads(pickle.dumps(model))])
+def test_the_state_of_a_stock_model_with_the_default_kernel(copy):
     model = released.stock_model()
+    model.covar_module = copy(model.covar_module)
     model.load_state_dict(torch.load(FOLDER / "stock.state.pt"))
     assert_as_then(released.stock_predictions(model), "stock")
 

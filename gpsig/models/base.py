@@ -2,10 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection, Hashable, Iterator, Mapping
+from collections.abc import Callable, Hashable, Iterator, Mapping
 from contextlib import AbstractContextManager, nullcontext
 from copy import deepcopy
-from dataclasses import replace
 from typing import Any, ClassVar, NamedTuple, Self, TypeAlias
 
 import torch
@@ -33,11 +32,10 @@ from gpsig.gp.correlations import OutputCovariance
 from gpsig.gp.covariances import Covariance, Deferred, DeferredCovariance, KroneckerCovariance
 from gpsig.gp.distributions import normal, with_covariance
 from gpsig.gp.joint import JointQuery
-from gpsig.gp.likelihoods.noise import CorrelatedGaussianLikelihood, ScaledGaussianLikelihood
+from gpsig.gp.likelihoods.noise import ScaledGaussianLikelihood
 from gpsig.gp.pairs import Gram, Pairs, SolvedRows
 from gpsig.kernels.dense import dense_gram, takes_any_width
 from gpsig.kernels.lifts import StaticKernel
-from gpsig.kernels.views import PATH, SumOfViews
 from gpsig.models import records
 from gpsig.models.defaults import DefaultParts
 from gpsig.models.hosts import like_training_rows, subset_of, untransformed
@@ -51,8 +49,6 @@ from gpsig.models.saving import read_model, write_model
 from gpsig.models.snapshots import Fingerprint, gram_as_it_is
 from gpsig.runtime.autograd import frozen
 from gpsig.storage import files
-from gpsig.storage.lone_signature import follow_stored_views
-from gpsig.storage.migrations.state import separated_outputs
 
 CHUNK_ENTRIES = 2**22  # the most kernel entries that a prediction holds at once
 
@@ -123,8 +119,8 @@ class PathGP(GPyTorchModel, FantasizeMixin):  # type: ignore[misc]
         self.register_buffer("target_scale", units.scale)
         self._num_outputs = len(units.scale)
         self.output_covariance = None if units.outputs_are_alike else OutputCovariance(len(units.scale))
-        self.register_state_dict_post_hook(_add_record)
-        self.register_load_state_dict_pre_hook(_prepare_for_state)
+        self.register_state_dict_post_hook(records.add_record)
+        self.register_load_state_dict_pre_hook(records.prepare_for_state)
 
     # Predicting
 
@@ -482,26 +478,9 @@ class PathGP(GPyTorchModel, FantasizeMixin):  # type: ignore[misc]
             0.25
         """
         if not strict:
-            state_dict = {name: value for name, value in state_dict.items() if name not in records.CHECKED}
+            state_dict = {**state_dict, records.UNCHECKED: torch.ones((), device="cpu")}
         # BoTorch's version restandardises the training targets, which are kept here in their own units.
         return nn.Module.load_state_dict(self, state_dict, strict, assign)
-
-    def _layout(self) -> records.Layout:
-        return records.layout_of(self._format, self._options, self.target_names, getattr(self, "classes", None))
-
-    def _follow_stored_kernel(self, stored_names: Collection[str]) -> None:
-        """Give a default kernel the parts of the one in a state that is about to be loaded, and will fill them."""
-        if self._default_parts is not None:
-            self._default_parts.follow_stored_clock(self, stored_names)
-
-    def _follow_stored_views(self, stored_names: Collection[str]) -> None:
-        parts = self._default_parts
-        if parts is None or not isinstance(parts.kernel, SumOfViews):
-            return
-        follow_stored_views(self.covar_module, stored_names, "covar_module.")
-        if parts.kernel.signature is not None and parts.kernel not in self.covar_module.modules():
-            parts.kernel = parts.kernel.signature
-            self._options = replace(self._options, views=[PATH], length=None)
 
     # What each kind of model supplies
 
@@ -543,6 +522,10 @@ class PathGP(GPyTorchModel, FantasizeMixin):  # type: ignore[misc]
 
     def _restore(self, row_format: RowFormat, options: ModelOptions, data: dict[str, Any]) -> None:
         """In place of the constructor, build the model from its `_stored_data`."""
+        raise NotImplementedError
+
+    def _rebuild_kernel(self, row_format: RowFormat, options: ModelOptions, windows_term: bool) -> DefaultParts:
+        """The default kernel as the constructor builds it from these. Any features of the model's own are replaced."""
         raise NotImplementedError
 
     # What one kind changes
@@ -798,30 +781,3 @@ class PathGP(GPyTorchModel, FantasizeMixin):  # type: ignore[misc]
 
     def __getstate__(self) -> dict[str, Any]:
         return self.__dict__ | {"prediction_strategy": None}
-
-
-def _add_record(model: PathGP, state: dict[str, Tensor], prefix: str, *others: object) -> None:
-    parts = model._default_parts
-    stops_early = parts is not None and parts.features.clock_stops_early
-    state[prefix + records.LAYOUT] = records.layout_entry(model._layout())
-    state[prefix + records.DATA] = records.Observed(model._format, model._observed_pairs()).entry()
-    state[prefix + records.CLOCK_STOPS_EARLY] = torch.tensor(float(stops_early), device="cpu")
-
-
-def _prepare_for_state(model: PathGP, state: dict[str, Tensor], prefix: str, *others: object) -> None:
-    """Called with a copy of any state that the model is about to load, before anything has changed."""
-    layout, data, stops_early = (state.pop(prefix + name, None) for name in records.ALL_ENTRIES)
-    if layout is not None:
-        records.check_layout(layout, model._layout(), packed=model.schema.packed)
-    if data is not None:
-        records.Observed(model._format, model._observed_pairs()).check(data)
-
-    names = {name.removeprefix(prefix) for name in state}
-    if layout is None or records.LENGTH not in records.read_layout(layout):
-        model._follow_stored_views(names)
-    model._follow_stored_kernel(names)
-    parts = model._default_parts
-    if parts is not None and parts.name_of_centre(model) in names:
-        parts.features.clock_stops_early = stops_early is None or bool(stops_early)
-    if isinstance(model.likelihood, CorrelatedGaussianLikelihood):
-        state.update(separated_outputs(state, prefix))

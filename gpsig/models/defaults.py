@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from copy import deepcopy
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import partial
 
 import torch
 from gpytorch.kernels import AdditiveKernel, Kernel, LinearKernel, RBFKernel, ScaleKernel
@@ -25,7 +26,7 @@ from gpsig.kernels.views import PATH, SumOfViews
 from gpsig.models.inputs.checks import holds_time_grid
 from gpsig.models.inputs.row_format import RowFormat
 from gpsig.models.options import Length, ModelOptions
-from gpsig.storage.lone_signature import follow_stored_views
+from gpsig.storage.migrations.state import kernel_form, under
 from gpsig.transforms.features import ChannelScaler, Features, StepClock, Thinning
 from gpsig.views.standardised import StandardisedViews
 
@@ -123,12 +124,40 @@ def default_kernel(
             "Some of these rows end in repeats, which may be padding or a stretch that stands still. Give the paths: a "
             "list if their lengths differ, or gpsig.unpack(rows, channels) if they all fill the rows."
         )
-    parts = default_parts(training.paths, row_format, options)
-    if has_one_length:  # `pack` marks no ends, so a last rest would be taken for padding
-        parts.features.least_length = training.paths.longest
-    kernel = with_outputscale(parts.on_given_paths()).to(training.paths.points)
-    kernel.register_load_state_dict_pre_hook(follow_stored_views)
-    return _for_each_member(kernel, torch.Size(batch_shape)) if len(batch_shape) else kernel
+    least_length = training.paths.longest if has_one_length else 0  # `pack` marks no ends, so a rest looks like padding
+    build = partial(_stock_kernel, row_format, least_length, torch.Size(batch_shape))
+    kernel = build(training.paths, options)
+    # A state fills in all that the data would start, so any path will do for building the kernel again.
+    shortest = training.paths[training.paths.lengths.argmin(0, keepdim=True)]
+    rebuild = partial(build, shortest.with_points(shortest.points.detach().cpu()))
+    kernel.register_load_state_dict_pre_hook(partial(_match_state, rebuild, options))
+    return kernel
+
+
+def _stock_kernel(
+    row_format: RowFormat, least_length: int, batch_shape: torch.Size, paths: RaggedPaths, options: ModelOptions
+) -> ScaleKernel:
+    parts = default_parts(paths, row_format, options)
+    parts.features.least_length = least_length
+    kernel = with_outputscale(parts.on_given_paths()).to(paths.points)
+    return _for_each_member(kernel, batch_shape) if batch_shape else kernel
+
+
+def _match_state(
+    rebuild: Callable[[ModelOptions], ScaleKernel],
+    options: ModelOptions,
+    kernel: ScaleKernel,
+    state: dict[str, Tensor],
+    prefix: str,
+    *others: object,
+) -> None:
+    """The hook before `load_state_dict`: build the kernel again, if the state was made with other options."""
+    form_in = partial(kernel_form, kernel="", has_transform=options.transform is not None)
+    stored = form_in(under(prefix, state))
+    own = form_in(kernel.state_dict())
+    if stored is not None and own is not None and stored.options and not own.options and PATH in options.views:
+        rebuilt = rebuild(replace(options, **stored.options)).base_kernel
+        kernel.base_kernel = rebuilt.to(kernel.raw_outputscale).train(kernel.training)
 
 
 def _for_each_member(kernel: ScaleKernel, batch_shape: torch.Size) -> ScaleKernel:
@@ -153,16 +182,14 @@ class DefaultParts:
         kernel: The kernel on those.
         time_channel: Where the time is among them, if that is known.
         given_channels: Those of the paths before `features`.
-        static_kernel: The option.
-        add_time: The option.
+        whole: All that a model has made of these. The user may since have wrapped it, or replaced it.
     """
 
     features: Features
     kernel: PathKernel
     time_channel: int | None
     given_channels: int
-    static_kernel: StaticKernel | None
-    add_time: bool | None
+    whole: Kernel | None = None
 
     def on_given_paths(self) -> PathKernel:
         """Make `features` the kernel's own transform, so that it takes the user's rows."""
@@ -172,33 +199,6 @@ class DefaultParts:
         )
         self.kernel.channels = self.given_channels
         return self.kernel
-
-    def name_of_centre(self, model: nn.Module, shift: int = 0) -> str:
-        """The name in the model's state of the scaler's centre, were the scaler `shift` places further on."""
-        prefix = next(name for name, module in model.named_modules() if module is self.features)
-        return f"{prefix}.{len(self.features) - 1 + shift}.centre"
-
-    def follow_stored_clock(self, model: nn.Module, stored_names: Collection[str]) -> None:
-        """Add or drop the step clock, if it was left to the default and a state that is about to be loaded differs.
-
-        States from release 0.1.0 have no clock where their first channel happened to rise. The new parts have
-        placeholders for values, which the state then fills.
-        """
-        has_clock = len(self.features) > 1 and isinstance(self.features[-2], StepClock)
-        change = -1 if has_clock else 1
-        if self.add_time is not None or self.name_of_centre(model, change) not in stored_names:
-            return
-        like = self.features.pop(-1).get_buffer("centre")
-        channels = len(like) + change
-        if has_clock:
-            self.features.pop(-1)
-        else:
-            self.features.append(StepClock())
-        self.features.append(ChannelScaler(like.new_zeros(channels), like.new_ones(channels)))
-        lift = _unscaled_lift(self.static_kernel, channels, clock_added=not has_clock)
-        self.kernel.static_kernel = _with_amplitude(lift, 1.0).to(like)
-        if self.kernel.transform is None:
-            self.kernel.channels = channels
 
 
 @torch.no_grad()
@@ -239,7 +239,7 @@ def default_parts(paths: RaggedPaths, row_format: RowFormat, options: ModelOptio
         views = StandardisedViews(other_views, channels, time_channel)
         views.learn([features[-1](chunk) for chunk in chunks])
         kernel = SumOfViews(views, kernel, channels=channels).to(paths.points)
-    return DefaultParts(features, kernel, time_channel, paths.channels, static_kernel, options.add_time)
+    return DefaultParts(features, kernel, time_channel, paths.channels)
 
 
 def _time_channel(channels: int, row_format: RowFormat, transform: nn.Module | None) -> int | None:

@@ -1,71 +1,129 @@
-"""What a `state_dict` records of the model that it came from, so that it is not loaded over other columns or data.
+"""A model's `state_dict`: what it records, so as not to be loaded over other columns or data, and how one is taken.
 
-The record is made of tensors, as hosts expect of every entry. States from release 0.1.0 have none.
+Hooks do both, since a host may load a model inside another.
 """
 
-import json
-from collections.abc import Hashable, Iterable, Mapping, Sequence
+from __future__ import annotations
+
+from collections.abc import Hashable, Mapping, Sequence
+from dataclasses import replace
+from functools import partial
+from typing import TYPE_CHECKING, cast
 
 import pandas as pd
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from gpsig.data.columns import are_text
 from gpsig.data.schema import TIME_FORMS
-from gpsig.models.inputs.row_format import RowFormat
-from gpsig.models.options import ModelOptions
+from gpsig.gp.likelihoods.noise import CorrelatedGaussianLikelihood
+from gpsig.kernels.views import PATH
+from gpsig.storage.checksums import Observed
+from gpsig.storage.migrations.state import (
+    CLOCK_STOPS_EARLY,
+    DATA,
+    LAYOUT,
+    LENGTH,
+    RECORD,
+    kernel_form,
+    layout_entry,
+    read_layout,
+    separated_outputs,
+    under,
+)
 
-LAYOUT = "made_for.layout"
-DATA = "made_for.data"
-CLOCK_STOPS_EARLY = "made_for.clock_stops_early"
-CHECKED = (LAYOUT, DATA)
-ALL_ENTRIES = (*CHECKED, CLOCK_STOPS_EARLY)
+if TYPE_CHECKING:
+    from gpsig.models.base import PathGP
 
-DATA_TOLERANCE = 1e-5  # relative, which lets the data have been rounded to float32
+UNCHECKED = "made_for.any_model"  # marks a state that is loaded with `strict=False`, which Torch does not tell a hook
 TIMES = "the times"
-LENGTH = "the signature kernel's points"
 TAKE_ANYWAY = "To take its values all the same, call load_state_dict(state, strict=False)."
 
-Layout = Mapping[str, object]
+
+def add_record(model: PathGP, state: dict[str, Tensor], prefix: str, *others: object) -> None:
+    """The hook after `state_dict`."""
+    parts = model._default_parts
+    stops_early = parts is not None and parts.features.clock_stops_early
+    state[prefix + LAYOUT] = layout_entry(layout_of(model))
+    state[prefix + DATA] = _observed(model).entry()
+    state[prefix + CLOCK_STOPS_EARLY] = torch.tensor(float(stops_early), device="cpu")
 
 
-def layout_of(
-    row_format: RowFormat,
-    options: ModelOptions,
-    target_names: Sequence[Hashable] | None,
-    classes: Sequence[Hashable] | None,
-) -> Layout:
+def prepare_for_state(model: PathGP, state: dict[str, Tensor], prefix: str, *others: object) -> None:
+    """The hook before `load_state_dict`. It gets a copy of the state, and refuses before anything has changed."""
+    stored = under(prefix, state)
+    if UNCHECKED not in stored:
+        if LAYOUT in stored:
+            _check_layout(model, read_layout(stored[LAYOUT]))
+        if DATA in stored:
+            _check_data(model, stored[DATA])
+    match_kernel(model, stored)
+    if isinstance(model.likelihood, CorrelatedGaussianLikelihood):
+        state.update({prefix + name: value for name, value in separated_outputs(stored).items()})
+    for name in (*RECORD, UNCHECKED):
+        state.pop(prefix + name, None)
+
+
+def match_kernel(model: PathGP, state: Mapping[str, Tensor]) -> None:
+    """Build a default kernel again, if the one in a state that is about to fill it was built otherwise."""
+    parts = model._default_parts
+    place = next((name for name, part in model.named_modules() if parts is not None and part is parts.whole), None)
+    if parts is None or place is None:
+        return
+    options = model._options
+    form_in = partial(kernel_form, kernel=f"{place}.", has_transform=options.transform is not None)
+    stored = form_in(state)
+    own = form_in(model.state_dict())
+    if stored is None or own is None:
+        return
+    wanted = replace(options, **stored.options) if PATH in options.views and not own.options else options
+    step_clock = stored.step_clock if options.add_time is None else own.step_clock
+    if (wanted, step_clock, stored.windows_term) != (options, own.step_clock, own.windows_term):
+        row_format = replace(model._format, has_step_clock=step_clock)
+        with torch.random.fork_rng(devices=[]):  # the user's transform may draw random numbers
+            parts = model._rebuild_kernel(row_format, wanted, stored.windows_term)
+        kernel = cast(nn.Module, parts.whole)
+        # The rows keep their marks, which are for a clock alone to see.
+        parts.features.removes_marks |= model._format.has_step_clock and not step_clock
+        _freeze_like(kernel, model.get_submodule(place))
+        for part in (kernel, parts.features):
+            part.to(model.target_scale).train(model.training)
+        model.set_submodule(place, kernel)
+        model._options = wanted
+        model._default_parts = parts
+    parts.features.clock_stops_early = stored.clock_stops_early
+
+
+def _freeze_like(kernel: nn.Module, earlier: nn.Module) -> None:
+    """A parameter that the earlier kernel lacked is frozen only if all of that was."""
+    learned = {name: parameter.requires_grad for name, parameter in earlier.named_parameters()}
+    for name, parameter in kernel.named_parameters():
+        if not learned.get(name, any(learned.values())):
+            parameter.requires_grad_(False)
+
+
+def layout_of(model: PathGP) -> dict[str, object]:
     """What gives each of a model's parameters its meaning, by the name that a message gives it. None is unknown."""
-    schema = row_format.schema
-    covariates = row_format.covariates
+    schema = model.schema
+    covariates = model._format.covariates
+    options = model._options
     return {
         "the paths' columns": schema.column_names if are_text(schema.column_names) else None,
         "the paths' steps": schema.step_names if are_text(schema.step_names) else None,
         TIMES: "absent" if schema.dated is None else TIME_FORMS[schema.dated],
         "the covariates": None if covariates is None else covariates.names,
         "the categories": None if covariates is None else [_spelled(labels) for labels in covariates.categories],
-        "the targets' columns": target_names,
-        "the classes": _spelled(classes),
+        "the targets' columns": model.target_names,
+        "the classes": _spelled(getattr(model, "classes", None)),
         "the order and the depth": f"{options.order} and {options.depth}" if options.covar_module is None else None,
     } | ({} if options.length is None else {LENGTH: options.length})
 
 
-def layout_entry(layout: Layout) -> Tensor:
-    """The layout as bytes of JSON."""
-    return torch.tensor(list(json.dumps(layout).encode()), dtype=torch.uint8, device="cpu")
-
-
-def read_layout(entry: Tensor) -> dict[str, object]:
-    """Undo `layout_entry`."""
-    return json.loads(bytes(entry.byte().tolist()))
-
-
-def check_layout(entry: Tensor, layout: Layout, *, packed: bool) -> None:
+def _check_layout(model: PathGP, stored: dict[str, object]) -> None:
     """Refuse a state whose parameters would be put to other columns, categories or classes."""
-    stored = read_layout(entry)
-    if packed:  # such rows do not say whether their first channel is a time
+    if model.schema.packed:  # such rows do not say whether their first channel is a time
         del stored[TIMES]
-    for name, here in layout.items():
+    for name, here in layout_of(model).items():
         there = stored.get(name)
         if there is not None and here is not None and there != here:
             raise ValueError(
@@ -74,55 +132,18 @@ def check_layout(entry: Tensor, layout: Layout, *, packed: bool) -> None:
             )
 
 
-class Observed:
-    """The observations that a model's predictions depend on, and that its state does not hold.
-
-    Args:
-        row_format: The model's.
-        parts: Pairs of `(n, width)` rows and their `(n, outputs)` targets.
-    """
-
-    def __init__(self, row_format: RowFormat, parts: Iterable[tuple[Tensor, Tensor]]) -> None:
-        parts = [(rows.detach().double(), targets.detach().double()) for rows, targets in parts]
-        self._traits = [_traits(*row_format.split(rows)) for rows, _ in parts]
-        self._targets = [targets for _, targets in parts]
-        self._count = sum(map(len, self._targets))
-
-    def entry(self) -> Tensor:
-        """Their number, and then sums that depend neither on their order nor on their padding."""
-        count = torch.tensor([self._count], dtype=torch.float64, device="cpu")
-        return torch.cat([count, self._sums(self._count)[0]]) if self._count else count
-
-    def check(self, entry: Tensor) -> None:
-        """Refuse a state unless these are its observations, or begin with those."""
-        count = int(entry[0])
-        if count == 0 or (count <= self._count and self._has_sums(entry[1:].cpu(), count)):
-            return
+def _check_data(model: PathGP, entry: Tensor) -> None:
+    observed = _observed(model)
+    if not observed.begins_with(entry):
         raise ValueError(
-            f"This state is from a model that had observed {count:,} paths, and this model's {self._count:,} do not "
-            "begin with the same paths and targets. A state holds no data, so this model would predict otherwise. "
-            f"To keep a model whole, use save and load. {TAKE_ANYWAY}"
+            f"This state is from a model that had observed {int(entry[0]):,} paths, and this model's "
+            f"{observed.count:,} do not begin with the same paths and targets. A state holds no data, so this model "
+            f"would predict otherwise. To keep a model whole, use save and load. {TAKE_ANYWAY}"
         )
 
-    def _has_sums(self, stored: Tensor, count: int) -> bool:
-        sums, sizes = self._sums(count)
-        return stored.shape == sums.shape and bool(((stored - sums).abs() <= DATA_TOLERANCE * sizes).all())
 
-    def _sums(self, count: int) -> tuple[Tensor, Tensor]:
-        """Sums of products over the first observations, and the same sums of absolute values."""
-        targets = torch.cat(self._targets)[:count]
-        ones = torch.ones_like(targets[:, :1])
-        weights = torch.cat([ones, (targets - targets.nanmean(0)).nan_to_num()], dim=1).T
-        values = torch.cat([torch.cat(self._traits)[:count], targets.nan_to_num()], dim=1)
-        return (weights @ values).flatten().cpu(), (weights.abs() @ values.abs()).flatten().cpu()
-
-
-def _traits(points: Tensor, covariates: Tensor | None) -> Tensor:
-    """`(n, traits)`: a few numbers that tell `(n, length, channels)` paths apart, however they are padded."""
-    increments = points.diff(dim=-2)
-    weights = torch.arange(increments.shape[-2], device=points.device, dtype=points.dtype).cos()
-    traits = [points[:, 0], increments.abs().sum(-2), weights @ increments]
-    return torch.cat(traits if covariates is None else [*traits, covariates], dim=1)
+def _observed(model: PathGP) -> Observed:
+    return Observed((*model._format.split(rows), targets) for rows, targets in model._observed_pairs())
 
 
 def _spelled(labels: Sequence[Hashable] | None) -> list[str] | None:

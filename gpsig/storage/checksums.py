@@ -1,6 +1,10 @@
-"""Short, plain stand-ins for data, by which two runs are compared."""
+"""Short, plain stand-ins for data, by which it is known again. Unlike hashes, they allow for rounding.
+
+A run depends on the order of its data, and so do checksums. A posterior does not, and neither do an `Observed`'s sums.
+"""
 
 import math
+from collections.abc import Iterable, Sequence
 
 import torch
 from torch import Tensor
@@ -8,13 +12,12 @@ from torch import Tensor
 from gpsig.data.ragged import RaggedPaths
 
 MISSING = math.pi  # stands for a missing target, as a value that no data is likely to have in its place
+CHECKSUM_TOLERANCE = 1e-9  # relative, which lets the data have been computed again on another machine
+SUMS_TOLERANCE = 1e-5  # relative, which lets it have been rounded to float32
 
 
 def checksum(values: Tensor) -> float:
-    """`Σ values[i] cos(i)` over all entries, which changes with the values and with their arrangement.
-
-    Unlike a hash, it can be compared with a tolerance, as data that was computed again on another machine needs.
-    """
+    """`Σ values[i] cos(i)` over all entries, which changes with the values and with their arrangement."""
     flat = values.detach().cpu().double().flatten().nan_to_num(MISSING)
     return float(flat @ torch.arange(len(flat), dtype=torch.float64, device="cpu").cos())
 
@@ -24,8 +27,59 @@ def path_checksums(paths: RaggedPaths) -> list[float]:
     return [checksum(paths.lengths), *map(checksum, paths.points.unbind(-1))]
 
 
+def are_same(first: float | Sequence[float], second: float | Sequence[float]) -> bool:
+    """Whether two checksums, or two lists of them, stand for the same data."""
+    if isinstance(first, Sequence) and isinstance(second, Sequence):
+        return len(first) == len(second) and all(map(are_same, first, second))
+    return math.isclose(first, second, rel_tol=CHECKSUM_TOLERANCE)  # type: ignore[arg-type]
+
+
 def absolute_sum(paths: RaggedPaths) -> float:
-    """The sum of the absolute values in the packed rows, found without making those."""
+    """The sum of the absolute values in the packed rows, which is all that the first checkpoints held of them."""
     sizes = paths.points.detach().cpu().double().abs().sum(-1)
     repeats_of_last_point = paths.longest - paths.lengths
     return float(sizes.sum() + (repeats_of_last_point * sizes[paths.ends]).sum())
+
+
+class Observed:
+    """Observations, as sums that depend neither on their order nor on their padding.
+
+    Args:
+        parts: Each holds `(n, length, channels)` paths, any `(n, k)` covariates, and `(n, outputs)` targets.
+    """
+
+    def __init__(self, parts: Iterable[tuple[Tensor, Tensor | None, Tensor]]) -> None:
+        parts = list(parts)
+        self._traits = [_traits(points.detach().double(), covariates) for points, covariates, _ in parts]
+        self._targets = [targets.detach().double() for *_, targets in parts]
+        self.count = sum(map(len, self._targets))
+
+    def entry(self) -> Tensor:
+        """Their number, and then their sums."""
+        count = torch.tensor([self.count], dtype=torch.float64, device="cpu")
+        return torch.cat([count, self._sums(self.count)[0]]) if self.count else count
+
+    def begins_with(self, entry: Tensor) -> bool:
+        """Whether the first of these observations are those of an `entry`."""
+        count = int(entry[0])
+        if count == 0 or count > self.count:
+            return count == 0
+        stored = entry[1:].cpu()
+        sums, sizes = self._sums(count)
+        return stored.shape == sums.shape and bool(((stored - sums).abs() <= SUMS_TOLERANCE * sizes).all())
+
+    def _sums(self, count: int) -> tuple[Tensor, Tensor]:
+        """Sums of products over the first observations, and the same sums of absolute values."""
+        targets = torch.cat(self._targets)[:count]
+        ones = torch.ones_like(targets[:, :1])
+        weights = torch.cat([ones, (targets - targets.nanmean(0)).nan_to_num()], dim=1).T
+        values = torch.cat([torch.cat(self._traits)[:count], targets.nan_to_num()], dim=1)
+        return (weights @ values).flatten().cpu(), (weights.abs() @ values.abs()).flatten().cpu()
+
+
+def _traits(points: Tensor, covariates: Tensor | None) -> Tensor:
+    """`(n, traits)`: a few numbers that tell `(n, length, channels)` paths apart, however they are padded."""
+    increments = points.diff(dim=-2)
+    weights = torch.arange(increments.shape[-2], device=points.device, dtype=points.dtype).cos()
+    traits = [points[:, 0], increments.abs().sum(-2), weights @ increments]
+    return torch.cat(traits if covariates is None else [*traits, covariates.detach().double()], dim=1)

@@ -136,7 +136,7 @@ class Features(nn.Sequential):
 
     Attributes:
         removes_marks: Whether the marks must come off, since a transform or a lift might see them.
-        clock_stops_early: Whether the clock stops at a path's last change all the same, as in states from 0.1.0.
+        clock_stops_early: Whether the clock stops at a path's last change all the same, and so counts no final rest.
         least_length: If not 0, the first so many points of a row are never padding. It serves rows that have no marks.
     """
 

@@ -13,9 +13,10 @@ from torch.testing import assert_close
 
 import gpsig
 from gpsig import transforms
-from gpsig.models import ExactPathGP, VariationalPathGP, records
+from gpsig.models import ExactPathGP, VariationalPathGP
 from gpsig.storage import recipes
 from gpsig.storage.migrations import current_version
+from gpsig.storage.migrations.state import RECORD
 from tests.support import stored_models
 
 rng = np.random.default_rng(0)
@@ -224,7 +225,7 @@ def test_a_state_is_refused_over_other_data_unless_that_begins_with_its_own():
 
 
 def test_a_state_with_no_record_keeps_the_clock_that_stops_at_the_last_change(tmp_path):
-    state = {name: value for name, value in fitted(ExactPathGP).state_dict().items() if name not in records.ALL_ENTRIES}
+    state = {name: value for name, value in fitted(ExactPathGP).state_dict().items() if name not in RECORD}
     model = ExactPathGP(PATHS, Y)
     model.load_state_dict(state)
     held = np.r_[PATHS[0], PATHS[0, -1:]]

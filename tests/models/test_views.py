@@ -179,6 +179,13 @@ def test_a_state_for_another_length_is_refused():
         ExactPathGP(WALKS, ENDS).load_state_dict(state)
 
 
+@pytest.mark.parametrize("strict", [True, False])
+def test_a_thinned_signature_kernel_stays_thinned_under_its_own_state(strict):
+    first, second = (ExactPathGP(WALKS, ENDS, views=["path"], length=4) for _ in range(2))
+    second.load_state_dict(shaken(first).state_dict(), strict=strict)
+    assert_close(second.predict(WALKS[:3] / 2), first.predict(WALKS[:3] / 2))
+
+
 def test_a_stock_model_takes_its_own_state_back():
     first, second = (
         SingleTaskGP(gpsig.pack(WALKS[:20]), torch.tensor(ENDS[:20, None]), covar_module=gpsig.default_kernel(WALKS))

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection, Iterable
+from collections.abc import Callable, Iterable
 from datetime import timedelta
 from typing import Any, Self
 
@@ -26,12 +26,12 @@ from gpsig.gp.pairs import Gram, SolvedRows
 from gpsig.kernels.lifts import StaticKernel
 from gpsig.models.base import Factorised, PathGP
 from gpsig.models.covariates import kernel_on_rows
-from gpsig.models.defaults import default_parts, with_outputscale
+from gpsig.models.defaults import DefaultParts, default_parts, with_outputscale
 from gpsig.models.exact.footprints import FITTING, PREDICTING, growth_of, require_room
 from gpsig.models.exact.running import check_takes_prefixes, options_for_prefixes, training_until
 from gpsig.models.exact.sharing import join_processes
 from gpsig.models.exact.training import FitOptions, train
-from gpsig.models.exact.windows import follow_stored_term, for_any_windows
+from gpsig.models.exact.windows import needs_term, with_term
 from gpsig.models.inputs.checks import check_own_kernel
 from gpsig.models.inputs.row_format import RowFormat
 from gpsig.models.inputs.rows import Inputs
@@ -164,8 +164,7 @@ class ExactPathGP(PathGP, ExactGP):  # type: ignore[misc]
             parts = default_parts(paths, row_format, options)
             growth = growth_of(parts.features, paths)
             require_room(PREDICTING, shape, paths.points, growth)
-            kernel = with_outputscale(kernel_on_rows(parts, training, row_format, options, applies_features=True))
-            kernel = for_any_windows(kernel, paths, row_format, options)
+            kernel = parts.whole = _default_kernel(parts, training, row_format, options, needs_term(paths, options))
         else:
             check_own_kernel(kernel, options, has_covariates=training.covariates is not None)
 
@@ -537,10 +536,11 @@ class ExactPathGP(PathGP, ExactGP):  # type: ignore[misc]
         self.groups = data["groups"]
         self._gaps = data["gaps"]
 
-    def _follow_stored_kernel(self, stored_names: Collection[str]) -> None:
-        if self._default_parts is not None:
-            follow_stored_term(self, stored_names)
-        super()._follow_stored_kernel(stored_names)
+    def _rebuild_kernel(self, row_format: RowFormat, options: ModelOptions, windows_term: bool) -> DefaultParts:
+        training = self._training_inputs()
+        parts = default_parts(training.paths, row_format, options)
+        parts.whole = _default_kernel(parts, training, row_format, options, windows_term)
+        return parts
 
     def _apply(self, fn: Callable[[Tensor], Tensor]) -> Self:  # type: ignore[override]
         (before,) = self.train_inputs
@@ -549,6 +549,13 @@ class ExactPathGP(PathGP, ExactGP):  # type: ignore[misc]
             self._told_noise = fn(self._told_noise)
         self.train_inputs = (self._format.moved(before, self.train_inputs[0]),)
         return self
+
+
+def _default_kernel(
+    parts: DefaultParts, training: Inputs, row_format: RowFormat, options: ModelOptions, windows_term: bool
+) -> Kernel:
+    kernel = with_outputscale(kernel_on_rows(parts, training, row_format, options, applies_features=True))
+    return with_term(kernel, training.paths, row_format) if windows_term else kernel
 
 
 def _joined(first: Tensor, second: Tensor) -> Tensor:

@@ -7,9 +7,17 @@ from linear_operator.utils.errors import NanError
 from torch import Tensor, nn
 
 from gpsig.errors import NumericalError
-from gpsig.models.records import LAYOUT
-from gpsig.runtime.distributed import all_agree, count_processes, own_rank, require_group, summed, take_first_state
-from gpsig.storage.checksums import checksum
+from gpsig.runtime.distributed import (
+    all_agree,
+    count_processes,
+    on_first_process,
+    own_rank,
+    require_group,
+    summed,
+    take_first_state,
+)
+from gpsig.storage.checksums import are_same, checksum
+from gpsig.storage.migrations.state import LAYOUT
 
 
 def join_processes(model: nn.Module, *training_data: Tensor) -> None:
@@ -18,11 +26,12 @@ def join_processes(model: nn.Module, *training_data: Tensor) -> None:
     shapes = {name: tuple(value.shape) for name, value in model.state_dict().items()}
     layout = model.state_dict()[LAYOUT].tolist()
     learned = [name for name, parameter in model.named_parameters() if parameter.requires_grad]
-    # Nine digits let the data have been computed on different machines.
-    data = [(tuple(tensor.shape), f"{checksum(tensor.nan_to_num()):.8e}") for tensor in training_data]
+    sizes = [tuple(tensor.shape) for tensor in training_data]
+    checksums = [checksum(tensor) for tensor in training_data]
     if training_data[0].ndim != 2:
         raise ValueError("A batch of fantasy models cannot be fitted with distributed=True. Leave it out.")
-    if not all_agree([shapes, layout, learned, data]):
+    is_like_first = are_same(checksums, on_first_process(lambda: checksums))
+    if not all_agree([shapes, layout, learned, sizes, is_like_first]):
         raise ValueError(
             "With distributed=True the processes share one Gram, so each must make the same model of the same paths "
             "and targets, in the same order. To fit a model of its own in each, leave it out."

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import Tensor
 
+from gpsig.models.records import match_kernel
 from gpsig.models.variational.settings import first_difference, learned_parameters, structure_of
 from gpsig.runtime.distributed import on_first_process
 from gpsig.storage import files
@@ -68,7 +69,7 @@ class Checkpoint:
         if self._stored is not None:
             stored = self._stored["settings"]
             self._refuse_difference(stored, settings, model)
-            model._follow_stored_kernel(stored["shapes"])
+            match_kernel(model, self._stored["model"])
             self._refuse_difference(stored, structure_of(model), model)
         self._settings = settings | structure_of(model)
 

@@ -25,7 +25,7 @@ from gpsig.gp.pairs import Gram
 from gpsig.kernels.lifts import StaticKernel
 from gpsig.models.base import Factorised, PathGP
 from gpsig.models.covariates import kernel_on_rows
-from gpsig.models.defaults import default_parts, with_outputscale
+from gpsig.models.defaults import DefaultParts, default_parts, with_outputscale
 from gpsig.models.inputs.checks import check_own_kernel, check_times_may_move
 from gpsig.models.inputs.row_format import RowFormat
 from gpsig.models.inputs.rows import Inputs, joined
@@ -220,11 +220,8 @@ class VariationalPathGP(PathGP, ApproximateGP):  # type: ignore[misc]
         if kernel is None:
             parts = default_parts(training.paths, row_format, options)
             features: nn.Sequential = parts.features
-            kernel = kernel_on_rows(parts, training, row_format, options, applies_features=False)
-            variance = 1.0
-            if targets.classes is not None:
-                variance = starting_logit_variance(training, targets.values, features, kernel)
-            kernel = with_outputscale(kernel, start=variance)
+            labels = None if targets.classes is None else targets.values
+            kernel = parts.whole = _default_kernel(parts, training, row_format, options, labels)
         else:
             check_own_kernel(kernel, options, has_covariates=training.covariates is not None)
             if learn_inducing:
@@ -561,6 +558,13 @@ class VariationalPathGP(PathGP, ApproximateGP):  # type: ignore[misc]
         self.groups = data["groups"]
         self._observations = [Observations(*added) for added in data["observations"]]
 
+    def _rebuild_kernel(self, row_format: RowFormat, options: ModelOptions, windows_term: bool) -> DefaultParts:
+        # The inducing rows take any width from the state, which also holds the variance that labels would start.
+        parts = default_parts(self._training.paths, row_format, options)
+        parts.whole = _default_kernel(parts, self._training, row_format, options, labels=None)
+        self.features = parts.features
+        return parts
+
     def __setattr__(self, name: str, value: Any) -> None:
         if name == "input_transform":
             raise ValueError(
@@ -578,3 +582,12 @@ class VariationalPathGP(PathGP, ApproximateGP):  # type: ignore[misc]
             for rows, targets, variances in self._observations
         ]
         return self
+
+
+def _default_kernel(
+    parts: DefaultParts, training: Inputs, row_format: RowFormat, options: ModelOptions, labels: Tensor | None
+) -> Kernel:
+    """On rows of `parts.features`. `labels` are the classes' positions, for a classifier."""
+    kernel = kernel_on_rows(parts, training, row_format, options, applies_features=False)
+    variance = 1.0 if labels is None else starting_logit_variance(training, labels, parts.features, kernel)
+    return with_outputscale(kernel, start=variance)

@@ -2,21 +2,19 @@
 
 from __future__ import annotations
 
-import math
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import pandas as pd
 from torch import nn
 
-from gpsig.models import records
 from gpsig.models.variational.batches import Batches, OwnBatches
-from gpsig.storage.checksums import absolute_sum, checksum, path_checksums
+from gpsig.storage.checksums import absolute_sum, are_same, checksum, path_checksums
+from gpsig.storage.migrations.state import RECORD
 from gpsig.storage.printing import as_text
 
 if TYPE_CHECKING:
     from gpsig.models.variational.model import VariationalPathGP
 
-CHECKSUM_TOLERANCE = 1e-9  # relative
 # The rows' default width comes from a sample of the data, and loading a state adopts the stored one.
 OF_ANY_WIDTH = ("variational_strategy.raw_inducing_points", "variational_strategy.units")
 
@@ -89,7 +87,7 @@ def structure_of(model: VariationalPathGP) -> dict[str, Any]:
 
 def state_shapes(model: VariationalPathGP) -> dict[str, list[int]]:
     """The shapes that two models must share for one to take the other's state."""
-    left_out = (*OF_ANY_WIDTH, *records.ALL_ENTRIES)
+    left_out = (*OF_ANY_WIDTH, *RECORD)
     return {name: list(value.shape) for name, value in model.state_dict().items() if name not in left_out}
 
 
@@ -111,7 +109,8 @@ def first_difference(stored: dict[str, Any], current: dict[str, Any], classes: l
         if there == here:
             continue
         if name in CHECKSUM_NAMES:
-            difference = _difference_in_checksums(CHECKSUM_NAMES[name], there, here)
+            is_same = there is not None and here is not None and are_same(there, here)
+            difference = None if is_same else _both_values(CHECKSUM_NAMES[name], there, here)
         elif name == "own_paths":
             difference = _both_values("the number of paths", there, here)
         elif name == "classes":
@@ -138,19 +137,6 @@ def _both_values(subject: str, there: object, here: object) -> str:
 def _as_pandas_writes(classes: list[Any] | None) -> str:
     """Dates and durations print as Python's or as pandas', depending on the container that they came in."""
     return str(classes if classes is None else pd.Series(classes).tolist())
-
-
-def _difference_in_checksums(subject: str, there: Any, here: Any) -> str | None:
-    if there is None or here is None:
-        return _both_values(subject, there, here)
-    each_there = there if isinstance(there, list) else [there]
-    each_here = here if isinstance(here, list) else [here]
-    if len(each_there) != len(each_here):
-        return _both_values(subject, there, here)
-    for stored, current in zip(each_there, each_here, strict=True):
-        if not math.isclose(stored, current, rel_tol=CHECKSUM_TOLERANCE):
-            return _both_values(subject, f"{stored:.12g}", f"{current:.12g}")
-    return None
 
 
 def _difference_in_shapes(there: dict[str, list[int]], here: dict[str, list[int]]) -> str:

@@ -16,6 +16,7 @@ from tqdm.auto import tqdm
 
 from gpsig.errors import NumericalError
 from gpsig.gp.likelihoods.classes import MulticlassLikelihood
+from gpsig.models.records import layout_of
 from gpsig.models.signal_and_noise import needs_splitting, sample_positions, split_outputs
 from gpsig.models.variational.batches import Batch, Batches
 from gpsig.models.variational.checkpoints import Checkpoint, Progress
@@ -262,7 +263,7 @@ def _start_alike(model: VariationalPathGP) -> None:
     """Give every process the first one's values, since each may have started from its own sample."""
     if count_processes() == 1:
         return
-    if not all_agree([state_shapes(model), list(learned_parameters(model)), model._layout()]):
+    if not all_agree([state_shapes(model), list(learned_parameters(model)), layout_of(model)]):
         raise ValueError(
             "The processes built different models from their samples. Give each the same sample, or the same "
             "columns, categories, classes=, add_time= and number of inducing paths."

@@ -3,10 +3,12 @@
 from collections.abc import Callable
 from typing import Any
 
+from gpsig.storage.migrations.state import LONE_SIGNATURE
+
 
 def _from_version_1(content: dict[str, Any]) -> dict[str, Any]:
     """In version 1, the default kernel was one signature kernel on every point."""
-    return content | {"options": content["options"] | {"views": ["path"], "length": None}}
+    return content | {"options": content["options"] | LONE_SIGNATURE}
 
 
 STEPS: list[Callable[[dict[str, Any]], dict[str, Any]]] = [_from_version_1]
