@@ -6,10 +6,11 @@ import torch
 from gpytorch import kernels
 from gpytorch.kernels import Kernel
 
-from gpsig.gp.constraints import parameter_values, set_parameter_values
+from gpsig.gp.constraints import parameter_values
 from gpsig.kernels.matern import MaternKernel
 from gpsig.kernels.tree import Branch, fold
-from gpsig.storage.recipes import KINDS, NAMES
+from gpsig.storage.migrations.descriptions import with_recipe
+from gpsig.storage.recipes import NAMES, restore_kernel
 
 # A kernel's "name", its "children" described likewise, its constructor's "options", and its parameters' "values".
 # Descriptions are stored, so a change to these keys needs a migration.
@@ -30,10 +31,7 @@ def describe(kernel: object) -> Description | None:
 
 def rebuild(description: Description) -> Kernel:
     """Undo `describe`, in float64."""
-    children = [rebuild(child) for child in description["children"]]
-    kernel = KINDS[description["name"]].cls(*children, **description["options"]).double()
-    set_parameter_values(kernel, description["values"])
-    return kernel
+    return restore_kernel(with_recipe(description))
 
 
 def acts_on_any_width(kernel: Kernel) -> bool:

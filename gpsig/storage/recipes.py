@@ -1,7 +1,7 @@
 """The parts that a user gives a model, as names and plain values from which they can be built again.
 
-A recipe gives a module's structure, priors and constraints. Its learned values travel in the model's state. Recipes
-are stored, so a change to their keys or to the names in `KINDS` needs a migration.
+A recipe gives a module's structure, priors and constraints. Its learned values travel in the model's state, or
+beside it. Recipes are stored, so a change to their keys or to the names in `KINDS` needs a migration.
 """
 
 import operator
@@ -13,7 +13,7 @@ from gpytorch import constraints, kernels, likelihoods, means, priors
 from torch import Tensor, nn
 
 from gpsig import transforms
-from gpsig.gp.constraints import LogInterval, register_prior
+from gpsig.gp.constraints import LogInterval, parameter_values, register_prior, set_parameter_values
 from gpsig.gp.likelihoods.classes import MulticlassLikelihood
 from gpsig.gp.likelihoods.noise import ScaledGaussianLikelihood
 from gpsig.gp.priors import MovableLogNormalPrior
@@ -135,6 +135,21 @@ def write_recipe(part: object) -> Any:
 def follow_recipe(recipe: Any) -> Any:
     """Undo `write_recipe`. The parameters have their starting values."""
     return _Builder().build(recipe)
+
+
+def store_kernel(kernel: object) -> dict[str, Any] | None:
+    """A static kernel's recipe and its parameters' values, or None if only the user's own code could build it."""
+    try:
+        return {"recipe": write_recipe(kernel), "values": parameter_values(kernel)}
+    except NoRecipeError:
+        return None
+
+
+def restore_kernel(stored: dict[str, Any]) -> kernels.Kernel:
+    """Undo `store_kernel`, in float64."""
+    kernel = follow_recipe(stored["recipe"]).double()
+    set_parameter_values(kernel, stored["values"])
+    return kernel
 
 
 class _Writer:
