@@ -6,8 +6,8 @@ well one predicts another takes their shared noise for signal.
 
 from __future__ import annotations
 
-from dataclasses import dataclass
-from typing import NamedTuple
+from dataclasses import dataclass, replace
+from typing import Literal, NamedTuple
 
 import numpy as np
 import torch
@@ -18,15 +18,19 @@ from torch import Tensor
 from gpsig.data.copies import are_crowded, find_near_copies, find_originals, first_occurrences
 from gpsig.data.overlaps import Overlaps, find_overlaps
 from gpsig.data.ragged import RaggedPaths
+from gpsig.data.shapes import is_one_shape
 from gpsig.data.strides import find_strided_overlaps
 
-LEAST_RELATED = 0.05  # of the paths; fewer cannot mislead a fit
-FEWEST_RELATED = 6  # paths; a pair or two may be equal by chance
-LARGEST_FAMILY = 1 / 8  # of the paths; a larger set of copies is a kind of path, which new ones will be of too
-LARGEST_IN_CLASS = 1 / 2  # of a class, likewise
+Kind = Literal["groups", "windows", "prefixes", "copies"]
+
+# Paths that are merely alike are a cluster, which new paths will be in too, if they are more than these shares.
+LARGEST_ALIKE = 1 / 8  # of the paths
+LARGEST_ALIKE_IN_CLASS = 1 / 2  # of a class
 LONGEST_GAP = 1 / 6  # of the paths, on each side of a window, so that most are left to predict it from
 TARGET_JITTER = 0.1  # standard deviations; near-copies whose targets differ by more are replicates
 BLOCKS_IN_GAP = 3  # a chain is predicted in blocks this much shorter than the gaps beside them
+TRIED_SERIES = 16  # of which most must be more than a shape
+TRIED_WINDOWS = 256  # of each
 
 
 class Fold(NamedTuple):
@@ -41,17 +45,47 @@ class Fold(NamedTuple):
     scored: slice
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, repr=False)
 class Relatives:
-    """Each path as a span of one line. Two paths are related if their spans meet.
+    """The training paths that share their noise, and so are held out together when a model is tuned or calibrated.
 
-    A group's paths share one span. Windows lie along the line as they did along their series.
+    Read `kind` and `groups`. If they are not what you know of your data, pass your own `groups=` to the model.
 
     Attributes:
-        spans: `(n, 2)` integers on the CPU: each span's start, and its end, which is not part of it.
+        spans: `(n, 2)` integers on the CPU. Each path is a span of one line, from its start up to its end, and two are
+            related if their spans meet. A group's paths share one span, and windows lie as they did along their series.
+        kind: "groups" if you gave them. Otherwise the first that was found of "windows", "prefixes" and "copies".
+        are_windows: Whether the paths overlap as windows of a series do, even if you gave groups.
     """
 
     spans: Tensor
+    kind: Kind = "groups"
+    are_windows: bool = False
+
+    @property
+    def groups(self) -> Tensor:
+        """`(n,)` integers from 0, which a model takes as `groups=`. A path with no relative has one of its own.
+
+        They are equal for the paths of one group, original or series. If all the paths are windows of one series,
+        which cannot be held out whole, they are equal for each stretch of it.
+        """
+        order, before = self.in_sequence()
+        is_first = before == torch.arange(len(self), device="cpu")
+        if self.kind == "windows" and not is_first[1:].any():
+            first = 0
+            for position, unrelated in enumerate(before.tolist()):
+                if unrelated > first:
+                    is_first[position] = True
+                    first = position
+        firsts = first_occurrences(is_first.cumsum(0)[order.argsort()].tolist())
+        return torch.from_numpy(np.unique(firsts, return_inverse=True)[1])
+
+    def __repr__(self) -> str:
+        sizes = self.groups.bincount()
+        shared = sizes[sizes > 1]
+        return (
+            f"Relatives({self.kind}: {int(shared.sum())} of {len(self)} paths, in {len(shared)} of {len(sizes)} groups)"
+        )
 
     @classmethod
     def from_groups(cls, groups: Tensor) -> Relatives:
@@ -71,7 +105,7 @@ class Relatives:
 
     def __getitem__(self, index: slice | Tensor) -> Relatives:
         """The relations among some of the paths."""
-        return Relatives(self.spans[index.cpu() if isinstance(index, Tensor) else index])
+        return replace(self, spans=self.spans[index.cpu() if isinstance(index, Tensor) else index])
 
     def in_sequence(self) -> tuple[Tensor, Tensor]:
         """The paths' positions along the line, and for each of those, how many come before its first relative."""
@@ -125,7 +159,8 @@ def find_relatives(
         groups: What `read_groups` gave. These are then the relatives, and no others are sought.
     """
     if groups is not None:
-        return Relatives.of_first_groups(groups, len(paths))
+        given = Relatives.of_first_groups(groups, len(paths))
+        return None if given is None else replace(given, are_windows=are_windows(paths))
     count = len(paths)
     outcomes = _Outcomes(count, targets, classes)
     originals = find_originals(paths)
@@ -136,50 +171,65 @@ def find_relatives(
     earlier, later, shift = _overlaps(distinct)
     overlaps = Overlaps(kept[earlier], kept[later], shift)
     is_whole = (shift == 0) & (lengths[overlaps.earlier] == lengths[overlaps.later])
-    rescaled = np.stack(overlaps.at(is_whole)[:2])
+    alike = [outcomes.equal_pairs(np.stack(overlaps.at(is_whole)[:2]))]
     overlaps = overlaps.at(~is_whole)
     positions = np.arange(count)
     # Any copy of a window lies where that window does.
     is_window = np.isin(originals, np.concatenate(overlaps[:2]))
-    pairs = [np.stack([originals, positions])[:, is_window], outcomes.equal_pairs(rescaled)]
+    proved = [np.stack([originals, positions])[:, is_window]]
     if not is_window.all() and (len(kept) == count or not are_crowded(distinct)):
         # Paths on which nothing happens are equal without being copies.
         moves = np.logical_or.reduceat(paths.increments().any(1).numpy(force=True), paths.starts.numpy())
-        pairs.append(np.stack([outcomes.first_equal(originals), positions])[:, moves])
+        proved.append(np.stack([outcomes.first_equal(originals), positions])[:, moves])
         near = kept[find_near_copies(distinct)]
-        pairs.append(outcomes.near_pairs(near[:, ~is_window[near].all(0)]))
+        alike.append(outcomes.near_pairs(near[:, ~is_window[near].all(0)]))
 
-    first, second = np.concatenate(pairs, axis=1)
-    links = Overlaps(*map(np.concatenate, zip(overlaps, (first, second, np.zeros_like(first)), strict=True)))
-    return _laid_out(links.at(links.earlier != links.later), lengths, outcomes.classes)
+    # Paths of one cluster are alike in their outcomes too. Only a copy has the very same real target.
+    similar = np.concatenate(alike, axis=1)
+    if outcomes.are_real:
+        proved.append(outcomes.equal_pairs(similar))
+    sizes = _sizes(_families(_linked(overlaps, *proved, similar), count))
+    is_small = sizes <= np.minimum(LARGEST_ALIKE * count, LARGEST_ALIKE_IN_CLASS * _sizes(outcomes.classes))
+    return _laid_out(_linked(overlaps, *proved, similar[:, is_small[similar].all(0)]), lengths, outcomes.classes)
 
 
 def are_windows(paths: RaggedPaths) -> bool:
-    """Whether enough of the paths overlap others at a shift to count as windows of one or more series."""
-    overlaps = _overlaps(paths)
-    windows = np.unique(np.concatenate(overlaps.at(overlaps.shift > 0)[:2]))
-    return _are_enough(len(windows), len(paths))
+    """`Relatives.are_windows`, for a caller that has no relatives yet."""
+    return bool(_overlaps(paths).shift.any())
 
 
 def _overlaps(paths: RaggedPaths) -> Overlaps:
     """Those that equal runs prove, and those that a stride proves if the runs have missed most of them."""
-    equal = find_overlaps(paths)
+    found = find_overlaps(paths)
     strided = find_strided_overlaps(paths)
-    missed = strided.at(~np.isin(strided.earlier, equal.earlier))
-    if len(missed.shift) <= len(strided.shift) / 2:
-        return equal
-    return Overlaps(*map(np.concatenate, zip(equal, missed, strict=True)))
+    missed = strided.at(~np.isin(strided.earlier, found.earlier))
+    if len(missed.shift) > len(strided.shift) / 2:
+        found = Overlaps(*map(np.concatenate, zip(found, missed, strict=True)))
+    return found.at(found.shift == 0) if found.shift.any() and _are_designed(paths, found) else found
 
 
-def _are_enough(related: int, count: int) -> bool:
-    return related >= max(FEWEST_RELATED, LEAST_RELATED * count)
+def _are_designed(paths: RaggedPaths, overlaps: Overlaps) -> bool:
+    """Whether most of the paths that overlap at a shift are mere runs of one shape or another."""
+    families = _families(overlaps, len(paths))
+    offsets = _offsets(overlaps, len(paths))
+    shifted = np.sort(families[overlaps.later[overlaps.shift > 0]])
+    tried, votes = np.unique(shifted[np.linspace(0, len(shifted) - 1, TRIED_SERIES).astype(int)], return_counts=True)
+    are_shapes = []
+    for family in tried:
+        members = np.flatnonzero(families == family)
+        members = members[np.unique(offsets[members], return_index=True)[1][:TRIED_WINDOWS]]
+        chosen = paths[torch.from_numpy(members)]
+        windows = np.split(chosen.points.double().numpy(force=True), chosen.starts[1:].numpy())
+        are_shapes.append(is_one_shape(windows, offsets[members]))
+    return bool(np.average(are_shapes, weights=votes) > 1 / 2)
 
 
 class _Outcomes:
     """What tells a copy from a replicate. With no targets or classes, every path has the same outcome."""
 
     def __init__(self, count: int, targets: Tensor | None, classes: Tensor | None) -> None:
-        self.classes = None if classes is None else classes.numpy(force=True)
+        self.are_real = targets is not None
+        self.classes = np.zeros(count, dtype=np.int64) if classes is None else classes.numpy(force=True)
         given = classes if targets is None else targets
         values = np.zeros(count) if given is None else given.numpy(force=True)
         self.values = np.ma.masked_invalid(values.reshape(count, -1).astype(np.float64))
@@ -194,25 +244,41 @@ class _Outcomes:
 
     def near_pairs(self, pairs: np.ndarray) -> np.ndarray:
         """All the pairs if their real targets typically differ by a mere jitter, and otherwise the equal ones."""
-        if self.classes is None and pairs.size:
+        if self.are_real and pairs.size:
             differences = np.ma.median(abs(self.values[pairs[0]] - self.values[pairs[1]]), axis=0)
             if (differences <= TARGET_JITTER * self.values.std(0)).any():
                 return pairs
         return self.equal_pairs(pairs)
 
 
-def _laid_out(links: Overlaps, lengths: np.ndarray, classes: np.ndarray | None) -> Relatives | None:
-    """Each family of linked paths on its own stretch of the line, or None if too few paths have a relative."""
-    count = len(lengths)
+def _linked(overlaps: Overlaps, *pairs: np.ndarray) -> Overlaps:
+    """The overlaps, and each `(2, pairs)` of paths as ones with no shift."""
+    first, second = np.concatenate(pairs, axis=1)
+    links = Overlaps(*map(np.concatenate, zip(overlaps, (first, second, np.zeros_like(first)), strict=True)))
+    return links.at(links.earlier != links.later)
+
+
+def _families(links: Overlaps, count: int) -> np.ndarray:
+    """For each path, a number that it shares with all that links lead to."""
     graph = coo_array((np.ones(len(links.shift)), (links.earlier, links.later)), shape=(count, count))
-    _, families = connected_components(graph, directed=False)
-    sizes = np.bincount(families)[families]
+    return connected_components(graph, directed=False)[1].astype(np.int64)
+
+
+def _sizes(labels: np.ndarray) -> np.ndarray:
+    """For each path, how many have its label."""
+    _, positions, counts = np.unique(labels, return_inverse=True, return_counts=True)
+    return counts[positions]
+
+
+def _laid_out(links: Overlaps, lengths: np.ndarray, classes: np.ndarray) -> Relatives | None:
+    """Each family of linked paths on its own stretch of the line, or None if no path has a relative."""
+    count = len(lengths)
+    families = _families(links, count)
     is_chain = np.isin(families, families[links.earlier[links.shift > 0]])
-    largest = LARGEST_FAMILY * count
-    if classes is not None:
-        largest = np.minimum(largest, LARGEST_IN_CLASS * np.bincount(classes)[classes])
-    is_related = (sizes > 1) & (is_chain | (sizes <= largest))
-    if not _are_enough(is_related.sum(), count):
+    # A family that holds all the paths, or all of a class, leaves nothing to predict them from. A chain is cut short.
+    leaves_some = _sizes(families * (classes.max() + 1) + classes) < _sizes(classes)
+    is_related = (_sizes(families) > 1) & (is_chain | leaves_some)
+    if not is_related.any():
         return None
 
     offsets = _offsets(links, count)
@@ -222,7 +288,9 @@ def _laid_out(links: Overlaps, lengths: np.ndarray, classes: np.ndarray | None) 
     in_order = np.append(np.sort(starts), np.iinfo(np.int64).max)
     beyond_gap = np.searchsorted(in_order, starts, side="right") + int(LONGEST_GAP * count)
     ends = np.minimum(starts + lengths, in_order[beyond_gap.clip(max=count)])
-    return Relatives(torch.from_numpy(np.stack([starts, ends], axis=1)))
+    has_prefixes = (is_related[links.later] & (lengths[links.earlier] != lengths[links.later])).any()
+    kind: Kind = "windows" if is_chain.any() else "prefixes" if has_prefixes else "copies"
+    return Relatives(torch.from_numpy(np.stack([starts, ends], axis=1)), kind, kind == "windows")
 
 
 def _offsets(links: Overlaps, count: int) -> np.ndarray:

@@ -14,7 +14,8 @@ from gpsig.data.ragged import RaggedPaths
 
 DIFFERENCES = 3
 LEAST_SHARED = 5  # differences, in an overlap
-FEWEST_PATHS = 32
+FEWEST_PATHS = 8  # among fewer, most may be nearest to the next by chance
+GUESSING_PATHS = 32  # the first, from which a stride is guessed
 TRIED_PATHS = 128  # the first, on which a stride must be proved
 GAP = 0.4  # the mismatch with the next window, over what chance gives
 LEAST_SURPRISE = 0.3  # of the differences, that the two before leave unexplained; about 0.5 for white noise
@@ -42,7 +43,7 @@ def find_strided_overlaps(paths: RaggedPaths) -> Overlaps:
 
 def _likeliest_stride(noise: np.ndarray) -> int:
     """Where in a path the next one's start is typically nearest. That is 0 for paths that are alike as they stand."""
-    runs = _scaled(sliding_window_view(noise[:FEWEST_PATHS], LEAST_SHARED, axis=1))
+    runs = _scaled(sliding_window_view(noise[:GUESSING_PATHS], LEAST_SHARED, axis=1))
     mismatches = abs(runs[:-1] - runs[1:, :1]).mean(-1)
     return int(np.median(mismatches, axis=0).argmin())
 

@@ -1,5 +1,6 @@
 """Related paths are found where the data proves them, and nowhere else."""
 
+from functools import partial
 from itertools import product
 
 import numpy as np
@@ -7,7 +8,7 @@ import pandas as pd
 import pytest
 import torch
 from numpy.lib.stride_tricks import sliding_window_view
-from scipy.ndimage import uniform_filter1d
+from scipy.ndimage import gaussian_filter1d, uniform_filter1d
 
 from gpsig.data.ids import Ids
 from gpsig.data.ragged import RaggedPaths
@@ -108,9 +109,102 @@ MOVING_SHAPES = {
 
 @pytest.mark.parametrize("shape", MOVING_SHAPES)
 def test_a_shape_that_moves_by_a_step_from_path_to_path_is_no_overlap(shape):
-    for count, noise in product([40, 150], [0.001, 0.01, 0.1]):
+    for count, noise in product([10, 40, 150], [0.001, 0.01, 0.1]):
+        if shape == "cycle" and count == 10:
+            continue  # until it comes round, a cycle is a series like any other
         paths = jittered(MOVING_SHAPES[shape](np.arange(count)[:, None] + STEPS), noise)
         assert not are_windows(ragged(paths)), (count, noise)
+
+
+DESIGNS = {
+    "sigmoids": lambda t, rate: 1 / (1 + np.exp(-t * rate)),
+    "slow sigmoids": lambda t, rate: np.tanh(t * rate / 12),
+    "pulses": lambda t, rate: np.exp(-((t * rate / 4) ** 2)),
+    "double pulses": lambda t, rate: np.exp(-((t * rate / 2) ** 2)) + np.exp(-(((t - 9) * rate / 2) ** 2)) / 2,
+    "pulses of several heights": lambda t, rate: rate / (1 + t**2 / 9),
+    "steps": lambda t, rate: rate * (t > 0),
+    "step responses": lambda t, rate: 1 - np.exp(-t.clip(0) * rate / 5),
+    "doses": lambda t, rate: t.clip(0) * np.exp(-t.clip(0) * rate / 3),
+    "ramps": lambda t, rate: t.clip(0) * rate / 7,
+    "parabolas": lambda t, rate: (t * rate / 9) ** 2,
+    "tones": lambda t, rate: np.sin(t * rate),
+    "fast tones": lambda t, rate: 20 + np.sin(t * (1 + rate)),
+    "ringing": lambda t, rate: np.sin(t.clip(0) * rate) * np.exp(-t / 15),
+    "bursts": lambda t, rate: np.sin(t * (1 + rate)) * np.exp(-((t / 6) ** 2)),
+    "chirps": lambda t, rate: np.sin(t.clip(0) ** 2 * rate / 20),
+    "beside a set-point": lambda t, rate: beside(np.tanh(t * rate / 3), np.sin(np.arange(40) ** 2)),
+}
+ROUNDINGS = [np.float64, np.float32, *(partial(np.round, decimals=decimals) for decimals in (1, 2, 3, 6))]
+
+
+@pytest.mark.parametrize("design", DESIGNS)
+def test_a_grid_of_onsets_and_rates_has_no_relatives(design):
+    rng = np.random.default_rng(0)
+    grid = np.array([(onset, rate) for rate in (0.3, 0.6, 1.2) for onset in range(31, 7, -1)])
+    for rounded, runs in product(ROUNDINGS, [grid, grid[:24], grid[::3], rng.permutation(grid)[:54]]):
+        onset, rate = runs.T[..., None]
+        paths = rounded(DESIGNS[design](np.arange(40) - onset, rate))
+        assert relatives_of(paths, (onset + 7 * rate).ravel()) is None, (rounded, len(runs))
+
+
+SERIES = {
+    "noisy": lambda noise: noise,
+    "smooth": lambda noise: gaussian_filter1d(noise, 5),
+    "smooth and rounded": lambda noise: gaussian_filter1d(noise, 3).round(2),
+    "two tones": lambda noise: np.sin(np.arange(230) / 3 + noise[0]) + np.sin(np.arange(230) / 7.3),
+    "seasonal": lambda noise: np.sin(np.arange(230) / 2) + np.arange(230) / 9 + noise / 100,
+    "coarse": lambda noise: noise.cumsum().round(),
+    "rising": lambda noise: (10 + noise).cumsum(),
+    "rising and coarse": lambda noise: abs(noise).round().cumsum(),
+    "showers": lambda noise: (noise - 0.5).clip(0),
+    "growing": lambda noise: np.exp(np.arange(230) / 20 + noise / 10),
+    "with a wild value": lambda noise: np.where(np.arange(230) == 99, 1e30, noise),
+}
+
+
+@pytest.mark.parametrize("series", SERIES)
+def test_windows_of_any_series_are_found(series):
+    for seed, stride in product(range(3), [1, 5]):
+        values = SERIES[series](np.random.default_rng(seed).normal(size=230))
+        assert relatives_of(sliding_window_view(values, 40)[::stride]).are_windows, (seed, stride)
+
+
+@pytest.mark.parametrize("count", [2, 3, 7, 8])
+def test_prefixes_and_copies_of_a_few_paths_are_related(count):
+    rng = np.random.default_rng(0)
+    sources = np.arange(10 * count) // 10
+    paths, targets = walks(rng, count, 30, 2)[sources], rng.normal(size=count)[sources]
+    for form, change in COPIES.items():
+        found = relatives_of(change(rng, paths), targets)
+        assert found.kind == ("prefixes" if form == "prefixes" else "copies")
+        assert found.groups.tolist() == sources.tolist()
+
+
+def test_one_pair_among_many_paths_is_related():
+    paths = walks(np.random.default_rng(0), 200, 31)
+    found = relatives_of([paths[0, :30], *paths[1:, :30], paths[0, 1:]])
+    assert found.groups.tolist() == [*range(200), 0]
+    assert repr(found) == "Relatives(windows: 2 of 201 paths, in 1 of 200 groups)"
+
+
+def test_a_family_that_leaves_nothing_to_predict_it_from_is_not_held_out():
+    paths = walks(np.random.default_rng(0), 3, 30)
+    assert relatives_of([paths[0, :length] for length in range(12, 30)]) is None
+    prefixes = [path[:length] for path in paths for length in (20, 25)]
+    assert relatives_of(prefixes, classes=torch.tensor([0, 0, 0, 0, 1, 1])).groups.tolist() == [0, 0, 1, 1, 2, 3]
+
+
+def test_the_groups_of_windows_are_their_series_or_stretches_of_the_only_one():
+    windows = sliding_window_view(walks(np.random.default_rng(0), 2, 109), 10, axis=1)
+    assert relatives_of(windows.reshape(-1, 10)).groups.tolist() == [0] * 100 + [1] * 100
+    stretches = relatives_of(windows[0]).groups
+    assert stretches.tolist() == [start // 10 for start in range(100)]
+    given = relatives_of(windows[0], groups=read_groups(stretches, 100))
+    assert (given.kind, given.are_windows, given.groups.tolist()) == ("groups", True, stretches.tolist())
+
+
+def test_a_dozen_jittered_windows_in_order_are_found():
+    assert relatives_of(jittered(sliding_window_view(walks(np.random.default_rng(0), 1, 41)[0], 30))).are_windows
 
 
 def test_windows_that_all_overlap_leave_paths_to_predict_from():

@@ -107,6 +107,25 @@ def test_jittered_copies_do_not_pass_for_a_noiseless_target(options):
     assert coverage(model, paths[40:], targets[40:]) > 0.82
 
 
+def test_prefixes_of_seven_batches_give_honest_intervals():
+    covered = []
+    for seed in range(4):
+        batches = np.random.default_rng(seed).normal(size=(207, 24)).cumsum(1)
+        prefixes = [batch[:length] for batch in batches[:7] for length in range(10, 20)]
+        model = ExactPathGP(prefixes, batches[:7, -1].repeat(10)).fit(verbose=False)
+        covered.append(coverage(model, batches[7:, :15], batches[7:, -1]))
+    assert np.mean(covered) > 0.75
+
+
+def test_a_grid_of_onsets_and_rates_is_fitted_as_independent_paths():
+    rng = np.random.default_rng(3)
+    onset, rate = rng.permutation([(onset, rate) for onset in range(8, 32) for rate in (0.3, 0.6, 1.2)]).T
+    paths = 1 / (1 + np.exp(-(np.arange(40) - onset[:, None]) * rate[:, None]))
+    targets = np.sin(onset / 3) + 2 * rate + rng.normal(0, 0.05, 72)
+    plain, alone = (ExactPathGP(paths, targets, groups=each).fit(steps=2, verbose=False) for each in (None, range(72)))
+    assert_close(plain.predict(paths), alone.predict(paths))
+
+
 def test_widening_keeps_the_means_and_does_not_pile_up(monkeypatch):
     wide = KINDS["missing targets"]().fit(steps=30, verbose=False)
     monkeypatch.setattr("gpsig.models.exact.training.widen", lambda *arguments: None)
