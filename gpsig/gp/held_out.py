@@ -92,7 +92,7 @@ def leave_out(root: Tensor, white_residuals: Tensor, relatives: Relatives | None
         covariance = torch.linalg.inv(precision[..., removed[:, :, None], removed[:, None, :]])
         return LeaveOneOut(covariance @ weights[..., removed, :], covariance.diagonal(dim1=-2, dim2=-1)[..., None])
 
-    return _fold_by_fold(predict, relatives, 1, root.device)
+    return fold_by_fold(predict, relatives, 1, root.device)
 
 
 def leave_out_entries(
@@ -116,7 +116,7 @@ def leave_out_entries(
         found = entries.leave_one_out(precision(removed), *in_folds)
         return LeaveOneOut(*(part.unflatten(-1, (removed.shape[1], -1)) for part in found))
 
-    return _fold_by_fold(predict, relatives, weights.shape[-1], weights.device)
+    return fold_by_fold(predict, relatives, weights.shape[-1], weights.device)
 
 
 def count_independent(errors: Tensor, relatives: Relatives | None) -> float:
@@ -144,7 +144,7 @@ def design_effect(errors: Tensor, relatives: Relatives | None) -> float:
     return max(1.0, float(sums.square().sum(1) @ places.diff().double() / errors.square().sum()))
 
 
-def _fold_by_fold(
+def fold_by_fold(
     predict: Callable[[Tensor], LeaveOneOut], relatives: Relatives, outputs: int, device: torch.device
 ) -> LeaveOneOut:
     """Each path's part of what `predict` gives, as `(..., folds, size, columns)`, for the fold that scores it."""

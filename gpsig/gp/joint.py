@@ -165,8 +165,14 @@ class EigenBlock(DrawingBlock):
     def leave_one_out(self, relatives: Relatives | None = None) -> LeaveOneOut:
         """Each row, as the rows unrelated to it predict it."""
         system = self.system
-        weights = system.unrotated(system.weights)
-        found = held_out.leave_out_entries(system.precision, weights, system.is_observed, relatives)
+        outputs = len(system.output_values)
+        largest_fold = 0 if relatives is None else max(len(fold.removed) for fold in relatives.folds())
+        # One way factors a matrix over the missing entries for each fold, and the other one over the fold's entries.
+        if relatives is not None and len(system.correction) < largest_fold * outputs:
+            found = held_out.fold_by_fold(system.leave_out, relatives, outputs, self.rows.device)
+        else:
+            weights = system.unrotated(system.weights)
+            found = held_out.leave_out_entries(system.precision, weights, system.is_observed, relatives)
         return LeaveOneOut(*(part.to(self.rows.dtype) for part in found))
 
 

@@ -14,7 +14,7 @@ from torch import Tensor
 
 from gpsig.errors import NumericalError
 from gpsig.gp import entries
-from gpsig.gp.gaussian import cholesky, unwhiten, whiten
+from gpsig.gp.gaussian import LeaveOneOut, cholesky, unwhiten, whiten
 from gpsig.runtime.autograd import first_order_only
 from gpsig.runtime.memory import require_memory
 
@@ -57,13 +57,13 @@ class Eigensystem:
         self.inverse = 1 / (self.path_values[:, None] * self.output_values + 1)
 
         self.is_observed = ~residuals.isnan()
-        self.correction, missing_root = self._correction()
+        self.correction, self._missing_root = self._correction()
         rotated = self.path_vectors.T @ residuals.double().where(self.is_observed, 0) @ self.output_vectors
         overlaps = torch.einsum("cij,ij->c", self.correction, rotated)
         self.weights = self.inverse * rotated - torch.einsum("cij,c->ij", self.correction, overlaps)
 
         of_all_entries = 2 * len(gram) * noise_root.diagonal().log().sum() - self.inverse.log().sum()
-        self.log_determinant = of_all_entries + 2 * missing_root.diagonal().log().sum()
+        self.log_determinant = of_all_entries + 2 * self._missing_root.diagonal().log().sum()
 
     def unrotated(self, vector: Tensor) -> Tensor:
         """From rotated `(n, outputs)` weights to those of each path and output."""
@@ -77,6 +77,38 @@ class Eigensystem:
         whole = torch.einsum("gstj,abj->gsatb", for_each_direction, outputs[:, None] * outputs)
         correction = (torch.einsum("gsi,cij->gcsj", paths, self.correction) @ outputs.T).flatten(-2)
         return entries.flattened(whole) - correction.mT @ correction
+
+    def leave_out(self, folds: Tensor) -> LeaveOneOut:
+        """The `(count, size, outputs)` entries of `(count, size)` paths, each fold as all other paths predict it.
+
+        With nothing missing, each direction of `T` is a GP of its own, so no matrix is larger than `size × size`.
+        Missing entries outside a fold are left out with it, by way of their Schur complement.
+        """
+        paths = self.path_vectors[folds]
+        gap_paths, gap_outputs = (~self.is_observed).nonzero().T
+        is_outside = (gap_paths != folds[..., None]).all(-2)
+        at_gaps = self.path_vectors[gap_paths].T
+        weights = (paths @ self.weights).unbind(-1)
+        errors, variances, spreads = [], [], []
+        schur = self._missing_root @ self._missing_root.T
+        for inverse, weight, loading in zip(self.inverse.T, weights, self.output_vectors[gap_outputs].T, strict=True):
+            scaled = paths * inverse
+            covariance = torch.linalg.inv(scaled @ paths.mT)
+            with_gaps = (scaled @ at_gaps) * loading * is_outside[:, None]
+            errors.append((covariance @ weight[..., None])[..., 0])
+            variances.append(covariance.diagonal(dim1=-2, dim2=-1))
+            spreads.append(covariance @ with_gaps)
+            schur = schur - with_gaps.mT @ spreads[-1]
+
+        # `(count, missing, size, outputs)` vectors, whose outer products the missing entries add to the covariance.
+        side_by_side = torch.stack(spreads, -1).transpose(1, 2)
+        root = cholesky(entries.without_missing(schur, is_outside))
+        spread = whiten(root, side_by_side.flatten(-2)).reshape(side_by_side.shape)
+        overlaps = torch.einsum("gcsj,gsj->gc", spread, torch.stack(weights, -1))
+        to_outputs = torch.linalg.inv(self.output_vectors)
+        error = (torch.stack(errors, -1) + torch.einsum("gcsj,gc->gsj", spread, overlaps)) @ to_outputs
+        variance = torch.stack(variances, -1) @ to_outputs.square() + (spread @ to_outputs).square().sum(1)
+        return LeaveOneOut(*(part.where(self.is_observed[folds], torch.nan) for part in (error, variance)))
 
     def _correction(self) -> tuple[Tensor, Tensor]:
         """The correction's vectors, and the factor of `C⁻¹[M, M]`."""

@@ -7,7 +7,7 @@ from gpytorch.likelihoods import FixedNoiseGaussianLikelihood, GaussianLikelihoo
 from torch import Tensor
 
 from gpsig.data.scaling import moments_of_known
-from gpsig.gp.likelihoods.noise import CorrelatedGaussianLikelihood, ScaledGaussianLikelihood
+from gpsig.gp.likelihoods.noise import CorrelatedGaussianLikelihood, ScaledGaussianLikelihood, suit_to_targets
 
 GAUSSIAN_LIKELIHOODS = (GaussianLikelihood, FixedNoiseGaussianLikelihood)
 
@@ -41,6 +41,9 @@ def gaussian_outputs(targets: Tensor, likelihood: object, standardize: bool) -> 
     units = units_of(targets, standardize)
     if not isinstance(likelihood, GaussianLikelihood | FixedNoiseGaussianLikelihood | None):
         raise ValueError(f"Exact inference needs a Gaussian likelihood, not {likelihood!r}. Use VariationalPathGP.")
+    variance = units.scale.detach().square().mean()
+    if likelihood is not None:
+        suit_to_targets(likelihood, variance)
     if len(units.scale) == 1:
         return ScaledGaussianLikelihood(units.scale) if likelihood is None else likelihood, units
     if likelihood is None:

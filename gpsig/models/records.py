@@ -16,7 +16,7 @@ from torch import Tensor, nn
 
 from gpsig.data.columns import are_text
 from gpsig.data.schema import TIME_FORMS
-from gpsig.gp.likelihoods.noise import CorrelatedGaussianLikelihood
+from gpsig.gp.likelihoods.noise import CorrelatedGaussianLikelihood, log_scale_floors
 from gpsig.kernels.views import PATH
 from gpsig.storage.checksums import Observed
 from gpsig.storage.migrations.state import (
@@ -27,6 +27,7 @@ from gpsig.storage.migrations.state import (
     RECORD,
     kernel_form,
     layout_entry,
+    noises_on_log_scale,
     read_layout,
     separated_outputs,
     under,
@@ -58,8 +59,10 @@ def prepare_for_state(model: PathGP, state: dict[str, Tensor], prefix: str, *oth
         if DATA in stored:
             _check_data(model, stored[DATA])
     match_kernel(model, stored)
+    upgraded = noises_on_log_scale(stored, log_scale_floors(model.likelihood))
     if isinstance(model.likelihood, CorrelatedGaussianLikelihood):
-        state.update({prefix + name: value for name, value in separated_outputs(stored).items()})
+        upgraded |= separated_outputs(stored | upgraded)
+    state.update({prefix + name: value for name, value in upgraded.items()})
     for name in (*RECORD, UNCHECKED):
         state.pop(prefix + name, None)
 

@@ -5,9 +5,11 @@ import math
 import pytest
 import torch
 from scipy.stats import norm
+from torch.testing import assert_close
 
 from gpsig.data.relatives import Relatives
 from gpsig.gp import entries, gaussian, held_out
+from gpsig.gp.joint import EigenBlock
 from gpsig.gp.kronecker import Eigensystem
 
 COUNT = 24
@@ -94,3 +96,23 @@ def test_a_group_whose_errors_agree_counts_once():
     assert held_out.count_independent(errors, RELATIVES["alone"]) == pytest.approx(COUNT)
     shared = (7 - (SHUFFLED[:, None] - SHUFFLED).abs()).clamp_min(0).sum() / 7
     assert held_out.count_independent(torch.ones(COUNT, 1), RELATIVES["chain"]) == pytest.approx(COUNT**2 / shared)
+
+
+@pytest.mark.parametrize("missing", [0, 5, 30])
+@pytest.mark.parametrize("spans", [[[k // 4, k // 4 + 1] for k in range(18)], [[k, k + 3] for k in range(18)]])
+def test_correlated_outputs_are_held_out_as_by_dense_conditioning(spans, missing, monkeypatch):
+    gram, signal, noise = (torch.randn(size, 2 * size).double().cov() for size in (18, 4, 4))
+    residuals = torch.randn(72).double().index_fill(0, torch.randperm(72)[:missing], torch.nan)
+    relatives = Relatives(torch.tensor(spans))
+    if missing < 16:  # the entries of a fold, over which no matrix may then be made
+        monkeypatch.delattr(Eigensystem, "precision")
+    block = EigenBlock(gram, Eigensystem(gram, signal, noise, residuals.view(18, 4)), signal)
+    errors, variance = block.leave_one_out(relatives)
+
+    covariance = torch.kron(gram, signal) + torch.kron(torch.eye(18), noise)
+    for removed, scored in relatives.folds():
+        known = ~torch.isin(torch.arange(72) // 4, removed) & ~residuals.isnan()
+        gain = torch.linalg.solve(covariance[known][:, known], covariance[known]).T
+        left = (covariance - gain @ covariance[known]).diagonal().where(~residuals.isnan(), torch.nan)
+        for found, expected in (errors, residuals - gain @ residuals[known]), (variance, left):
+            assert_close(found[removed[scored]], expected.view(18, 4)[removed[scored]], equal_nan=True)

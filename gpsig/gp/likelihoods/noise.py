@@ -4,9 +4,10 @@ import math
 from typing import Any
 
 import torch
+from gpytorch.constraints import GreaterThan, Interval
 from gpytorch.distributions import MultivariateNormal
-from gpytorch.likelihoods import GaussianLikelihood
-from gpytorch.likelihoods.noise_models import MultitaskHomoskedasticNoise
+from gpytorch.likelihoods import GaussianLikelihood, Likelihood
+from gpytorch.likelihoods.noise_models import HomoskedasticNoise, MultitaskHomoskedasticNoise
 from linear_operator.operators import DiagLinearOperator, KroneckerProductLinearOperator
 from torch import Tensor
 from torch.distributions import Normal
@@ -14,7 +15,7 @@ from torch.distributions import Normal
 from gpsig.gp.correlations import Correlation, covariance_of
 from gpsig.gp.covariances import Covariance, JointCovariance
 from gpsig.gp.distributions import with_covariance
-from gpsig.gp.priors import log_normal
+from gpsig.gp.priors import log_normal, on_log_scale
 from gpsig.runtime.options import check_integer
 
 # The noise, as a fraction of the targets' variance.
@@ -221,6 +222,47 @@ class CorrelatedGaussianLikelihood(ScaledGaussianLikelihood):
     def covariance(self) -> Tensor:
         """`(outputs, outputs)`: the covariance of one path's noise, in the targets' units."""
         return covariance_of(self.correlation, self.variance)
+
+
+@torch.no_grad()
+def suit_to_targets(likelihood: Likelihood, variance: Tensor) -> None:
+    """Give a learned noise of GPyTorch's, for targets of this variance, whatever the user has left at its default.
+
+    GPyTorch starts it at 0.69, keeps it above 1e-4 and moves it by steps of about 1, whatever the targets' unit.
+    """
+    for part in likelihood.modules():
+        if type(part) is not HomoskedasticNoise or not _has_default_constraint(part):
+            continue
+        is_set = part.raw_noise.any() or not part.raw_noise.requires_grad or hasattr(part, "noise_prior")
+        start = part.to(variance).noise if is_set else STARTING_NOISE * variance
+        # The floor is never raised, so any noise that GPyTorch takes can still be set.
+        constraint = on_log_scale(LEAST_NOISE).to(variance)
+        constraint.lower_bound = LEAST_NOISE * variance.clamp_max(1)
+        part.to(variance).register_constraint("raw_noise", constraint)
+        part.noise = start
+
+
+def log_scale_floors(likelihood: Likelihood) -> dict[str, Tensor]:
+    """The floor of each noise that is learned as `suit_to_targets` leaves it, by the name of its parameter."""
+    floors = {}
+    for name, _, constraint in likelihood.named_parameters_and_constraints():
+        if name.endswith("raw_noise") and _maps_like(constraint, on_log_scale(LEAST_NOISE)):
+            floors[name] = constraint.lower_bound
+    return floors
+
+
+def _has_default_constraint(noise: HomoskedasticNoise) -> bool:
+    own = noise.raw_noise_constraint
+    default = HomoskedasticNoise().raw_noise_constraint.to(own.lower_bound)
+    return _maps_like(own, default) and torch.allclose(own.lower_bound, default.lower_bound, atol=0)
+
+
+def _maps_like(constraint: Interval | None, other: GreaterThan) -> bool:
+    """Whether it differs from `other` in its floor at most. A constraint does not say how it maps raw values."""
+    if constraint is None or type(constraint) is not GreaterThan:
+        return False
+    raw = constraint.lower_bound.new_ones(())
+    return torch.allclose(*(each.to(raw).transform(raw) - each.lower_bound for each in (constraint, other)))
 
 
 def _noise_options() -> dict[str, Any]:

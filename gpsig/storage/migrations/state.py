@@ -5,12 +5,14 @@ for windows, and no step clock where their first channel happened to rise. Any c
 """
 
 import json
+import math
 import re
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from torch.nn.functional import softplus
 
 # The record. It is made of tensors, as hosts expect of every entry.
 LAYOUT = "made_for.layout"
@@ -28,6 +30,7 @@ NOISE = "likelihood.noise_covar.raw_noise"
 PRECISION_ROOT = "variational_strategy.precision_root"
 SIGNAL = "output_covariance.raw_variance"
 CORRELATIONS = ("output_covariance.coupling.", "likelihood.coupling.")
+GPYTORCHS_FLOOR = 1e-4
 
 
 class KernelForm(NamedTuple):
@@ -76,6 +79,27 @@ def layout_entry(layout: Mapping[str, object]) -> Tensor:
 def read_layout(entry: Tensor) -> dict[str, object]:
     """Undo `layout_entry`."""
     return json.loads(bytes(entry.byte().tolist()))
+
+
+def noises_on_log_scale(state: Mapping[str, Tensor], floors: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    """The entries to replace for noises that still have GPyTorch's default constraint, as they did up to 0.2.0.
+
+    Args:
+        state: A model's.
+        floors: The model's own, of each noise that it learns on a log scale, by that one's name in the likelihood.
+    """
+    entries = {}
+    for name, floor in floors.items():
+        raw = f"likelihood.{name}"
+        bound = f"{raw}_constraint.lower_bound"
+        if bound in state and _is_gpytorchs(state[bound]) and not _is_gpytorchs(floor):
+            entries[raw] = (softplus(state[raw]) + state[bound] - floor.to(state[raw])).log()
+            entries[bound] = floor.clone()
+    return entries
+
+
+def _is_gpytorchs(floor: Tensor) -> bool:
+    return floor.numel() == 1 and math.isclose(floor, GPYTORCHS_FLOOR, rel_tol=1e-6)
 
 
 def separated_outputs(state: Mapping[str, Tensor]) -> dict[str, Tensor]:
