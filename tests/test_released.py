@@ -83,11 +83,12 @@ def test_a_checkpoint(tmp_path):
 
 
 @pytest.mark.parametrize("copy", [lambda model: model, deepcopy, lambda model: pickle.loads(pickle.dumps(model))])
-def test_the_state_of_a_stock_model_with_the_default_kernel(copy):
-    model = released.stock_model()
+@pytest.mark.parametrize("name", released.STOCK)
+def test_the_state_of_a_stock_model_with_the_default_kernel(name, copy):
+    model = released.stock_model(name)
     model.covar_module = copy(model.covar_module)
-    model.load_state_dict(torch.load(FOLDER / "stock.state.pt"))
-    assert_as_then(released.stock_predictions(model), "stock")
+    model.load_state_dict(torch.load(FOLDER / f"{name}.state.pt"))
+    assert_as_then(released.stock_predictions(model), name)
 
 
 def test_an_optimiser():

@@ -2,13 +2,13 @@ import numpy as np
 import pytest
 import torch
 from scipy.integrate import cumulative_trapezoid
-from torch.nn import Sequential
+from torch.nn import Linear, Sequential, Tanh
 
-from gpsig import SignatureKernel
+from gpsig import SignatureKernel, default_kernel, pack
 from gpsig.data.padded import pad_paths
 from gpsig.kernels.last_point import LastPointKernel
 from gpsig.models import ExactPathGP, VariationalPathGP
-from gpsig.transforms import Basepoint, Cumulative, Fade, Lags, LeadLag, TimeGrid
+from gpsig.transforms import Basepoint, Cumulative, Fade, Lags, LeadLag, Standardize, TimeGrid
 from gpsig.transforms.features import ChannelScaler, StepClock
 
 PATH = torch.tensor([[1.0], [2.0], [4.0]])
@@ -196,3 +196,56 @@ def test_windows_keep_their_term_in_the_last_point_under_fade():
     series = torch.randn(40, dtype=torch.float64).cumsum(0)
     model = ExactPathGP(series[:-1].unfold(0, 8, 1)[..., None], series[8:], transform=Fade(3))
     assert any(isinstance(part, LastPointKernel) for part in model.modules())
+
+
+@pytest.mark.parametrize("transform", [Cumulative(length=24), Sequential(TimeGrid(24), Cumulative(time_channel=0))])
+def test_a_default_kernel_on_running_totals_has_one_clock(transform):
+    early_and_late = np.zeros((2, 24, 1))
+    early_and_late[0, 3] = early_and_late[1, 18] = 1
+    kernel = default_kernel(np.random.default_rng(0).uniform(size=(10, 24, 1)), transform=transform)
+    gram = kernel(pack(early_and_late)).to_dense()
+    assert gram[0, 1] < 0.9999 * gram[0, 0]
+    assert kernel.base_kernel.transform(torch.tensor(early_and_late)).shape[-1] == 3
+
+
+RAGGED = [np.random.default_rng(length).normal(size=(length, 2)).cumsum(0) for length in (3, 9, 4, 200, 5, 6)]
+
+
+def network():
+    torch.manual_seed(0)
+    return Sequential(Standardize(), Linear(2, 4), Tanh())
+
+
+@pytest.mark.parametrize("kind", [ExactPathGP, VariationalPathGP])
+def test_a_standardised_network_does_not_depend_on_the_units_and_is_restored(kind, tmp_path):
+    predictions = []
+    for paths in (RAGGED, [100 * path + 1000 for path in RAGGED]):
+        model = kind(paths, np.arange(6.0), transform=network())
+        predictions.append(model.predict(paths))
+    torch.testing.assert_close(*predictions)
+    model.save(tmp_path / "model.pt")
+    torch.testing.assert_close(kind.load(tmp_path / "model.pt", transform=network()).predict(paths), predictions[1])
+
+
+def test_each_standardize_learns_once_from_what_reaches_it_and_a_file_holds_it(tmp_path):
+    transform = Sequential(Standardize(), Cumulative(length=3), Standardize())
+    paths = np.random.default_rng(0).normal(50, 9, size=(8, 3, 1))
+    model = ExactPathGP(paths, np.arange(8.0), transform=transform)
+    default_kernel(paths + 7, transform=transform)
+    for learned in (transform[:1], transform):
+        points = learned(paths).flatten(0, 1)
+        np.testing.assert_allclose(points.mean(0), 0, atol=1e-12)
+        np.testing.assert_allclose(points.std(0, correction=0), 1)
+    model.save(tmp_path / "model.pt")
+    torch.testing.assert_close(ExactPathGP.load(tmp_path / "model.pt").predict(paths), model.predict(paths))
+
+
+def test_standardize_needs_to_have_learned_or_to_be_given_a_state():
+    learned, new = Standardize(), Standardize()
+    default_kernel(RAGGED, transform=learned)
+    with pytest.raises(ValueError, match=r"not learned.*default_kernel"):
+        new(RAGGED[0])
+    new.load_state_dict(learned.state_dict())
+    assert new(RAGGED[0]).equal(learned(RAGGED[0]))
+    with pytest.raises(ValueError, match="2 channels, but these have 1"):
+        new(PATH)

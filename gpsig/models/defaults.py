@@ -28,6 +28,7 @@ from gpsig.models.inputs.row_format import RowFormat
 from gpsig.models.options import Length, ModelOptions
 from gpsig.storage.migrations.state import kernel_form, under
 from gpsig.transforms.features import ChannelScaler, Features, StepClock, Thinning
+from gpsig.transforms.standardizing import learn_units
 from gpsig.views.standardised import StandardisedViews
 
 SCALING_SAMPLE = 4096  # paths from which the channels are standardised
@@ -125,17 +126,17 @@ def default_kernel(
             "list if their lengths differ, or gpsig.unpack(rows, channels) if they all fill the rows."
         )
     least_length = training.paths.longest if has_one_length else 0  # `pack` marks no ends, so a rest looks like padding
-    build = partial(_stock_kernel, row_format, least_length, torch.Size(batch_shape))
-    kernel = build(training.paths, options)
+    build = partial(_stock_kernel, least_length, torch.Size(batch_shape))
+    kernel = build(training.paths, row_format, options)
     # A state fills in all that the data would start, so any path will do for building the kernel again.
     shortest = training.paths[training.paths.lengths.argmin(0, keepdim=True)]
     rebuild = partial(build, shortest.with_points(shortest.points.detach().cpu()))
-    kernel.register_load_state_dict_pre_hook(partial(_match_state, rebuild, options))
+    kernel.register_load_state_dict_pre_hook(partial(_match_state, rebuild, row_format, options))
     return kernel
 
 
 def _stock_kernel(
-    row_format: RowFormat, least_length: int, batch_shape: torch.Size, paths: RaggedPaths, options: ModelOptions
+    least_length: int, batch_shape: torch.Size, paths: RaggedPaths, row_format: RowFormat, options: ModelOptions
 ) -> ScaleKernel:
     parts = default_parts(paths, row_format, options)
     parts.features.least_length = least_length
@@ -144,7 +145,8 @@ def _stock_kernel(
 
 
 def _match_state(
-    rebuild: Callable[[ModelOptions], ScaleKernel],
+    rebuild: Callable[[RowFormat, ModelOptions], ScaleKernel],
+    row_format: RowFormat,
     options: ModelOptions,
     kernel: ScaleKernel,
     state: dict[str, Tensor],
@@ -155,8 +157,13 @@ def _match_state(
     form_in = partial(kernel_form, kernel="", has_transform=options.transform is not None)
     stored = form_in(under(prefix, state))
     own = form_in(kernel.state_dict())
-    if stored is not None and own is not None and stored.options and not own.options and PATH in options.views:
-        rebuilt = rebuild(replace(options, **stored.options)).base_kernel
+    if stored is None or own is None or PATH not in options.views:
+        return
+    has_other_clock = options.add_time is None and stored.step_clock != own.step_clock
+    if stored.options and (has_other_clock or not own.options):
+        if has_other_clock:
+            row_format = replace(row_format, has_step_clock=stored.step_clock)
+        rebuilt = rebuild(row_format, replace(options, **stored.options)).base_kernel
         kernel.base_kernel = rebuilt.to(kernel.raw_outputscale).train(kernel.training)
 
 
@@ -215,7 +222,9 @@ def default_parts(paths: RaggedPaths, row_format: RowFormat, options: ModelOptio
         features.append(StepClock())
         features.removes_marks = transform is not None or static_kernel is not None
     sample = paths[evenly_spaced(len(paths), SCALING_SAMPLE)]
-    chunks = [features(chunk.points) for chunk in sample.chunks()]
+    given = [chunk.points for chunk in sample.chunks()]
+    learn_units(features, given)
+    chunks = [features(points) for points in given]
     features.append(ChannelScaler.of(*chunks))
     channels = chunks[0].shape[-1]
     time_channel = _time_channel(channels, row_format, transform)

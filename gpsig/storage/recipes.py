@@ -83,6 +83,7 @@ KINDS = {
     "fade": Kind(transforms.Fade, "half_life time_channel"),
     "lags": Kind(transforms.Lags, "lags"),
     "lead-lag": Kind(transforms.LeadLag),
+    "standardize": Kind(transforms.Standardize, attributes="centre scale"),
     "step clock": Kind(StepClock),
     "time grid": Kind(transforms.TimeGrid, "length duration"),
     "constant mean": Kind(means.ConstantMean, "batch_shape"),

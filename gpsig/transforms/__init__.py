@@ -6,5 +6,6 @@ takes one fixed length and refuses any other. Each takes a tensor, an array or a
 
 from gpsig.transforms.extending import Basepoint, Cumulative, Lags, LeadLag, TimeGrid
 from gpsig.transforms.fading import Fade
+from gpsig.transforms.standardizing import Standardize
 
-__all__ = ["Basepoint", "Cumulative", "Fade", "Lags", "LeadLag", "TimeGrid"]
+__all__ = ["Basepoint", "Cumulative", "Fade", "Lags", "LeadLag", "Standardize", "TimeGrid"]

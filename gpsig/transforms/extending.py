@@ -229,3 +229,10 @@ class Cumulative(nn.Module):
         values = torch.cat([timed[..., :position], timed[..., position + 1 :]], dim=-1)
         integrals = torch.cumulative_trapezoid(values, times, dim=-2)
         return torch.cat([points, with_zeros_in_front(integrals)], dim=-1)
+
+
+def adds_time(transform: object) -> bool:
+    """Whether a transform holds a `TimeGrid` whose time reaches its output. `Cumulative` keeps its own to itself."""
+    parts = list(transform.modules()) if isinstance(transform, nn.Module) else []
+    hidden = [part.grid for part in parts if isinstance(part, Cumulative)]
+    return any(isinstance(part, TimeGrid) and part not in hidden for part in parts)

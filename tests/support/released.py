@@ -18,7 +18,7 @@ from numpy.lib.stride_tricks import sliding_window_view
 
 import gpsig
 from gpsig.models import ExactPathGP, VariationalPathGP
-from gpsig.transforms import Fade, Lags
+from gpsig.transforms import Cumulative, Fade, Lags
 
 NEW = 3  # paths at the end of each set, which are predicted
 COUNT = 15
@@ -69,6 +69,12 @@ MODELS = {
     "exact_outputs": Program(ExactPathGP, WALKS, ENDS, lambda: {"groups": np.arange(COUNT - NEW) // 2}),
     "exact_windows": Program(ExactPathGP, SPANS[:, :-1], SPANS[:, -1]),
     "exact_fade": Program(ExactPathGP, RAGGED, AREAS, lambda: {"transform": Fade(3.0)}),
+    "exact_totals": Program(
+        ExactPathGP, WALKS, AREAS, lambda: {"transform": Cumulative(length=6)}, {"covariates": FACTS}
+    ),
+    "variational_totals": Program(
+        VariationalPathGP, WALKS, AREAS, lambda: {"inducing": 4, "transform": Cumulative(length=6)}
+    ),
     "exact_depth": Program(ExactPathGP, WALKS, AREAS, lambda: {"depth": 3, "static_kernel": MaternKernel(2.5)}),
     "exact_known_noise": Program(
         ExactPathGP, WALKS, AREAS, lambda: {"likelihood": FixedNoiseGaussianLikelihood(torch.full((COUNT - NEW,), 0.1))}
@@ -88,11 +94,13 @@ UNTIL = 2
 CHECKPOINTED = MODELS["variational"]
 EPOCHS = 3
 PLANS = _rng.uniform(size=(9, 4, 1))
+STOCK = {"stock": dict, "stock_totals": lambda: {"transform": Cumulative(length=6)}}
 
 
-def stock_model():
+def stock_model(name="stock"):
     paths = WALKS[:-NEW]
-    return SingleTaskGP(gpsig.pack(paths), torch.tensor(AREAS[:-NEW, None]), covar_module=gpsig.default_kernel(paths))
+    kernel = gpsig.default_kernel(paths, **STOCK[name]())
+    return SingleTaskGP(gpsig.pack(paths), torch.tensor(AREAS[:-NEW, None]), covar_module=kernel)
 
 
 def stock_predictions(model):
@@ -125,10 +133,11 @@ def write(folder):
     resumable = CHECKPOINTED.model().fit(epochs=EPOCHS, checkpoint=folder / "checkpoint.pt", verbose=False)
     predictions["checkpoint"] = CHECKPOINTED.predictions(resumable)
 
-    stock = stock_model()
-    stock.covar_module.outputscale = 2.0
-    torch.save(stock.state_dict(), folder / "stock.state.pt")
-    predictions["stock"] = stock_predictions(stock)
+    for name in STOCK:
+        stock = stock_model(name)
+        stock.covar_module.outputscale = 2.0
+        torch.save(stock.state_dict(), folder / f"{name}.state.pt")
+        predictions[name] = stock_predictions(stock)
 
     optimizer = gpsig.bo.Optimizer(gpsig.bo.PathSpace([(0, 1)], 4), first_trials=4)
     for plan in PLANS[:-1]:

@@ -24,6 +24,7 @@ from gpsig.models.inputs.rows import Inputs
 from gpsig.models.options import ModelOptions
 from gpsig.runtime.postponing import passes
 from gpsig.transforms import Fade, TimeGrid
+from gpsig.transforms.standardizing import learn_units
 
 Transform = Callable[[Tensor], Tensor]
 
@@ -142,6 +143,7 @@ def _sees_padding(transform: Transform, paths: RaggedPaths) -> bool:
         transform = deepcopy(transform).to(paths.points).eval()
     for position in paths.lengths.argsort()[:: math.ceil(len(paths) / PATHS_TRIED)].split(1):
         path = paths[position].padded().points
+        learn_units(transform, [path])
         plain = transform(path)
         padded = transform(pad_paths(path, path.shape[-2] + PADDING_TRIED))
         length = max(plain.shape[-2], padded.shape[-2])

@@ -28,10 +28,10 @@ from gpsig.models.inputs.checks import (
     check_lengths,
     check_mixed_width,
     check_rows_with_covariates,
-    holds_time_grid,
     warn_of_slips,
 )
 from gpsig.models.inputs.rows import Inputs, joined
+from gpsig.transforms.extending import adds_time
 
 
 @dataclass(frozen=True)
@@ -98,7 +98,7 @@ class RowFormat:
         check_lengths(data, transform, covar_module)
         # Without a clock, a signature cannot see speed, nor an excursion that is retraced. Only the user can say that
         # there is one already: a channel that rises may be an odometer.
-        adds_clock = not (schema.timed or holds_time_grid(transform)) if add_time is None else add_time
+        adds_clock = not (schema.timed or adds_time(transform)) if add_time is None else add_time
         row_format = cls(schema.for_model(data), covar_module is None and bool(adds_clock), are_rows)
         marked = row_format.marked(data.paths, are_rows=bool(are_rows))
         if row_format.has_step_clock and not schema.timed and ends.have_one_length(marked):
