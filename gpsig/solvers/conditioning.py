@@ -1,20 +1,30 @@
-"""Estimates how much error a path's kernel can have.
+"""Tells from a path's solution against itself whether it can be solved to a tolerance.
 
-An error made part-way along a path is carried on by the rest of it. With P the signature so far, Q
-that of the rest and S the whole, it grows by the path's condition, max |P| |Q| / |S|. These norms
-come from solving the path against itself, forwards and backwards.
+An error made part-way along a path is carried on by the rest of it. With P the signature so far, Q that of the rest and
+S the whole, it grows by the path's condition, max |P| |Q| / |S|. These norms come from solving the path against itself,
+forwards and backwards. A path is accurate if its rounding error times its squared condition is within the tolerance.
+Nearly every set of paths passes by far, so a screen first takes the worst of each figure over the whole set.
 """
 
 import math
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 import torch
 from torch import Tensor
+from torch.linalg import vector_norm
 
+from gpsig.runtime.postponing import passes
 from gpsig.solvers.joining import join_paths, lengthen, solve_together
-from gpsig.solvers.tile import X_AXIS, Backend, Solution, Tile, TilePaths
+from gpsig.solvers.profiles import pointwise
+from gpsig.solvers.tile import X_AXIS, Backend, Lift, Profile, Solution, Tile, TilePaths
 from gpsig.solvers.tiling import solve
+
+Figure = TypeVar("Figure", Tensor, float)
+
+_LARGEST = {torch.float64: 2.0**900, torch.float32: 2.0**50}  # leaves room for gradients
+_UNBOUNDED_PROFILES = (Profile.INNER, Profile.CUSTOM)  # every other profile is at most 1
+_LEAST_SQUARE = 0.5  # a path's kernel with itself is at least 1, so one below this is all error
 
 
 class Norms(NamedTuple):
@@ -89,3 +99,127 @@ def _mirrored_positions(paths: TilePaths) -> Tensor:
     """Each point's position in the reversed path, `(N, 1, L)`."""
     positions = torch.arange(1, paths.points.shape[2] + 1, device=paths.points.device)
     return (paths.true_lengths[..., None] - positions).clamp_min(0)
+
+
+class Arithmetic(NamedTuple):
+    """The precisions in which a job is done."""
+
+    given: torch.dtype  # of the points
+    working: torch.dtype  # of the solver
+    static: torch.dtype  # of the static kernel's values
+
+    def rounding_error(self, length: Figure, largest_point: Figure, largest_static_value: Figure) -> Figure:
+        """That of a path whose condition is 1: from its sums, its points and its static kernel."""
+        epsilon = torch.finfo(self.working).eps
+        static_epsilon = max(epsilon, torch.finfo(self.static).eps)
+        # Casting the points to a narrower dtype costs digits in proportion to their size. Without a cast the factor
+        # is 0, which still turns a point that is not finite into a NaN. So that needs no check of its own.
+        cost_of_cast = 1 if self.working != self.given else 0
+        roundings = length + cost_of_cast * largest_point  # the sums along a path round once at each point
+        # One rounding errs by half an epsilon. A cell's increment is made of four values of the static kernel.
+        return (epsilon / 2) * roundings + (2 * static_epsilon) * largest_static_value
+
+
+class Verdict(NamedTuple):
+    """What is known of each path."""
+
+    in_range: Tensor  # whether it stays clear of overflow
+    accurate: Tensor  # whether its error is within the tolerance
+
+    @property
+    def safe(self) -> Tensor:
+        return self.in_range & self.accurate
+
+
+@torch.no_grad()
+def pass_screen(sets: Sequence[Norms], arithmetic: Arithmetic, tolerance: float) -> bool:
+    """Whether every path is sure to be safe. If not, `judge` may still pass each. The host waits at most once."""
+    if sets[0].own.start != 1:
+        return False
+
+    def are_all_safe(figures: list[float]) -> bool:
+        count = len(figures) // len(sets)
+        each_sets = [figures[start : start + count] for start in range(0, len(figures), count)]
+        return all(_is_safe(norms, own, arithmetic, tolerance) for norms, own in zip(sets, each_sets, strict=True))
+
+    return passes(torch.cat([figure for norms in sets for figure in _worst_figures(norms)]), are_all_safe)
+
+
+def _worst_figures(norms: Norms) -> list[Tensor]:
+    own, squares, prefixes, suffixes = norms
+    points = own.x.points
+    growth = prefixes if suffixes is None else prefixes * suffixes / squares[..., None]
+    figures = [
+        *_extremes(squares),
+        _largest(growth.reshape(-1)),
+        *_extremes(points),
+        _largest(own.lift.parameters)[0],
+    ]
+    if _is_unbounded(own.lift):
+        figures.append(_largest(pointwise(own.lift, points, points).view(-1)))
+    return figures
+
+
+def _is_safe(norms: Norms, figures: list[float], arithmetic: Arithmetic, tolerance: float) -> bool:
+    """`judge`, for a path that has every one of `_worst_figures`. Any NaN fails a comparison."""
+    least_square, largest_square, growth, least_point, greatest_point, *parameters = figures
+    largest_point = max(-least_point, greatest_point)
+    lift = norms.own.lift
+    if norms.suffixes is None:
+        peak = max(growth, largest_square)
+        condition = peak * peak
+    else:
+        condition = max(growth, 1)
+        peak = condition * largest_square  # since |Q| >= 1
+    largest_static_value = parameters[-1] if _is_unbounded(lift) else sum(parameters[: len(lift.terms)])
+    nan_unless_finite = 0 * sum(parameters)
+    length = float(norms.own.x.points.shape[2])
+    rounding = arithmetic.rounding_error(length, largest_point, largest_static_value + nan_unless_finite)
+    return peak < _LARGEST[arithmetic.working] and condition * rounding <= tolerance and least_square > _LEAST_SQUARE
+
+
+@torch.no_grad()
+def rounding_errors(own: Tile, arithmetic: Arithmetic) -> Tensor:
+    """`Arithmetic.rounding_error` for each path, `(N, 1, 1)`. It is NaN if a point or a parameter is not finite."""
+    lift = own.lift
+    points = own.x.points
+    if _is_unbounded(lift):
+        largest_static_value = pointwise(lift, points, points).abs().amax(-1)
+    else:
+        largest_static_value = lift.parameters[:, : len(lift.terms)].abs().sum(-1, keepdim=True)
+    nan_unless_finite = 0 * lift.parameters.sum(-1, keepdim=True)
+    largest_point = points.abs().amax((2, 3))
+    lengths = own.x.true_lengths
+    return arithmetic.rounding_error(lengths, largest_point, largest_static_value + nan_unless_finite)[..., None]
+
+
+@torch.no_grad()
+def judge(norms: Norms, limit: Tensor, backend: Backend, *, tight: bool = False) -> tuple[Verdict, Tensor]:
+    """The verdict on paths whose squared condition may reach `limit`, and an upper bound on that of each.
+
+    If `tight`, the bound is the condition itself.
+    """
+    own, squares, prefixes, suffixes = norms
+    peak = torch.maximum(prefixes.abs().amax(-1), squares.abs())
+    in_range = peak < _LARGEST[squares.dtype]
+    # The rest of a path is its start undone and then the whole, so |Q| <= |P| |S|, and the condition is at most
+    # the peak of |P|². That bound often saves the backwards solve.
+    condition = (peak / own.start).square()
+    if tight or suffixes is not None or not (condition <= limit).all():
+        condition = torch.fmin(condition, squared_condition(norms, backend))
+    accurate = (condition <= limit) & (squares > _LEAST_SQUARE * own.start)
+    return Verdict(in_range, accurate), condition
+
+
+def _is_unbounded(lift: Lift) -> bool:
+    return any(leaf.profile in _UNBOUNDED_PROFILES for leaf in lift.leaves)
+
+
+def _extremes(values: Tensor) -> list[Tensor]:
+    """The least and the greatest, as vectors of one number. Both are NaN if any value is."""
+    return [extreme.view(1) for extreme in torch.aminmax(values)]
+
+
+def _largest(values: Tensor) -> Tensor:
+    """The largest size down the first axis, which is kept. A NaN counts as the largest."""
+    return vector_norm(values, torch.inf, 0, keepdim=True)

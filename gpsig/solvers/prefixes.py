@@ -13,12 +13,10 @@ from torch import Tensor
 
 from gpsig.errors import NumericalError
 from gpsig.runtime.memory import require_memory
-from gpsig.solvers.accuracy import ADAPTIVE_ORDER, TOLERANCE, Request
+from gpsig.solvers.accuracy import ADAPTIVE_ORDER, LOST, RESCALE, TOLERANCE, Request
 from gpsig.solvers.joining import as_batches
 from gpsig.solvers.planning import require_room, tile_budget
-from gpsig.solvers.refining import LONGEST_STEP
-from gpsig.solvers.refusals import LOST, RESCALE
-from gpsig.solvers.splitting import split, split_counts, truncation
+from gpsig.solvers.splitting import LONGEST_STEP, split, split_counts, truncation
 from gpsig.solvers.tile import BATCH_AXIS, Tile
 from gpsig.solvers.tiling import select, solve
 from gpsig.solvers.verifying import AGREEMENT, balanced_step_norms, solve_differently

@@ -1,7 +1,7 @@
 """Brings each unnormalised value of the PDE's solution within a tolerance of max(1, |k|).
 
-`refining` makes a value right beside √(k(x, x) k(y, y)), which may be far larger. No one path tells how much more a
-pair needs, so pairs go through three steps, each for those that the last could not clear:
+`splitting.refine` makes a value right beside √(k(x, x) k(y, y)), which may be far larger. No one path tells how much
+more a pair needs, so pairs go through three steps, each for those that the last could not clear:
 
 1. A bound, from what is known of the two paths.
 2. A second opinion: the same grid at a lower order, and rounded differently.
@@ -16,9 +16,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from gpsig.solvers.inspection import Report
-from gpsig.solvers.refining import Errors
-from gpsig.solvers.splitting import distances_from_start, split, split_counts, step_norms, truncation
+from gpsig.solvers.splitting import Errors, distances_from_start, split, split_counts, step_norms, truncation
 from gpsig.solvers.tile import Backend, Tile
 from gpsig.solvers.tiling import solve
 
@@ -59,7 +57,8 @@ class Verifier(NamedTuple):
     Attributes:
         job: With whole steps, in the widest dtype, and at the order for that dtype.
         solved_job: As it was solved.
-        reports: On x and on y.
+        squares: The kernels of the paths of x, and of y, with themselves.
+        errors: Those paths' errors.
         backend: What solved it.
         tolerance: The largest error, relative to max(1, |k|).
         lift_precision: The dtype in which the static kernel is evaluated.
@@ -67,7 +66,8 @@ class Verifier(NamedTuple):
 
     job: Tile
     solved_job: Tile
-    reports: tuple[Report, Report]
+    squares: tuple[Tensor, Tensor]
+    errors: tuple[Errors, Errors]
     backend: Backend
     tolerance: float
     lift_precision: torch.dtype
@@ -90,8 +90,8 @@ class Verifier(NamedTuple):
     @torch.no_grad()
     def _doubtful(self, values: Tensor) -> Tensor:
         """`(P, 3)`: the pairs that neither the bound nor a second opinion clears. If the job is `upper`, i < j."""
-        x, y = self._errors
-        x_norms, y_norms = (report.squares.sqrt() for report in self.reports)
+        x, y = self.errors
+        x_norms, y_norms = (squares.sqrt() for squares in self.squares)
         allowed = self.tolerance * values.abs().clamp_min(self.job.start)
         # What is left of a normalised error, once rounding has had its part.
         room = allowed / (x_norms[:, :, None] * y_norms[:, None]) - x.rounding[:, :, None] - y.rounding[:, None]
@@ -115,12 +115,6 @@ class Verifier(NamedTuple):
         part = torch.where(_at(room, pairs) > 0, part, part.clamp_min(_LEAST_PART_IF_ROUNDED))
         errors = part * (self._second_opinion(pairs) - _at(values, pairs)).abs()
         return pairs[~(errors <= AGREEMENT * _at(allowed, pairs))]
-
-    @property
-    def _errors(self) -> tuple[Errors, Errors]:
-        x, y = self.reports
-        assert x.errors is not None and y.errors is not None
-        return x.errors, y.errors
 
     def _visible_part(self, reach: Tensor) -> Tensor:
         """How much of what is dropped from a partner's series a path of this reach can see.
@@ -183,7 +177,7 @@ class Verifier(NamedTuple):
 
     def _first_dropped(self, pairs: Tensor) -> Tensor:
         """What the job's own grid drops from the worse of each pair's paths, once they are balanced."""
-        x, y = self._errors
+        x, y = self.errors
         batch, row, column = pairs.unbind(1)
         factor = _balance(*_reaches(_gathered(self.job, pairs))).flatten() ** (self.solved_job.order + 1)
         return torch.maximum(x.dropped[batch, row] * factor, y.dropped[batch, column] / factor)

@@ -7,10 +7,9 @@ from gpytorch.kernels import LinearKernel, RBFKernel
 from gpsig import signature_gram, signature_kernel
 from gpsig.data.padded import pad_paths
 from gpsig.kernels.lifts import read_lift
-from gpsig.solvers import conditioning, inspection, reference
-from gpsig.solvers.conditioning import against_themselves, find_norms
+from gpsig.solvers import accuracy, conditioning, reference
+from gpsig.solvers.conditioning import Arithmetic, against_themselves, find_norms, judge, pass_screen, rounding_errors
 from gpsig.solvers.cpu import backend as cpu
-from gpsig.solvers.judging import Arithmetic, judge, pass_screen, rounding_errors
 from gpsig.solvers.tile import Tile, TilePaths
 from tests.support.oracles import assert_all_close, polyline, walks, with_gradients
 
@@ -19,7 +18,7 @@ LIFTS = {"one leaf": lambda: RBFKernel().double(), "two leaves": lambda: (RBFKer
 
 @pytest.fixture(params=[1, 2], ids=["as on the CPU", "as on a card"])
 def solves(request, monkeypatch):
-    for module in (conditioning, inspection):
+    for module in (conditioning, accuracy):
         monkeypatch.setattr(module, "solves_for_each_path", lambda device: request.param)
     return request.param
 
@@ -91,7 +90,7 @@ def test_a_card_pads_the_shorter_side_with_no_effect(lengths, normalize, order, 
 
     expected = solved()
     monkeypatch.setattr(reference, "BACKEND", reference.BACKEND._replace(capacity=lambda tile, dtype: capacity))
-    monkeypatch.setattr(inspection, "_launches_cost_more_than_padding", lambda device: True)
-    for module in (conditioning, inspection):
+    monkeypatch.setattr(accuracy, "_launches_cost_more_than_padding", lambda device: True)
+    for module in (conditioning, accuracy):
         monkeypatch.setattr(module, "solves_for_each_path", lambda device: 2)
     assert_all_close(solved(), expected, 1e-10 if order else 1e-6)
