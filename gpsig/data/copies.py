@@ -27,13 +27,13 @@ def first_occurrences(keys: Iterable[Hashable]) -> np.ndarray:
 
 def find_originals(paths: RaggedPaths) -> np.ndarray:
     """For each path, the position of the first that equals it."""
-    return first_occurrences(path.tobytes() for path in _each(paths))
+    return first_occurrences(path.tobytes() for path in each_path(paths))
 
 
 def are_crowded(distinct: RaggedPaths) -> bool:
     """Whether paths are so short and coarse that equal ones come by chance, as equal halves of different ones show."""
-    first_halves = {path[: (len(path) + 1) // 2].tobytes() for path in _each(distinct)}
-    second_halves = {path[len(path) // 2 :].tobytes() for path in _each(distinct)}
+    first_halves = {path[: (len(path) + 1) // 2].tobytes() for path in each_path(distinct)}
+    second_halves = {path[len(path) // 2 :].tobytes() for path in each_path(distinct)}
     return max(len(first_halves), len(second_halves)) < (1 - MOST_SHARED_HALVES) * len(distinct)
 
 
@@ -66,7 +66,7 @@ def find_near_copies(distinct: RaggedPaths) -> np.ndarray:
     return np.concatenate(found, axis=1)
 
 
-def _each(paths: RaggedPaths) -> list[np.ndarray]:
+def each_path(paths: RaggedPaths) -> list[np.ndarray]:
     return np.split(paths.points.numpy(force=True) + 0.0, paths.starts[1:].numpy())  # -0.0 has other bytes
 
 

@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from gpsig.data.copies import each_path, first_occurrences
 from gpsig.data.ragged import RaggedPaths
 
 SYMBOLS = 2**16  # far finer than chance, and far coarser than float32's rounding
@@ -34,6 +35,9 @@ class Overlaps(NamedTuple):
     def at(self, index: np.ndarray | slice) -> "Overlaps":
         return Overlaps(*(part[index] for part in self))
 
+    def and_also(self, others: "Overlaps") -> "Overlaps":
+        return Overlaps(*map(np.concatenate, zip(self, others, strict=True)))
+
 
 NO_OVERLAPS = Overlaps(*np.zeros((3, 0), dtype=np.int64))
 
@@ -55,6 +59,14 @@ def find_overlaps(paths: RaggedPaths) -> Overlaps:
         if text.confirms(tried, needed_bits).mean() >= LEAST_CONFIRMED:
             return suggested.at(text.confirms(suggested, needed_bits))
     return NO_OVERLAPS
+
+
+def find_continuations(paths: RaggedPaths, shift: int) -> Overlaps:
+    """The pairs in which one path alone begins with the very values that another ends with. That is no proof."""
+    each = each_path(paths)
+    keys = first_occurrences([path[shift:].tobytes() for path in each] + [path[:-shift].tobytes() for path in each])
+    later = np.flatnonzero((keys[len(each) :] < len(each)) & (np.bincount(keys)[keys[len(each) :]] == 2))
+    return Overlaps(keys[len(each) + later], later, np.full(len(later), shift))
 
 
 class _Text:

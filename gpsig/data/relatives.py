@@ -15,8 +15,8 @@ from scipy.sparse import coo_array
 from scipy.sparse.csgraph import connected_components
 from torch import Tensor
 
-from gpsig.data.copies import are_crowded, find_near_copies, find_originals, first_occurrences
-from gpsig.data.overlaps import Overlaps, find_overlaps
+from gpsig.data.copies import are_crowded, each_path, find_near_copies, find_originals, first_occurrences
+from gpsig.data.overlaps import Overlaps, find_continuations, find_overlaps
 from gpsig.data.ragged import RaggedPaths
 from gpsig.data.shapes import is_one_shape
 from gpsig.data.strides import find_strided_overlaps
@@ -204,22 +204,24 @@ def _overlaps(paths: RaggedPaths) -> Overlaps:
     strided = find_strided_overlaps(paths)
     missed = strided.at(~np.isin(strided.earlier, found.earlier))
     if len(missed.shift) > len(strided.shift) / 2:
-        found = Overlaps(*map(np.concatenate, zip(found, missed, strict=True)))
+        found = found.and_also(missed)
     return found.at(found.shift == 0) if found.shift.any() and _are_designed(paths, found) else found
 
 
 def _are_designed(paths: RaggedPaths, overlaps: Overlaps) -> bool:
     """Whether most of the paths that overlap at a shift are mere runs of one shape or another."""
-    families = _families(overlaps, len(paths))
-    offsets = _offsets(overlaps, len(paths))
+    # Of a coarse series only short pieces are proved, and each of those may be as simple as a shape.
+    guessed = find_continuations(paths, int(overlaps.shift[overlaps.shift > 0].min()))
+    links = overlaps.and_also(guessed)
+    families = _families(links, len(paths))
+    offsets = _offsets(links, len(paths))
     shifted = np.sort(families[overlaps.later[overlaps.shift > 0]])
     tried, votes = np.unique(shifted[np.linspace(0, len(shifted) - 1, TRIED_SERIES).astype(int)], return_counts=True)
     are_shapes = []
     for family in tried:
         members = np.flatnonzero(families == family)
         members = members[np.unique(offsets[members], return_index=True)[1][:TRIED_WINDOWS]]
-        chosen = paths[torch.from_numpy(members)]
-        windows = np.split(chosen.points.double().numpy(force=True), chosen.starts[1:].numpy())
+        windows = [window.astype(np.float64) for window in each_path(paths[torch.from_numpy(members)])]
         are_shapes.append(is_one_shape(windows, offsets[members]))
     return bool(np.average(are_shapes, weights=votes) > 1 / 2)
 
@@ -254,7 +256,7 @@ class _Outcomes:
 def _linked(overlaps: Overlaps, *pairs: np.ndarray) -> Overlaps:
     """The overlaps, and each `(2, pairs)` of paths as ones with no shift."""
     first, second = np.concatenate(pairs, axis=1)
-    links = Overlaps(*map(np.concatenate, zip(overlaps, (first, second, np.zeros_like(first)), strict=True)))
+    links = overlaps.and_also(Overlaps(first, second, np.zeros_like(first)))
     return links.at(links.earlier != links.later)
 
 

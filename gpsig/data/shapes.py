@@ -5,6 +5,7 @@ its windows share, and a shape brings none: it seldom turns, or is a tone, or mo
 """
 
 import numpy as np
+from numpy.polynomial import Polynomial
 
 MOST_TURNS = 4  # of a shape or its slope, such as two pulses have
 POINTS_FOR_EACH_TURN = 6  # a shape has at least so many, and noise has about 1.5
@@ -13,8 +14,8 @@ NOISY_TURNS = 0.4  # for each third difference; noise has about 0.75
 RESOLUTION = 1e-5  # of a series' spread; smaller changes may be float32's rounding
 SLOPE_ROUNDING = 1.5  # units; rounding turns a slope back by at most one
 THIRD_ROUNDING = 4  # units, by which it may change a third difference
-TONE_ROUNDING = 1  # units, in the root mean square of what the rule of a rounded tone leaves
-TONE_MISFIT = 0.5  # of its spread, likewise
+TONE_ROUNDING = 1.4  # the most that the rule of a tone leaves unexplained, over what rounding alone would
+TONE_MISFIT = 0.5  # and over its spread about a straight line
 FEWEST_IN_TONE = 16  # steps, or its rule would fit anything
 REST = 0.05  # of the usual distance from the start, within which a series is still at rest
 FEWEST_AT_REST = 4  # points
@@ -92,5 +93,8 @@ def _is_tone(series: np.ndarray, unit: float) -> bool:
     lag = len(series) // 4
     latest = series[2 * lag :]
     earlier = np.stack([series[lag:-lag], series[: -2 * lag], np.ones(len(latest)), np.arange(len(latest))], axis=1)
-    misfit = (latest - earlier @ np.linalg.lstsq(earlier, latest)[0]).std()
-    return bool(misfit <= min(TONE_ROUNDING * unit, TONE_MISFIT * series.std()))
+    rule = np.linalg.lstsq(earlier, latest)[0]
+    rounding = unit * np.sqrt((1 + rule[:2] @ rule[:2]) / 12)
+    steps = np.arange(len(series))
+    spread = (series - Polynomial.fit(steps, series, 1)(steps)).std()
+    return bool((latest - earlier @ rule).std() <= min(TONE_ROUNDING * rounding, TONE_MISFIT * spread))

@@ -154,6 +154,7 @@ SERIES = {
     "two tones": lambda noise: np.sin(np.arange(230) / 3 + noise[0]) + np.sin(np.arange(230) / 7.3),
     "seasonal": lambda noise: np.sin(np.arange(230) / 2) + np.arange(230) / 9 + noise / 100,
     "coarse": lambda noise: noise.cumsum().round(),
+    "slow and coarse": lambda noise: (0.4 * noise).cumsum().round(),
     "rising": lambda noise: (10 + noise).cumsum(),
     "rising and coarse": lambda noise: abs(noise).round().cumsum(),
     "showers": lambda noise: (noise - 0.5).clip(0),
@@ -167,6 +168,12 @@ def test_windows_of_any_series_are_found(series):
     for seed, stride in product(range(3), [1, 5]):
         values = SERIES[series](np.random.default_rng(seed).normal(size=230))
         assert relatives_of(sliding_window_view(values, 40)[::stride]).are_windows, (seed, stride)
+
+
+def test_windows_of_a_series_so_coarse_that_only_pieces_of_it_are_proved():
+    for rng in map(np.random.default_rng, range(6)):
+        series = (20 * gaussian_filter1d(rng.normal(size=230), 4)).round()
+        assert relatives_of(sliding_window_view(series, 20)).are_windows
 
 
 @pytest.mark.parametrize("count", [2, 3, 7, 8])
