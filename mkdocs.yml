@@ -29,6 +29,7 @@ nav:
       - A first GP: first-gp.md
   - Guides:
       - Preparing paths: paths.md
+      - The default kernel: views.md
       - Choosing kernels: kernels.md
       - Levels, features and losses: family.md
       - Kernel gallery: gallery.md

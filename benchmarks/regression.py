@@ -18,7 +18,7 @@ from sklearn.ensemble import ExtraTreesRegressor
 
 from gpsig import SignatureGPRegressor
 from gpsig.models import ExactPathGP
-from gpsig.models.options import VIEWS
+from gpsig.views.table import MODEL_VIEWS
 
 MOST_PATHS = 250
 DEVIATIONS = norm.ppf(0.95)  # on each side of a 90 % interval
@@ -89,7 +89,7 @@ def regressor(paths, targets, new_paths):
 METHODS = {
     "trees": trees,
     "ExactPathGP": exact,
-    "without the signature part": partial(exact, views=[name for name in VIEWS if name != "path"]),
+    "without the signature part": partial(exact, views=[name for name in MODEL_VIEWS if name != "path"]),
     "only the signature part": partial(exact, views=["path"]),
     "SignatureGPRegressor": regressor,
 }

@@ -17,16 +17,15 @@ from tests.support.folders import STORED
 
 FOLDER = STORED / "0.2.0"
 PREDICTIONS = torch.load(FOLDER / "predictions.pt")
-FILES = released.MODELS | released.ESTIMATORS
 
 
 def assert_as_then(predictions, name):
     np.testing.assert_allclose(predictions, PREDICTIONS[name], rtol=1e-7)
 
 
-@pytest.mark.parametrize("name", FILES)
+@pytest.mark.parametrize("name", released.MODELS)
 def test_a_file(name, tmp_path):
-    program = FILES[name]
+    program = released.MODELS[name]
     model = program.kind.load(FOLDER / f"{name}.pt")
     assert_as_then(program.predictions(model), name)
     model.save(tmp_path / "again.pt")
@@ -70,6 +69,15 @@ def test_a_state_leaves_a_model_its_dtype_its_mode_and_a_frozen_kernel():
     model.load_state_dict(torch.load(FOLDER / "exact.state.pt"), strict=False)
     assert not any(part.training for part in model.modules())
     assert {(each.dtype, each.requires_grad) for each in model.covar_module.parameters()} == {(torch.float32, False)}
+
+
+@pytest.mark.parametrize("name", released.ESTIMATORS)
+def test_an_estimator_is_fitted_again_to_the_data_in_its_file(name):
+    program = released.ESTIMATORS[name]
+    with pytest.warns(UserWarning, match="fitted again to its 12 training paths"):
+        loaded = program.kind.load(FOLDER / f"{name}.pt")
+    fresh = program.estimator(steps=loaded.steps, random_state=loaded._seed)
+    np.testing.assert_allclose(program.predictions(loaded), program.predictions(fresh), rtol=1e-6)
 
 
 def test_a_model_of_running_paths():

@@ -16,9 +16,9 @@ from gpsig.bo.features import typical_lengthscales
 from gpsig.bo.kernel import PlanKernel
 from gpsig.bo.warp import Warp, knots, shortfalls
 from gpsig.gp import gaussian
+from gpsig.gp.calibration import optimism
 from gpsig.gp.conditioning import Block
 from gpsig.gp.priors import on_log_scale, penalty
-from gpsig.models.widening import EFFECTIVE_PARAMETERS
 
 LEAST_NOISE = 1e-8
 MOST_FITTED = 200  # trials that the hyperparameters are learned from; the model is conditioned on all
@@ -118,7 +118,7 @@ class Surrogate(nn.Module):
             self.requires_grad_(False)
         if self._cautious:
             # As in the exact model, allow for the hyperparameters having seen every result. The means do not change.
-            log_optimism = math.log1p(EFFECTIVE_PARAMETERS / len(rows))
+            log_optimism = math.log(optimism(len(rows)))
             self.kernel.log_variances.add_(log_optimism)
             self.likelihood.raw_noise.add_(log_optimism)
 

@@ -6,6 +6,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -95,6 +96,13 @@ class RaggedPaths:
         """`(all points, channels)`: the change from the point before, and 0 at each path's first point."""
         changes = self.points.diff(dim=0, prepend=self.points[:1])
         return changes.index_fill(0, self.starts.to(changes.device), 0)
+
+    def own_order(self, timed: bool) -> Tensor:
+        """`(n,)` positions in an order that the values decide, and not their units, their times or their own order."""
+        values = self.points.detach()[:, int(timed) :].cpu()
+        landmarks = values[torch.stack([self.ends, self.starts + self.lengths // 2, self.starts], dim=1)]
+        ties = np.add.reduceat(values.numpy(), self.starts.numpy())
+        return torch.from_numpy(np.lexsort([*ties.T, self.lengths.numpy(), *landmarks.flatten(1).T.numpy()]))
 
     def locate(self, point: int) -> tuple[int, int]:
         """The path that holds `points[point]`, and the point's position within it."""

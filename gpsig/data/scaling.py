@@ -54,6 +54,26 @@ def moments_of_known(columns: Tensor) -> Moments:
     return Moments(torch.stack(means), torch.stack(spreads))
 
 
+def without_wild_reach(values: Tensor, least_reach: float = WILD_DISTANCE) -> Tensor:
+    """`(n, ...)` values, with any that lies far beyond the range of nearly all the others brought back towards that.
+
+    Args:
+        values: One for each path.
+        least_reach: How far beyond it a value may lie even if the range has no width.
+    """
+    if len(values) < FEWEST_PATHS_TO_JUDGE:
+        return values
+    counted = 1 + max(1, int(WILD_FRACTION * len(values)))
+    low, high = (values.topk(counted, 0, largest=largest).values[-1] for largest in (False, True))
+    reach = WILD_DISTANCE * (high - low) + least_reach
+    return values.clamp(low - reach, high + reach)
+
+
+def evenly_spaced(count: int, most: int) -> Tensor:
+    """The positions, on the CPU, of at most `most` of `count` paths, from all over."""
+    return torch.linspace(0, count - 1, min(count, most), dtype=torch.float64, device="cpu").round().long()
+
+
 def moments_without_wild_values(points: Tensor, owners: Tensor | None = None) -> Moments:
     """The moments of paths' points, leaving out values far beyond the range that nearly all the paths keep to.
 

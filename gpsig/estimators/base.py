@@ -1,73 +1,76 @@
-"""The public face that the classifier and the regressor share. A `Predictor` does the work behind it."""
+"""The public face that the classifier and the regressor share. A `FittedGP` does the work behind it."""
 
 from __future__ import annotations
 
 import warnings
 from collections.abc import Hashable, Sequence
-from typing import Any, ClassVar, Self
+from copy import deepcopy
+from numbers import Integral
+from typing import ClassVar, Self, cast
 
 import numpy as np
 import torch
+from gpytorch.kernels import Kernel
 from sklearn.base import BaseEstimator
 from sklearn.utils import Tags, check_random_state
 from sklearn.utils.validation import check_is_fitted
+from torch import Tensor
 
 from gpsig.data.columns import are_text
-from gpsig.data.plausibility import warn_of_identical_paths
+from gpsig.data.plausibility import warn_of_identical_paths, warn_of_long_waits
 from gpsig.data.reading import PathData
+from gpsig.data.relatives import Relatives
 from gpsig.data.schema import Schema
 from gpsig.data.typing import CovariatesLike, PathsLike, TimesLike
 from gpsig.estimators import saving
-from gpsig.estimators.kernel import copy_static_kernel
-from gpsig.estimators.predictor import Predictor, warn_of_shortened_waits
-from gpsig.estimators.readout import Readout
-from gpsig.estimators.training import Settings
+from gpsig.estimators.fitted import FittedGP, HeldOut, Settings
 from gpsig.estimators.training_set import TrainingSet
 from gpsig.kernels.lifts import StaticKernel
+from gpsig.models.exact.training import SCALE_STEPS
+from gpsig.models.explaining import without_each_stretch
+from gpsig.models.inputs.rows import Inputs
+from gpsig.models.options import Length, ModelOptions
 from gpsig.runtime.devices import cpu_by_default, read_device
 from gpsig.runtime.options import check_integer
 from gpsig.storage import files
 from gpsig.storage.files import FileName
-from gpsig.views.preparation import Preparation
-from gpsig.views.table import RECIPE, check_view_names
+from gpsig.views.table import PATH, check_view_names
 
-SEEDS = 2**31 - 1  # Torch's generator is seeded with a number below this
+SEEDS = 2**31 - 1  # a seed that is drawn lies below this
 
 
 class SignatureGP(BaseEstimator):
     """What `SignatureGPClassifier` and `SignatureGPRegressor` share. Use one of those.
 
-    Both are a GP whose covariance is a learned sum of normalised signature kernels of order 2:
-
-        k(x, y) = 1 + Σᵥ wᵥ kᵥ(v(x), v(y)).
-
-    Each *view* v makes a short path from a whole one: its outline, its spectrum, its size, or how its local patterns
-    build up. Some see only its shape, without its own level and spread. Before that, each channel is standardised, and
-    paths with times are brought onto an even grid. The GP is exact up to 8,000 paths, and variational beyond.
+    Both are an `ExactPathGP` with its default kernel, a learned sum over *views* of a path. They add the views that
+    have no gradient in the path: its spectrum, and how it responds to local patterns. Beyond 8,000 paths the posterior
+    goes through inducing ones.
 
     Windows of one series and near-copies are recognised, and held out together while the GP is tuned and calibrated.
 
     Args:
-        static_kernel: The lift of every view, in place of RBF: a GPyTorch kernel with no ARD or `active_dims`, or a
-            function. Each view has its own copy.
+        static_kernel: The signature kernel's lift, in place of RBF: a GPyTorch kernel with no ARD or `active_dims`, or
+            a function. With it, "path" is always among the views.
         views: The names of the views to use, in place of the default ones. Fewer are faster.
-        steps: Gradient steps on the scales of views and channels, and on the lifts. With 0, only the views' weights
-            are learned. The default is 12 for the regressor, and 0 for the classifier.
+        length: The points to which longer paths are averaged down for the signature kernel, or None for every point.
+            By default 24.
+        steps: Gradient steps on the scales and the lift, once the views have been weighed. By default 20. With 0, only
+            the weights are learned.
         static_channels: The names, or the positions, of columns that are covariates: channels that never change along
             a path, or columns of a wide table. Named ones may hold text.
         channels_first: Whether each path is `(channels, length)`, as in aeon and sktime.
         time_channel: The name of the column, or the position of the channel, that holds each point's time.
         device: Where kernels are solved and the GP is kept. By default the CPU.
-        random_state: Seeds the patterns and the samples of the data.
+        random_state: Seeds the patterns, and any choice of inducing paths.
         verbose: Whether to show a progress bar.
 
     Attributes:
         channel_names_: The names of the channels other than the time and static ones, if the paths were tables, and
             otherwise None.
-        view_weights_: Each view's share of the prior variance between paths, greatest first, and that of any
-            "covariates" and, for overlapping windows, of a line in the "last point". They sum to 1.
-        n_features_in_: The number of points in the longest training path, on the even grid if it has times, or else
-            the number of `feature_names_in_`. Later paths may have any number.
+        relatives_: The training paths that were held out together, or None if all are independent. Its `groups` are
+            for the paths of any weight, with exact copies taken once.
+        n_features_in_: The number of points in the longest training path, or else the number of `feature_names_in_`.
+            Later paths may have any number.
         feature_names_in_: The columns of a wide table, which has a row for each path, if they are all text. Later
             tables' columns are matched to them by name. After a fit to anything else there is no such attribute.
 
@@ -86,25 +89,24 @@ class SignatureGP(BaseEstimator):
     """
 
     channel_names_: list[Hashable] | None
-    view_weights_: dict[str, float]
+    relatives_: Relatives | None
     n_features_in_: int
     feature_names_in_: np.ndarray
 
     _format: ClassVar[str]  # the kind of file that `save` writes
     _default_views: ClassVar[Sequence[str]]
-    _readout_type: ClassVar[type[Readout]]
-    _target_shape: tuple[int, ...] = ()  # of one path's targets
     _schema: Schema
     _data: TrainingSet
     _seed: int
-    _predictor: Predictor[Any]
+    _gp: FittedGP
 
     def __init__(
         self,
         *,
         static_kernel: StaticKernel | None = None,
         views: Sequence[str] | None = None,
-        steps: int = 12,
+        length: Length = "auto",
+        steps: int | None = None,
         static_channels: Sequence[str] | Sequence[int] | None = None,
         channels_first: bool = False,
         time_channel: str | int | None = None,
@@ -114,6 +116,7 @@ class SignatureGP(BaseEstimator):
     ) -> None:
         self.static_kernel = static_kernel
         self.views = views
+        self.length = length
         self.steps = steps
         self.static_channels = static_channels
         self.channels_first = channels_first
@@ -121,6 +124,26 @@ class SignatureGP(BaseEstimator):
         self.device = device
         self.random_state = random_state
         self.verbose = verbose
+
+    @property
+    @cpu_by_default
+    def view_weights_(self) -> dict[str, float]:
+        """Each view's share of the prior variance between paths, and that of any "covariates", greatest first.
+
+        They sum to 1.
+
+        Raises:
+            NotFittedError: Before `fit`.
+
+        Examples:
+            >>> import numpy as np
+            >>> from gpsig import SignatureGPRegressor
+            >>> paths = np.random.default_rng(0).normal(size=(40, 10))
+            >>> list(SignatureGPRegressor(views=["start", "ending"]).fit(paths, paths[:, -1]).view_weights_)
+            ['ending', 'start']
+        """
+        check_is_fitted(self)
+        return dict(self._gp.view_weights)
 
     @property
     @cpu_by_default
@@ -144,7 +167,7 @@ class SignatureGP(BaseEstimator):
             array([0., 1.])
         """
         check_is_fitted(self)
-        return self._predictor.relevance.numpy()
+        return self._gp.relevance.numpy()
 
     @cpu_by_default
     def explain(
@@ -184,8 +207,9 @@ class SignatureGP(BaseEstimator):
             array([2, 2, 2])
         """
         stretches = check_integer("stretches", stretches, least=1)
-        read = self._read(X, times, covariates)
-        return self._predictor.explain(read, stretches).reshape(-1, stretches, *self._target_shape).numpy()
+        inputs = self._inputs(self._read(X, times, covariates))
+        changed = without_each_stretch(inputs, self._data.paths, self._gp.means, stretches, timed=self._data.timed)
+        return self._effects(self._gp.means(inputs), changed).numpy()
 
     def save(self, file: FileName) -> None:
         """Write the fitted estimator to a file that holds no code.
@@ -216,10 +240,9 @@ class SignatureGP(BaseEstimator):
             "options": saving.store_options(self.get_params(deep=False)),
             "reader": self._schema.to_stored(),
             "labels": self._store_labels(),
-            "data": saving.store_data(self._data),
+            "data": self._data.to_stored(),
             "seed": self._seed,
-            "recipe": RECIPE,
-            "learned": saving.store_predictor(self._predictor),
+            "learned": {"gp": self._gp.to_stored(), "readout": self._store_readout()},
         }
         files.save(file, content, kind=self._format)
 
@@ -230,7 +253,7 @@ class SignatureGP(BaseEstimator):
     ) -> Self:
         """Read what `save` wrote, in this or any earlier release. No code in the file is run.
 
-        A file whose views were computed by another recipe is fitted again to the paths that it holds, with a warning.
+        A file from a release with another kernel is fitted again to the paths that it holds, with a warning.
 
         Args:
             file: The file.
@@ -258,14 +281,15 @@ class SignatureGP(BaseEstimator):
         estimator = cls(**saving.restore_options(content["options"], static_kernel), device=device)
         estimator._restore_labels(content["labels"])
         schema = Schema.from_stored(content["reader"])
-        data = saving.restore_data(content["data"])
-        if content["recipe"] == RECIPE:
-            settings = estimator._check_options(schema)
-            predictor = saving.restore_predictor(content["learned"], data, cls._readout_type, settings)
-            estimator._remember(schema, data, content["seed"], predictor)
-        else:
-            warnings.warn(saving.refitting_notice(file, content), stacklevel=3)
+        data = TrainingSet.from_stored(content["data"])
+        if content["learned"] is None:
+            warnings.warn(f"{file} {content['notice']}", stacklevel=3)
             estimator._fit(schema, data, content["seed"])
+        else:
+            settings = estimator._check_options(schema, content["seed"])
+            gp = FittedGP(data, estimator._outputs(data), settings, content["learned"]["gp"])
+            estimator._restore_readout(content["learned"]["readout"])
+            estimator._remember(schema, data, settings.seed, gp, data.relatives())
         return estimator
 
     def __sklearn_tags__(self) -> Tags:
@@ -293,39 +317,42 @@ class SignatureGP(BaseEstimator):
 
     def _fit(self, schema: Schema, data: TrainingSet, seed: int | None = None, reading: PathData | None = None) -> None:
         """Nothing is changed until the fit has succeeded. `reading` is the user's own input, for warnings."""
-        settings = self._check_options(schema)
-        seed = int(check_random_state(self.random_state).randint(SEEDS)) if seed is None else seed
-        generator = torch.Generator().manual_seed(seed)
+        settings = self._check_options(schema, seed)
+        data = data.without_copies()
         # Training takes gradients, even if the caller has turned them off.
         with torch.inference_mode(False), torch.enable_grad():
-            data = data.without_copies().shuffled(generator)
-            preparation = Preparation.learn(data.paths, timed=data.timed)
+            gp = FittedGP(data, self._outputs(data), settings)
             if reading is not None:
                 schema.warn_of_swapped_axes(reading)
                 warn_of_identical_paths(reading)
-                warn_of_shortened_waits(reading, preparation)
-            predictor = Predictor.learn(data, preparation, self._readout_type, settings, generator)
-        self._remember(schema, data, seed, predictor)
+                _warn_of_shortened_waits(reading, gp)
+            relatives = data.relatives()
+            self._learn_readout(data, gp, gp.fit(relatives))
+        self._remember(schema, data, settings.seed, gp, relatives)
 
-    def _check_options(self, schema: Schema) -> Settings:
-        return Settings(
-            view_names=check_view_names(self._default_views if self.views is None else self.views),
-            static_kernel=copy_static_kernel(self.static_kernel),
-            steps=check_integer("steps", self.steps, least=0),
-            device=read_device(self.device),
-            verbose=bool(self.verbose),
-            categorical=[] if schema.covariates is None else schema.covariates.categorical,
-        )
+    def _check_options(self, schema: Schema, seed: int | None) -> Settings:
+        views = check_view_names(self._default_views if self.views is None else self.views)
+        if self.static_kernel is not None:
+            views.append(PATH)
+        options = ModelOptions(static_kernel=_copy_static_kernel(self.static_kernel)).with_views(views, self.length)
+        steps = SCALE_STEPS if self.steps is None else check_integer("steps", self.steps, least=0)
+        if seed is None:
+            state = self.random_state
+            is_number = isinstance(state, Integral) and int(state) >= 0
+            seed = int(cast(int, state) if is_number else check_random_state(state).randint(SEEDS))
+        return Settings(options, steps, read_device(self.device), bool(self.verbose), seed, schema.covariates)
 
-    def _remember(self, schema: Schema, data: TrainingSet, seed: int, predictor: Predictor[Any]) -> None:
+    def _remember(
+        self, schema: Schema, data: TrainingSet, seed: int, gp: FittedGP, relatives: Relatives | None
+    ) -> None:
         """Replace all that an earlier fit left."""
         self._schema = schema
         self._data = data
         self._seed = seed
-        self._predictor = predictor
+        self._gp = gp
+        self.relatives_ = relatives
         self.channel_names_ = schema.channel_names
-        self.view_weights_ = dict(predictor.view_weights)
-        self.n_features_in_ = predictor.longest
+        self.n_features_in_ = schema.longest
         if are_text(schema.step_names):
             self.feature_names_in_ = np.array(schema.step_names, dtype=object)
             self.n_features_in_ = len(self.feature_names_in_)
@@ -336,9 +363,52 @@ class SignatureGP(BaseEstimator):
         check_is_fitted(self)
         return self._schema.read(X, times, covariates)
 
+    def _inputs(self, read: PathData) -> Inputs:
+        _warn_of_shortened_waits(read, self._gp)
+        return Inputs(read.paths, read.covariates)
+
+    # What a subclass supplies. Its readout leads from the GP's outputs to its own answers.
+
+    def _outputs(self, data: TrainingSet) -> Tensor:
+        """The `(n, outputs)` standardised values that the GP is fitted to."""
+        raise NotImplementedError
+
+    def _learn_readout(self, data: TrainingSet, gp: FittedGP, held_out: HeldOut | None) -> None:
+        raise NotImplementedError
+
+    def _store_readout(self) -> saving.Stored:
+        raise NotImplementedError
+
+    def _restore_readout(self, stored: saving.Stored) -> None:
+        raise NotImplementedError
+
+    def _effects(self, whole: Tensor, changed: Tensor) -> Tensor:
+        """What `explain` returns, from the GP's `(n, outputs)` means and its `(n, stretches, outputs)` ones."""
+        raise NotImplementedError
+
     def _store_labels(self) -> saving.Stored:
-        """What the user called the classes or the targets, which holds under any recipe."""
+        """What the user called the classes or the targets, which holds under any kernel."""
         raise NotImplementedError
 
     def _restore_labels(self, stored: saving.Stored) -> None:
         raise NotImplementedError
+
+
+def _warn_of_shortened_waits(read: PathData, gp: FittedGP) -> None:
+    if read.dated is not None:
+        warn_of_long_waits(read, gp.longest_wait, "Such gaps are shortened.")
+
+
+def _copy_static_kernel(static_kernel: StaticKernel | None) -> StaticKernel | None:
+    """A private copy of the user's lift, which a fit may change."""
+    lift = deepcopy(static_kernel)
+    for part in lift.modules() if isinstance(lift, Kernel) else ():
+        if not isinstance(part, Kernel):
+            continue
+        if (part.ard_num_dims or 1) > 1 or part.active_dims is not None or part.batch_shape:
+            raise ValueError(
+                "static_kernel sees only the channels that vary, however many those are. "
+                f"Give its {type(part).__name__} no ard_num_dims, active_dims or batch_shape."
+            )
+        part.ard_num_dims = None  # with 1, GPyTorch would insist on points of one channel
+    return lift

@@ -15,13 +15,14 @@ from gpsig.data.targets import are_correct, as_values, class_positions, find_cla
 from gpsig.data.typing import CovariatesLike, LabelsLike, Numbers, PathsLike, TimesLike
 from gpsig.estimators.base import SignatureGP
 from gpsig.estimators.classes import check_classes, check_groups, with_class_weights
-from gpsig.estimators.predictor import Predictor
-from gpsig.estimators.probabilities import Probabilities
+from gpsig.estimators.fitted import FittedGP, HeldOut
+from gpsig.estimators.probabilities import Probabilities, class_outputs
 from gpsig.estimators.saving import Stored
 from gpsig.estimators.training_set import TrainingSet
 from gpsig.kernels.lifts import StaticKernel
+from gpsig.models.options import Length
 from gpsig.runtime.devices import cpu_by_default
-from gpsig.views.table import DEFAULT_VIEWS
+from gpsig.views.table import CLASSIFIER_VIEWS
 
 
 class SignatureGPClassifier(ClassifierMixin, SignatureGP):
@@ -62,9 +63,8 @@ class SignatureGPClassifier(ClassifierMixin, SignatureGP):
     classes_: np.ndarray
 
     _format = "classifier"
-    _default_views = DEFAULT_VIEWS
-    _readout_type = Probabilities
-    _predictor: Predictor[Probabilities]
+    _default_views = CLASSIFIER_VIEWS
+    _probabilities: Probabilities
     _is_learned: Tensor  # for each of `classes_`, whether it has any weight; the GP's outputs are those that do
 
     def __init__(
@@ -73,7 +73,8 @@ class SignatureGPClassifier(ClassifierMixin, SignatureGP):
         class_weight: Mapping[Hashable, float] | Literal["balanced"] | None = None,
         static_kernel: StaticKernel | None = None,
         views: Sequence[str] | None = None,
-        steps: int = 0,
+        length: Length = "auto",
+        steps: int | None = None,
         static_channels: Sequence[str] | Sequence[int] | None = None,
         channels_first: bool = False,
         time_channel: str | int | None = None,
@@ -84,6 +85,7 @@ class SignatureGPClassifier(ClassifierMixin, SignatureGP):
         super().__init__(
             static_kernel=static_kernel,
             views=views,
+            length=length,
             steps=steps,
             static_channels=static_channels,
             channels_first=channels_first,
@@ -265,10 +267,26 @@ class SignatureGPClassifier(ClassifierMixin, SignatureGP):
         return self.classes_[chosen.numpy()]
 
     def _log_probabilities(self, read: PathData) -> Tensor:
-        learned = self._predictor.readout.logarithms(self._predictor.predict(read))
+        learned = self._probabilities.logarithms(*self._gp.moments(self._inputs(read)))
         logarithms = learned.new_full((len(learned), len(self.classes_)), -torch.inf)
         logarithms[:, self._is_learned] = learned
         return logarithms
+
+    def _outputs(self, data: TrainingSet) -> Tensor:
+        return class_outputs(data)
+
+    def _learn_readout(self, data: TrainingSet, gp: FittedGP, held_out: HeldOut | None) -> None:
+        assert held_out is not None
+        self._probabilities = Probabilities.calibrate(data, gp, held_out)
+
+    def _store_readout(self) -> Stored:
+        return self._probabilities._asdict()
+
+    def _restore_readout(self, stored: Stored) -> None:
+        self._probabilities = Probabilities(**stored)
+
+    def _effects(self, whole: Tensor, changed: Tensor) -> Tensor:
+        return self._probabilities.effects(whole, changed)
 
     def _store_labels(self) -> Stored:
         return {"classes": self.classes_, "is_learned": self._is_learned}

@@ -1,142 +1,320 @@
-"""The GP inside a fitted estimator."""
+"""The GP inside an estimator: an `ExactPathGP` with the default kernel, which is given its paths already described.
+
+So a path is described once, and is never padded to the length of a much longer one.
+"""
 
 from __future__ import annotations
 
-from dataclasses import dataclass
-from typing import NamedTuple
+import math
+from collections.abc import Iterator
+from functools import cached_property, partial
+from typing import Any, NamedTuple
 
 import torch
+from gpytorch.kernels import Kernel
+from gpytorch.likelihoods import GaussianLikelihood
+from gpytorch.means import ZeroMean
 from torch import Tensor
+from tqdm.auto import tqdm
 
-from gpsig.data.padded import PaddedPaths
-from gpsig.data.ragged import RaggedPaths
-from gpsig.estimators.covariate_kernel import CovariateKernel
-from gpsig.estimators.kernel import SumOfViews, extended
-from gpsig.estimators.last_point import LastPointTerm, last_points
-from gpsig.estimators.mixture import MEAN_VARIANCE, Noises, full_covariance
-from gpsig.estimators.observations import Observations
-from gpsig.estimators.posterior import Posterior
-from gpsig.views.rows import Rows, Views
-from gpsig.views.series import in_chunks
+from gpsig.data.covariates import CovariateSchema
+from gpsig.data.packing import unpack
+from gpsig.data.padded import pad_paths
+from gpsig.data.plausibility import longest_believable_wait
+from gpsig.data.relatives import Fold, Relatives
+from gpsig.data.scaling import evenly_spaced, moments
+from gpsig.data.schema import Schema
+from gpsig.estimators.training_set import TrainingSet
+from gpsig.estimators.weights import WeightedKernel, WeightedMean
+from gpsig.gp.gaussian import LeaveOneOut
+from gpsig.gp.inducing import InducingBlock, JointInducingBlock, NormalEquations, Projected, inducing_block
+from gpsig.gp.likelihoods.noise import noise_options
+from gpsig.models import ExactPathGP, explaining
+from gpsig.models.base import CHUNK_ENTRIES, AnyQuery, Factorised
+from gpsig.models.calibration import factor_for
+from gpsig.models.covariates import kernel_on_rows
+from gpsig.models.defaults import default_parts, with_outputscale
+from gpsig.models.exact.training import FitOptions, train
+from gpsig.models.inputs.row_format import RowFormat
+from gpsig.models.inputs.rows import Inputs, joined
+from gpsig.models.options import ModelOptions
+from gpsig.transforms.features import Thinning
 
+MOST_EXACT = 8000  # paths; with more, the posterior goes through inducing ones
+INDUCING = 1024
+PATHS_AT_ONCE = 1024
+# What is held out to calibrate that posterior.
+HELD_OUT_PATHS = 2000
+MOST_FOLDS = 64
+HELD_OUT_ONE_IN = 16  # of independent paths, at a time
 
-class Inputs(NamedTuple):
-    """Paths as the kernel takes them, on its device: their views, `(n, k)` covariates and `last_points`."""
-
-    rows: Rows
-    covariates: Tensor
-    last_points: Tensor
-
-    def part(self, index: slice) -> Inputs:
-        rows = {name: rows[index] for name, rows in self.rows.items()}
-        return Inputs(rows, self.covariates[index], self.last_points[index])
-
-
-class Estimate(NamedTuple):
-    """The GP at some paths, on the CPU.
-
-    Attributes:
-        mean: As in `Latent`.
-        variance: As in `Latent`.
-        nearest: `(n,)`, the position in the basis of the path that each is most like.
-    """
-
-    mean: Tensor
-    variance: Tensor
-    nearest: Tensor
+LEAST_WEIGHT = 1e-8  # of a usual path's; a lighter path's held-out error would be lost in rounding
 
 
-@dataclass(frozen=True)
-class Prior:
-    """The GP before it is conditioned.
+class Settings(NamedTuple):
+    """An estimator's options, checked, and how its covariates came."""
 
-    Attributes:
-        views: Make the kernel's rows from series.
-        kernel: On those rows.
-        covariates: None if there are none.
-        last_point: None unless the training paths are windows.
-        noises: Of each output.
-    """
-
-    views: Views
-    kernel: SumOfViews
-    covariates: CovariateKernel | None
-    last_point: LastPointTerm | None
-    noises: Noises
-
-    @property
-    def device(self) -> torch.device:
-        return self.noises.ratios.device
-
-    def inputs(self, series: RaggedPaths | PaddedPaths, rows: Rows, covariates: Tensor) -> Inputs:
-        """From some series, and their rows of at least these views."""
-        rows = {name: rows[name].to(self.device) for name in self.views.by_name}
-        return Inputs(rows, covariates.to(self.device), last_points(series).to(self.device))
-
-    def variance(self, last_points: Tensor) -> Tensor:
-        """`(n,)`: that of paths that end at these points. Nothing else about a path changes it."""
-        of_path = self.kernel.weights.sum()
-        variance = MEAN_VARIANCE + (of_path if self.covariates is None else self.covariates.variance(of_path))
-        if self.last_point is None:
-            return variance.expand(len(last_points))
-        return variance + self.last_point.variance(last_points)
-
-    def covariance(self, x: Inputs, y: Inputs | None) -> Tensor:
-        """Between two sets of paths. A y of None is x itself."""
-        of_paths = self.kernel(x.rows, None if y is None else y.rows)
-        y = x if y is None else y
-        covariance = full_covariance(of_paths, self.covariates, x.covariates, y.covariates)
-        if self.last_point is None:
-            return covariance
-        return covariance + self.last_point.covariance(x.last_points, y.last_points)
-
-    def likeness(self, covariance: Tensor, x: Tensor, y: Tensor) -> Tensor:
-        """The covariance between paths with these last points, less its line, which is greatest at the extremes."""
-        return covariance if self.last_point is None else covariance - self.last_point.covariance(x, y)
-
-    def covariance_within(self, inputs: Inputs, known: Tensor | None = None) -> Tensor:
-        """Among one set of paths, of whose first few it may be `known`."""
-
-        def solve(first: slice, second: slice | None) -> Tensor:
-            return self.covariance(inputs.part(first), None if second is None else inputs.part(second))
-
-        nothing = self.kernel.weights.new_empty(0, 0)
-        return extended(nothing if known is None else known, len(inputs.covariates), solve)
+    options: ModelOptions
+    steps: int
+    device: torch.device
+    verbose: bool
+    seed: int
+    covariates: CovariateSchema | None
 
 
-@dataclass(frozen=True)
-class Fitted:
-    """A GP on series.
+class HeldOut(NamedTuple):
+    """Training paths as the GP predicts them without themselves and their relatives, on the CPU.
 
     Attributes:
-        prior: What was learned from a sample.
-        series: The posterior's basis: all the training series, or the inducing ones.
-        inputs: The same, as the kernel takes them.
-        observations: Of those series, on the kernel's device.
-        posterior: Given all the training series.
+        positions: `(n,)`, among all the training paths.
+        means: `(n, outputs)`.
+        variances: `(n, outputs)`, of a new observation.
     """
 
-    prior: Prior
-    series: RaggedPaths
-    inputs: Inputs
-    observations: Observations
-    posterior: Posterior
+    positions: Tensor
+    means: Tensor
+    variances: Tensor
 
-    @classmethod
-    def exact(cls, prior: Prior, series: RaggedPaths, inputs: Inputs, observations: Observations) -> Fitted:
-        """Conditioned on just these series."""
-        posterior = Posterior.exact(prior.covariance_within(inputs), observations, prior.noises.ratios)
-        return cls(prior, series, inputs, observations, posterior)
 
-    def predict(self, series: RaggedPaths, covariates: Tensor) -> Estimate:
-        chunks = in_chunks(series)
-        each_chunk = map(self.predict_chunk, chunks, (covariates[positions] for positions in chunks.positions))
-        return Estimate(*map(chunks.join, zip(*each_chunk, strict=True)))
+class FittedGP:
+    """A GP from paths to standardised outputs.
 
-    def predict_chunk(self, series: PaddedPaths, covariates: Tensor) -> Estimate:
-        """As `predict`, for one part of what `in_chunks` gives."""
-        inputs = self.prior.inputs(series, self.prior.views.rows_of_chunk(series), covariates)
-        covariance = self.prior.covariance(self.inputs, inputs)
-        mean, variance = self.posterior.predict(covariance, self.prior.variance(inputs.last_points))
-        likeness = self.prior.likeness(covariance, self.inputs.last_points, inputs.last_points)
-        return Estimate(mean.cpu(), variance.cpu(), likeness.argmax(0).cpu())
+    Args:
+        data: The training paths.
+        outputs: `(n, outputs)`, what to fit them to. For classes, they are independent and alike.
+        settings: The options.
+        stored: From `to_stored`, in place of a fit.
+
+    Attributes:
+        channels: The positions, among those other than time, of the channels that varied. The rest are ignored.
+        longest_wait: Any longer time between two points is taken for a wrong timestamp, and counts as this.
+    """
+
+    def __init__(
+        self, data: TrainingSet, outputs: Tensor, settings: Settings, stored: dict[str, Any] | None = None
+    ) -> None:
+        self._data = data
+        self._outputs = outputs.to(settings.device)
+        self._settings = settings
+        self._roots = data.relative_weights().clamp_min(LEAST_WEIGHT).sqrt().to(settings.device)
+        self._is_weighted = bool((data.weights != data.weights[0]).any())
+        varying = moments(data.paths.points[:, int(data.timed) :]).spread.nonzero()[:, 0]
+        self.channels = varying if len(varying) else varying.new_zeros(1)
+        self.longest_wait = longest_believable_wait(data.paths) if data.timed else math.inf
+
+        longest = data.paths.longest
+        schema = Schema(
+            len(self.channels) + data.timed,
+            longest,
+            dated=False if data.timed else None,
+            covariates=settings.covariates,
+        )
+        self._format = RowFormat(schema, has_step_clock=not data.timed)
+        training = self._prepared(data.inputs)
+        self._parts = default_parts(training.paths, self._format, settings.options, settings.seed)
+        self._kernel = kernel_on_rows(self._parts, training, self._format, settings.options, applies_features=False)
+        if not settings.options.sums_views and settings.options.length is not None:
+            self._parts.features.append(Thinning(settings.options.length))
+
+        self._factor = 1.0
+        self._inducing: tuple[Tensor, Tensor] | None = None  # the mean and the root, as `inducing_block` takes them
+        if stored is None:
+            self._basis = _choose_basis(data, outputs, settings.seed)
+        else:
+            self._basis = stored["basis"]
+            self._parts.features.load_state_dict(stored["features"])
+        self._model = self._new_model()
+        if stored is not None:
+            if stored["model"].keys() != self._model.state_dict().keys():
+                raise ValueError(
+                    "static_kernel has other parameters than the saved one. Pass one built in the same way."
+                )
+            self._model.load_state_dict(stored["model"])
+            self._model.eval()
+            self._factor = stored["factor"]
+            if stored["inducing"] is not None:
+                mean, root = (part.to(settings.device) for part in stored["inducing"])
+                self._inducing = (mean, root)
+
+    def fit(self, relatives: Relatives | None) -> HeldOut | None:
+        """Learn the kernel, and condition on every path. Variances are calibrated, unless the outputs are classes.
+
+        Returns:
+            For classes, what their probabilities are to be calibrated on.
+        """
+        is_exact = len(self._basis) == len(self._data)
+        calibrate = is_exact and not self._data.has_classes
+        options = FitOptions(self._settings.steps, calibrate=calibrate, verbose=self._settings.verbose)
+        train(self._model, None if relatives is None else relatives[self._basis], options)
+        if calibrate:
+            return None
+        with torch.no_grad():
+            errors, variances = self._model._held_out(relatives) if is_exact else self._through_inducing(relatives)
+            if not self._data.has_classes:
+                self._factor = factor_for(self._model, errors / variances.sqrt(), relatives)
+                return None
+            roots = self._roots[:, None]
+            noise = self._noise()
+            means = self._outputs - errors / roots
+            variances = (variances - noise).clamp_min(0) / roots**2 + noise
+        positions = means[:, 0].isfinite().nonzero()[:, 0]
+        return HeldOut(positions.cpu(), means[positions].cpu(), variances[positions].cpu())
+
+    @torch.no_grad()
+    def means(self, inputs: Inputs, given: Factorised | None = None) -> Tensor:
+        """`(n, outputs)`, on the CPU."""
+        return self._predicted(inputs, given or self._posterior, with_variance=False)[0]
+
+    @torch.no_grad()
+    def moments(self, inputs: Inputs) -> tuple[Tensor, Tensor]:
+        """The `(n, outputs)` means, and the `(n, 1 or outputs)` variances of new observations, on the CPU."""
+        means, variances = self._predicted(inputs, self._posterior, with_variance=True)
+        return means, variances
+
+    @cached_property
+    @torch.no_grad()
+    def view_weights(self) -> dict[str, float]:
+        """As the models'."""
+        sample = self._basis[evenly_spaced(len(self._basis), explaining.WEIGHED_PATHS)]
+        rows = self._rows(self._data.inputs[sample])
+        descriptions = rows[:, : rows.shape[1] - self._data.covariates.shape[1]]
+        return explaining.weigh_views(self._kernel, rows, unpack(descriptions, self._parts.kernel.channels))
+
+    @cached_property
+    @torch.no_grad()
+    def relevance(self) -> Tensor:
+        """As the models' `channel_relevance`. It is 0 for the channels that are ignored."""
+        shares = explaining.weigh_channels(
+            self._data.inputs[self._basis],
+            lambda positions: partial(self.means, given=self._model._without(positions)),
+            timed=self._data.timed,
+        )
+        return torch.zeros_like(shares).index_copy(
+            0, self.channels, shares[self.channels] / shares[self.channels].sum()
+        )
+
+    def to_stored(self) -> dict[str, Any]:
+        """All that was learned. An exact posterior is far larger than the paths, and is left to be computed again."""
+        return {
+            "basis": self._basis,
+            "features": self._parts.features.state_dict(),
+            "model": self._model.state_dict(),
+            "factor": self._factor,
+            "inducing": self._inducing,
+        }
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: value for name, value in self.__dict__.items() if name != "_posterior"}
+
+    # From paths to the model's rows
+
+    def _prepared(self, inputs: Inputs) -> Inputs:
+        """On the device, with the channels that count, and with times from each path's own start."""
+        paths = inputs.paths
+        points = paths.points[:, self.channels + self._data.timed]
+        if self._data.timed:
+            clock = paths.with_points(paths.points[:, :1])
+            times = clock.points - (clock.increments() - self.longest_wait).clamp_min(0).cumsum(0)
+            points = torch.cat([times - times[paths.starts][paths.owners()], points], 1)
+        marked = self._format.marked(paths.with_points(points))
+        return Inputs(marked, inputs.covariates).map(lambda values: values.to(self._settings.device))
+
+    def _rows(self, inputs: Inputs) -> Tensor:
+        """`(n, width)`: the paths' descriptions, and then any covariates."""
+        inputs = self._prepared(inputs)
+        chunks = inputs.paths.chunks(most_paths=PATHS_AT_ONCE)
+        described = [self._parts.features(chunk.points) for chunk in chunks]
+        length = max(each.shape[-2] for each in described)
+        return joined(chunks.join([pad_paths(each, length) for each in described]), inputs.covariates)
+
+    def _observed(self, positions: Tensor) -> tuple[Tensor, Tensor]:
+        """The rows and the targets of some training paths, as `WeightedKernel` needs them if they have weights."""
+        rows = self._rows(self._data.inputs[positions])
+        outputs = self._outputs[positions]
+        if not self._is_weighted:
+            return rows, outputs
+        roots = self._roots[positions, None]
+        return torch.cat([rows, roots], 1), roots * outputs
+
+    def _new_model(self) -> ExactPathGP:
+        rows, targets = self._observed(self._basis)
+        kernel: Kernel = WeightedKernel(self._kernel) if self._is_weighted else self._kernel
+        parts: dict[str, Any] = {"mean_module": WeightedMean()} if self._is_weighted else {}
+        if self._data.has_classes:
+            parts = {"mean_module": ZeroMean(), "likelihood": GaussianLikelihood(**noise_options())}
+        model = ExactPathGP(
+            rows, targets, channels=rows.shape[1], covar_module=with_outputscale(kernel), standardize=False, **parts
+        )
+        model._default_parts = self._parts  # so that it is fitted as its own default kernel would be
+        return model
+
+    # The posterior
+
+    @cached_property
+    def _posterior(self) -> Factorised:
+        model = self._model
+        if self._inducing is None:
+            return model._factorised()._replace(solved=None)
+        block = self._inducing_block(*self._inducing)
+        signal = model._signal()
+        return Factorised(model._gram, [block if signal is None else JointInducingBlock(block, signal)])
+
+    def _inducing_block(self, mean: Tensor, root: Tensor) -> InducingBlock:
+        return inducing_block(self._model._gram, self._model.train_inputs[0], mean, root)
+
+    def _noise(self) -> Tensor:
+        """`(1 or outputs,)`, of a path of usual weight."""
+        noise = self._model._standardised_noise()
+        return noise if noise.ndim == 1 else noise[0].diagonal()
+
+    def _predicted(self, inputs: Inputs, given: Factorised, *, with_variance: bool) -> list[Tensor]:
+        at_once = max(1, min(PATHS_AT_ONCE, CHUNK_ENTRIES // self._model._entries_per_path()))
+        results = []
+        for start in range(0, len(inputs), at_once):
+            rows = self._rows(inputs if len(inputs) <= at_once else inputs[start : start + at_once])
+            if self._is_weighted:
+                rows = torch.cat([rows, torch.ones_like(rows[:, :1])], 1)
+            query: AnyQuery = self._model._query(rows, given)
+            results.append([query.mean])
+            if with_variance:
+                variance = query.variance().view(len(rows), -1).clamp_min(0)
+                results[-1].append(self._factor * (variance + self._noise()))
+        return [torch.cat(parts).cpu() for parts in zip(*results, strict=True)]
+
+    def _through_inducing(self, relatives: Relatives | None) -> LeaveOneOut:
+        """Condition on every path in one pass, and predict some of them without their relatives."""
+        model = self._model
+        nothing = self._outputs.new_zeros(1, 1)
+        block = self._inducing_block(nothing, nothing)  # only its prior is read
+
+        def project(positions: Tensor, verbose: bool = False) -> Iterator[Projected]:
+            for some in tqdm(positions.split(PATHS_AT_ONCE), desc="Conditioning", disable=not verbose):
+                rows, targets = self._observed(some)
+                residuals = targets - model._prior_mean(rows)
+                yield Projected.of(
+                    some, block, model._gram, rows, residuals, model._signal(), model._standardised_noise()
+                )
+
+        count = len(self._data)
+        equations = NormalEquations.of(project(torch.arange(count), self._settings.verbose))
+        self._inducing = equations.solved()
+        return equations.leave_out(project, _some_folds(relatives, count), count)
+
+
+def _choose_basis(data: TrainingSet, outputs: Tensor, seed: int) -> Tensor:
+    """The positions of the paths that the model holds: all, or else the inducing ones."""
+    # Each missing target takes as much memory as a path for each output does.
+    missing = int(outputs.isnan().sum())
+    if len(data) * max(len(data), missing * outputs.shape[1]) <= MOST_EXACT**2:
+        return torch.arange(len(data))
+    return data.shuffled(torch.Generator().manual_seed(seed))[:INDUCING]
+
+
+def _some_folds(relatives: Relatives | None, count: int) -> list[Fold]:
+    """Folds from all over, which score about `HELD_OUT_PATHS` of so many paths."""
+    if relatives is None:
+        parts = max(HELD_OUT_ONE_IN, math.ceil(count / PATHS_AT_ONCE))
+        relatives = Relatives.from_groups(torch.arange(count) % parts)
+    folds = relatives.folds()
+    wanted = min(MOST_FOLDS, math.ceil(len(folds) * HELD_OUT_PATHS / count))
+    return [folds[position] for position in evenly_spaced(len(folds), wanted).tolist()]

@@ -8,16 +8,17 @@ from sklearn.pipeline import Pipeline
 
 from gpsig.data.collecting import ids_of
 from gpsig.data.ids import Ids
+from gpsig.data.scaling import moments_without_wild_values
 from gpsig.data.typing import CovariatesLike, Numbers, PathsLike, TimesLike
 from gpsig.estimators.base import SignatureGP
 from gpsig.runtime.devices import cpu_by_default
 
 
 class SeenPath(NamedTuple):
-    """One path, as the estimator's views get it.
+    """One path, as the estimator reads it.
 
     Attributes:
-        values: `(points, kept channels)`, standardised and evenly spaced.
+        values: `(points, kept channels)`, standardised.
         channels: `(kept channels,)`, their positions among the path's channels other than time.
         times: `(points,)`, each one's time since the path's start, or None if the path has no times.
         dated: Whether the times were dates or durations, which makes `times` numbers of seconds.
@@ -33,14 +34,17 @@ class SeenPath(NamedTuple):
 def as_seen(
     estimator: SignatureGP, path: Numbers, times: TimesLike | None, covariates: CovariatesLike | None = None
 ) -> SeenPath:
-    """One path, in the form of those that `estimator` was fitted to, after its preparation."""
+    """One path, in the form of those that `estimator` was fitted to."""
     reading = estimator._read([path], times, covariates)
-    preparation = estimator._predictor.preparation
-    grid = preparation.grid
+    training = estimator._data
+    channels = estimator._gp.channels
+    columns = channels + training.timed
+    scales = moments_without_wild_values(training.paths.points[:, columns], training.paths.owners())
+    points = reading.paths.points
     return SeenPath(
-        values=preparation.series(reading.paths).points.numpy(),
-        channels=preparation.kept_channels.numpy(),
-        times=None if grid is None else grid.times_of_points(reading.paths.padded())[0].numpy(),
+        values=scales.standardise(points[:, columns]).numpy(),
+        channels=channels.numpy(),
+        times=(points[:, 0] - points[0, 0]).numpy() if training.timed else None,
         dated=bool(reading.dated),
     )
 

@@ -1,25 +1,23 @@
-"""A classifier's readout: a softmax that is calibrated on held-out paths."""
+"""From classes to a GP's outputs, and from its predictions to probabilities that are calibrated on held-out paths."""
 
 from __future__ import annotations
 
 import math
-from dataclasses import dataclass
-from typing import Any, NamedTuple, Self
+from typing import NamedTuple
 
 import numpy as np
 import torch
+from scipy.linalg import helmert
 from scipy.optimize import minimize
 from torch import Tensor
 from torch.nn.functional import cross_entropy, one_hot
 
-from gpsig.data.ragged import RaggedPaths
-from gpsig.estimators.familiarity import Familiarity
-from gpsig.estimators.readout import Prediction
-from gpsig.estimators.training import Outcome
+from gpsig.estimators.fitted import FittedGP, HeldOut
 from gpsig.estimators.training_set import TrainingSet
 from gpsig.gp.priors import penalty
 
 MOST_HEAVY = 256  # paths, the heaviest, that also calibrate as paths that have been seen
+USUAL_QUANTILE = 0.9  # of the held-out paths' variances, beyond which a path is unfamiliar
 
 # The softmax: priors and bounds for the log of the factor on the indicators, and for that on the log frequencies.
 LOG_SHARPNESS_MEAN = 2.0
@@ -32,89 +30,81 @@ IMAGINED_PATHS = 2  # added to the count, as in Laplace's rule of succession
 TOLERANCE = 1e-10
 
 
-@dataclass(frozen=True)
-class Probabilities:
-    """The `Readout` whose logits are `factor * the GP's mean + offsets`.
+def class_outputs(data: TrainingSet) -> Tensor:
+    """`(n, classes - 1)`: the classes' standardised indicators, without the one direction in which they never vary."""
+    frequencies, basis = _frequencies_and_basis(data)
+    return (one_hot(data.targets) - frequencies) @ torch.linalg.pinv(basis)
+
+
+class Probabilities(NamedTuple):
+    """A softmax of `the GP's means @ factors + offsets`, which fades to the classes' shares for unfamiliar paths.
 
     Attributes:
-        factor: One for all classes.
+        factors: `(classes - 1, classes)`.
         offsets: `(classes,)`.
-        shares: `(classes,)`, of the training paths' weight. They are the probabilities for an unfamiliar path.
+        shares: `(classes,)`, of the training paths' weight.
+        usual_variance: The GP's variance at a usual path that it has not seen is below this.
     """
 
-    factor: float
+    factors: Tensor
     offsets: Tensor
     shares: Tensor
-
-    @staticmethod
-    def outputs(data: TrainingSet) -> Tensor:
-        frequencies, scale = _frequencies_and_scale(data)
-        return (one_hot(data.targets) - frequencies) / scale
+    usual_variance: float
 
     @classmethod
-    def calibrate(cls, data: TrainingSet, series: RaggedPaths, outcome: Outcome) -> tuple[Self, Familiarity]:
+    def calibrate(cls, data: TrainingSet, gp: FittedGP, held_out: HeldOut) -> Probabilities:
+        """Those with the least log-loss on the held-out paths."""
         # A class's only example or only group is bound to be wrong when held out, which says nothing about later paths.
-        positions = outcome.held_out.positions
-        is_fair = data.groups_in_each_class()[data.targets[positions]] > 1
-        means, variances = (part[is_fair] for part in outcome.held_out.latent)
-        classes = data.targets[positions[is_fair]]
-        familiarity = Familiarity.learn(variances, classes[:, None], outcome.variance, series.lengths)
+        is_fair = data.groups_in_each_class()[data.targets[held_out.positions]] > 1
+        positions, means, variances = (part[is_fair] for part in held_out)
+        classes = data.targets[positions]
+        # What is usual for any class, even a rare one, is usual.
+        each_class = [float(variances[classes == each].quantile(USUAL_QUANTILE)) for each in classes.unique()]
+        usual_variance = max(each_class, default=float(held_out.variances.max()))
 
         # A path that came very many times will come again, and the GP will then have seen it.
         capped = data.capped_weights()
-        weights = capped[positions[is_fair]]
-        heavy_count = min(MOST_HEAVY, int((data.weights > capped).sum()))
-        excess, heavy = (data.weights - capped).topk(heavy_count)
+        weights = capped[positions]
+        excess, heavy = (data.weights - capped).topk(min(MOST_HEAVY, int((data.weights > capped).sum())))
         if len(heavy):
-            means = torch.cat([means, outcome.fitted.predict(series[heavy], data.covariates[heavy]).mean])
+            means = torch.cat([means, gp.means(data.inputs[heavy])])
             classes = torch.cat([classes, data.targets[heavy]])
-            weights = torch.cat([weights, excess * len(positions) / len(data)])
+            weights = torch.cat([weights, excess * len(held_out.positions) / len(data)])
 
-        frequencies, scale = _frequencies_and_scale(data)
+        frequencies, basis = _frequencies_and_basis(data)
         shares = data.targets.bincount(data.weights) / data.weights.sum()
         shifts = (shares / frequencies).log()  # Bayes' rule, from the classes as the GP saw them to the weighted ones
-        softmax = fit_softmax(means * scale + frequencies, classes, weights / capped.mean(), frequencies, shifts)
-        offsets = softmax.sharpness * frequencies + softmax.frequency_weight * frequencies.log() + shifts
-        return cls(softmax.sharpness * scale, offsets, shares), familiarity
+        indicators = means @ basis + frequencies
+        sharpness, frequency_weight = _fit_softmax(indicators, classes, weights / capped.mean(), frequencies, shifts)
+        offsets = sharpness * frequencies + frequency_weight * frequencies.log() + shifts
+        return cls(sharpness * basis, offsets, shares, usual_variance)
 
-    def logarithms(self, prediction: Prediction) -> Tensor:
-        """`(n, classes)`: those of the calibrated probabilities, mixed with the classes' shares as trust falls."""
-        estimate, trust = prediction
-        calibrated = self._logits(estimate.mean).log_softmax(1)
-        return torch.logaddexp(trust.log() + calibrated, (1 - trust).log() + self.shares.log())
+    def logarithms(self, means: Tensor, variances: Tensor) -> Tensor:
+        """`(n, classes)`, from the GP's `(n, classes - 1)` means and `(n, 1)` variances."""
+        familiarity = (self.usual_variance / variances).clamp_max(1)
+        return torch.lerp(self.shares.log(), self._logits(means), familiarity).log_softmax(1)
 
-    def effect(self, whole: Tensor, changed: Tensor) -> Tensor:
-        logits = self._logits(whole)
-        is_predicted = one_hot(logits.argmax(1), logits.shape[1]).bool()
+    def effects(self, whole: Tensor, changed: Tensor) -> Tensor:
+        """`(n, stretches)`: the log-odds that each path's predicted class loses, from the GP's means."""
+        logits = self._logits(whole)[:, None]
+        is_predicted = one_hot(logits.argmax(-1), logits.shape[-1]).bool()
         return _log_odds(logits, is_predicted) - _log_odds(self._logits(changed), is_predicted)
 
-    def to_stored(self) -> dict[str, Any]:
-        return {"factor": self.factor, "offsets": self.offsets, "shares": self.shares}
-
-    @classmethod
-    def from_stored(cls, stored: dict[str, Any]) -> Self:
-        return cls(**stored)
-
-    def _logits(self, mean: Tensor) -> Tensor:
-        return self.factor * mean + self.offsets
+    def _logits(self, means: Tensor) -> Tensor:
+        return means @ self.factors + self.offsets
 
 
-class Softmax(NamedTuple):
-    """The logits are `sharpness * predicted indicators + frequency_weight * log(frequencies) + shifts`."""
-
-    sharpness: float
-    frequency_weight: float
-
-
-def fit_softmax(indicators: Tensor, classes: Tensor, weights: Tensor, frequencies: Tensor, shifts: Tensor) -> Softmax:
-    """The softmax with the least log-loss.
+def _fit_softmax(
+    indicators: Tensor, classes: Tensor, weights: Tensor, frequencies: Tensor, shifts: Tensor
+) -> tuple[float, float]:
+    """The a and the b for which `softmax(a indicators + b log frequencies + shifts)` has the least log-loss.
 
     Args:
         indicators: `(n, classes)`, as predicted for left-out paths.
         classes: `(n,)`, the position of each one's true class.
         weights: `(n,)`, 1 for a usual path.
         frequencies: `(classes,)`, among the training paths.
-        shifts: `(classes,)`, fixed terms in the logits.
+        shifts: `(classes,)`.
     """
     log_frequencies = frequencies.log()
     # Smoothing the labels keeps the sharpness finite when every left-out path is right.
@@ -132,16 +122,17 @@ def fit_softmax(indicators: Tensor, classes: Tensor, weights: Tensor, frequencie
     start = [LOG_SHARPNESS_MEAN, 0.0]
     bounds = [LOG_SHARPNESS_BOUNDS, FREQUENCY_WEIGHT_BOUNDS]
     log_sharpness, frequency_weight = minimize(loss, start, jac="3-point", bounds=bounds, tol=TOLERANCE).x
-    return Softmax(math.exp(log_sharpness), float(frequency_weight))
+    return math.exp(log_sharpness), float(frequency_weight)
 
 
-def _frequencies_and_scale(data: TrainingSet) -> tuple[Tensor, float]:
-    """The classes' frequencies as the GP sees them, and one scale for all indicators, to keep their sum constant."""
+def _frequencies_and_basis(data: TrainingSet) -> tuple[Tensor, Tensor]:
+    """The classes' frequencies as the GP sees them, and the `(classes - 1, classes)` indicators of each output."""
     totals = data.targets.bincount(data.relative_weights())
     frequencies = totals / totals.sum()
-    return frequencies, float((frequencies * (1 - frequencies)).mean().sqrt())
+    scale = ((frequencies * (1 - frequencies)).sum() / (len(totals) - 1)).sqrt()
+    return frequencies, scale * torch.from_numpy(helmert(len(totals)))
 
 
 def _log_odds(logits: Tensor, is_chosen: Tensor) -> Tensor:
-    """`(n,)`: the log-odds of one class in each row against all the others."""
-    return logits[is_chosen] - logits.masked_fill(is_chosen, -torch.inf).logsumexp(1)
+    """Those of one class, along the last axis, against all the others."""
+    return logits.where(is_chosen, 0).sum(-1) - logits.masked_fill(is_chosen, -torch.inf).logsumexp(-1)

@@ -10,25 +10,27 @@ import torch
 from sklearn.base import RegressorMixin
 from sklearn.metrics import r2_score
 from sklearn.utils import Tags
+from torch import Tensor
 
+from gpsig.data.scaling import Moments, moments_of_known
 from gpsig.data.targets import check_outputs_are_observed
 from gpsig.data.typing import CovariatesLike, LabelsLike, Numbers, PathsLike, TimesLike
 from gpsig.estimators.base import SignatureGP
-from gpsig.estimators.intervals import Intervals
-from gpsig.estimators.predictor import Predictor
+from gpsig.estimators.fitted import FittedGP, HeldOut
 from gpsig.estimators.saving import Stored
 from gpsig.estimators.training_set import TrainingSet
 from gpsig.runtime.devices import cpu_by_default
-from gpsig.views.table import REGRESSION_VIEWS
+from gpsig.views.table import REGRESSOR_VIEWS
+
+LEAST_RELATIVE_SPREAD = 1e-12  # of a target's size, so that a constant one is predicted with all but certainty
 
 
 class SignatureGPRegressor(RegressorMixin, SignatureGP):
     """Predicts real targets from whole paths, with no tuning. `SignatureGP` lists the options and what is learned.
 
-    Several targets share one kernel, and each has its own scale and noise. The GP's standard deviations are rescaled
-    so that 90 % intervals hold 90 % of the training targets, each predicted with its own path and its relatives held
-    out. Paths that are far easier to predict than others are rescaled apart from them. For a path that is unlike every
-    training path, or much shorter, the standard deviations rise to at least the targets' own spread.
+    Given the same views, it predicts what `ExactPathGP` does. Several targets share one kernel, and each has its own
+    scale and noise. The standard deviations are raised if held-out training paths show them to be too small. For a path
+    that is unlike every training path, or much shorter, they grow.
 
     Examples:
         The net change of a random walk.
@@ -46,9 +48,9 @@ class SignatureGPRegressor(RegressorMixin, SignatureGP):
     """
 
     _format = "regressor"
-    _default_views = REGRESSION_VIEWS
-    _readout_type = Intervals
-    _predictor: Predictor[Intervals]
+    _default_views = REGRESSOR_VIEWS
+    _moments: Moments
+    _target_shape: tuple[int, ...]  # of one path's targets
     _target_names: list[Hashable] | None
 
     @cpu_by_default
@@ -172,14 +174,12 @@ class SignatureGPRegressor(RegressorMixin, SignatureGP):
             >>> abs(paths[:2].mean(axis=1) - mean) < 1.645 * std
             array([ True,  True])
         """
-        read = self._read(X, times, covariates)
-        prediction = self._predictor.predict(read)
-        readout = self._predictor.readout
-        mean = readout.means(prediction).reshape(-1, *self._target_shape).numpy()
+        inputs = self._inputs(self._read(X, times, covariates))
+        centre, scale = self._moments
         if not return_std:
-            return mean
-        std = readout.stds(prediction, self._predictor.fitted.prior.noises)
-        return mean, std.reshape(mean.shape).numpy()
+            return self._like_targets(centre + scale * self._gp.means(inputs)).numpy()
+        means, variances = self._gp.moments(inputs)
+        return self._like_targets(centre + scale * means).numpy(), self._like_targets(scale * variances.sqrt()).numpy()
 
     @cpu_by_default
     def score(
@@ -219,7 +219,7 @@ class SignatureGPRegressor(RegressorMixin, SignatureGP):
         targets, names = read.targets(y, self._target_names)
         weights = read.weights(sample_weight)
         true = targets.reshape(len(targets), -1)
-        predicted = self._predictor.readout.means(self._predictor.predict(read))
+        predicted = self._moments.mean + self._moments.scale * self._gp.means(self._inputs(read))
         if true.shape != predicted.shape:
             raise ValueError(f"y has {true.shape[1]} outputs, but the training targets had {predicted.shape[1]}.")
         check_outputs_are_observed(true, names)
@@ -234,12 +234,37 @@ class SignatureGPRegressor(RegressorMixin, SignatureGP):
         tags.target_tags.multi_output = True
         return tags
 
+    def _like_targets(self, values: Tensor) -> Tensor:
+        return values.reshape(*values.shape[:-1], *self._target_shape)
+
+    def _outputs(self, data: TrainingSet) -> Tensor:
+        return _moments_with_spread(data.targets).standardise(data.targets)
+
+    def _learn_readout(self, data: TrainingSet, gp: FittedGP, held_out: HeldOut | None) -> None:
+        self._moments = _moments_with_spread(data.targets)
+
+    def _store_readout(self) -> Stored:
+        return self._moments._asdict()
+
+    def _restore_readout(self, stored: Stored) -> None:
+        self._moments = Moments(**stored)
+
+    def _effects(self, whole: Tensor, changed: Tensor) -> Tensor:
+        return self._like_targets((whole[:, None] - changed) * self._moments.scale)
+
     def _store_labels(self) -> Stored:
         return {"shape": self._target_shape, "names": self._target_names}
 
     def _restore_labels(self, stored: Stored) -> None:
         self._target_shape = stored["shape"]
         self._target_names = stored["names"]
+
+
+def _moments_with_spread(targets: Tensor) -> Moments:
+    """The moments of the known `(n, outputs)` targets, with a spread that is above 0 even for a constant one."""
+    mean, spread = moments_of_known(targets)
+    least = (LEAST_RELATIVE_SPREAD * targets.nan_to_num().abs().amax(0)).clamp(min=torch.finfo(targets.dtype).tiny)
+    return Moments(mean, spread.maximum(least))
 
 
 def _check_spread_can_be_learned(data: TrainingSet, names: list[Hashable] | None) -> None:

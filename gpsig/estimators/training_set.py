@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from typing import Any
 
 import numpy as np
 import torch
@@ -13,8 +14,9 @@ from torch.nn.functional import one_hot
 from gpsig.data.copies import find_originals, first_occurrences
 from gpsig.data.ragged import RaggedPaths
 from gpsig.data.reading import PathData
-from gpsig.data.relatives import Relatives, are_windows, find_relatives
+from gpsig.data.relatives import Relatives, find_relatives
 from gpsig.data.typing import LabelsLike
+from gpsig.models.inputs.rows import Inputs
 
 LEADING_EXAMPLES = 4  # of each class or output come first, so that any sample holds even a rare one
 # A held-out path counts for at most so many times this quantile of the weights in its class.
@@ -46,7 +48,8 @@ class TrainingSet:
     def gather(cls, read: PathData, targets: Tensor, weights: np.ndarray, groups: LabelsLike | None) -> TrainingSet:
         """The paths whose weight is not 0, and all that comes with them."""
         relative = torch.from_numpy(weights / weights.max())
-        data = cls(read.paths, read.dated is not None, targets, relative, covariates_of(read), read.groups(groups))
+        covariates = read.paths.points.new_zeros(len(read), 0) if read.covariates is None else read.covariates
+        data = cls(read.paths, read.dated is not None, targets, relative, covariates, read.groups(groups))
         return data[relative.nonzero()[:, 0]]
 
     def __len__(self) -> int:
@@ -57,6 +60,21 @@ class TrainingSet:
         return TrainingSet(
             self.paths[index], self.timed, self.targets[index], self.weights[index], self.covariates[index], groups
         )
+
+    def to_stored(self) -> dict[str, Any]:
+        """The data as part of a stored format. A change to these keys needs a migration."""
+        others = {name: getattr(self, name) for name in ("timed", "targets", "weights", "covariates", "groups")}
+        return {"points": self.paths.points, "lengths": self.paths.lengths, **others}
+
+    @classmethod
+    def from_stored(cls, stored: dict[str, Any]) -> TrainingSet:
+        """Undo `to_stored`."""
+        others = dict(stored)
+        return cls(RaggedPaths(others.pop("points"), others.pop("lengths")), **others)
+
+    @property
+    def inputs(self) -> Inputs:
+        return Inputs(self.paths, self.covariates if self.covariates.shape[1] else None)
 
     @property
     def has_classes(self) -> bool:
@@ -78,21 +96,16 @@ class TrainingSet:
         kept = originals.unique()
         return replace(self[kept], weights=originals.bincount(self.weights)[kept])
 
-    def shuffled(self, generator: torch.Generator) -> TrainingSet:
-        """In a random order, with a few paths of every class or output, and a few heavy ones, at the front."""
-        # Sorting first makes the fit the same for any order in which the paths came.
-        paths = self._without_time()
-        landmarks = paths.points[torch.stack([paths.starts, paths.starts + paths.lengths // 2, paths.ends], dim=1)]
-        positions = torch.from_numpy(np.lexsort(landmarks.flatten(1).T.numpy()))
-        positions = positions[torch.randperm(len(self), generator=generator)]
-
+    def shuffled(self, generator: torch.Generator) -> Tensor:
+        """The positions in a random order, with a few paths of every class or output, and a few heavy ones, first."""
+        positions = self.paths.own_order(self.timed)[torch.randperm(len(self), generator=generator)]
         is_of_kind = one_hot(self.targets).bool() if self.has_classes else ~self.targets.isnan()
         is_heavy = self.weights > self.capped_weights()
         is_of_kind = torch.cat([is_of_kind, is_heavy[:, None]], dim=1)[positions]
         # A path that is the k-th of any kind has rank k. All that lead no kind share the last rank.
         last_rank = LEADING_EXAMPLES + 1
         ranks = is_of_kind.cumsum(0).clamp_(max=last_rank).masked_fill_(~is_of_kind, last_rank)
-        return self[positions[ranks.amin(1).argsort(stable=True)]]
+        return positions[ranks.amin(1).argsort(stable=True)]
 
     def capped_weights(self) -> Tensor:
         """`(n,)` weights, of which none is far above those of its class. One path must not decide a calibration."""
@@ -121,10 +134,6 @@ class TrainingSet:
             return find_relatives(self._without_time(), classes=self.targets, groups=self.groups)
         return find_relatives(self._without_time(), self.targets, groups=self.groups)
 
-    def are_windows(self) -> bool:
-        """Whether the paths overlap as windows of one or more series do, whatever the groups."""
-        return are_windows(self._without_time())
-
     def _over_each_class(self, values: Tensor, statistic: Callable[[Tensor], Tensor]) -> Tensor:
         """`(n,)`: for each path, a statistic of the values in its class. Real targets are all of one."""
         if not self.has_classes:
@@ -137,8 +146,3 @@ class TrainingSet:
 
     def _without_time(self) -> RaggedPaths:
         return self.paths.with_points(self.paths.points[:, 1:]) if self.timed else self.paths
-
-
-def covariates_of(read: PathData) -> Tensor:
-    """`(n, k)`. With none, k is 0."""
-    return read.paths.points.new_zeros(len(read), 0) if read.covariates is None else read.covariates

@@ -119,11 +119,6 @@ def leave_out_entries(
     return fold_by_fold(predict, relatives, weights.shape[-1], weights.device)
 
 
-def count_independent(errors: Tensor, relatives: Relatives | None) -> float:
-    """The number of independent paths that would say as much as these `n`: that over their `design_effect`."""
-    return len(errors) / design_effect(errors, relatives)
-
-
 def design_effect(errors: Tensor, relatives: Relatives | None) -> float:
     """How many of these paths are worth one independent path, which is at least 1.
 

@@ -45,6 +45,7 @@ class PathKernel(Kernel):
     """
 
     active_dims: Tensor | None
+    reads_whole_paths = True  # however far they are padded
     prediction_strategy = CholeskyStrategy  # what a stock ExactGP predicts with
     _held: tuple[Tensor, PaddedPaths] | None = None  # see `rows_held_fixed`
 

@@ -59,17 +59,20 @@ class RunningTotals(nn.Module):
 
     Args:
         time_channel: The position of the time.
+        header: The points before the path itself, as in a description.
     """
 
     scale: Tensor
 
-    def __init__(self, time_channel: int) -> None:
+    def __init__(self, time_channel: int, header: int) -> None:
         super().__init__()
         self.time_channel = time_channel
+        self.header = header
         self.register_buffer("scale", torch.ones(()))
 
     def forward(self, paths: Tensor, constants: Tensor) -> Tensor:
         """For `(..., length, channels)` paths and `(..., count)` constants. The time keeps its position."""
+        paths = paths[..., self.header :, :]
         times = paths[..., self.time_channel, None]
         is_time = torch.arange(paths.shape[-1], device=paths.device) == self.time_channel
         integrals = nn.functional.pad(torch.cumulative_trapezoid(paths, times, dim=-2), (0, 0, 1, 0))
@@ -97,6 +100,7 @@ class PathAndCovariateKernel(Kernel):
     """
 
     has_lengthscale = True
+    reads_whole_paths = True
 
     def __init__(
         self,

@@ -14,9 +14,6 @@ from gpytorch.kernels import Kernel
 from linear_operator import to_dense
 from torch import Tensor
 
-from gpsig.kernels.base import PathKernel
-from gpsig.kernels.covariates import PathAndCovariateKernel
-from gpsig.kernels.last_point import LastPointKernel
 from gpsig.kernels.tree import Branch, Operation, fold, leaves
 
 
@@ -45,7 +42,7 @@ def takes_any_width(kernel: Kernel) -> bool:
 
 
 def _reads_whole_paths(leaf: Any) -> bool:
-    return isinstance(leaf, PathKernel | PathAndCovariateKernel | LastPointKernel) and leaf.active_dims is None
+    return getattr(leaf, "reads_whole_paths", False) and leaf.active_dims is None
 
 
 def _combine(branch: Branch, values: list[Tensor]) -> Tensor:

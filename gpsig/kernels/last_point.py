@@ -16,6 +16,7 @@ class LastPointKernel(Kernel):
     """
 
     normalize = False
+    reads_whole_paths = True
     centre: Tensor
     scale: Tensor
 

@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Collection, Iterator, Sequence
-from contextlib import contextmanager
-from dataclasses import dataclass
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from contextlib import contextmanager, nullcontext
+from functools import cache, partial
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 from gpytorch.priors import NormalPrior
@@ -18,59 +19,89 @@ from gpsig.data.padded import PaddedPaths
 from gpsig.gp.constraints import register_prior
 from gpsig.kernels.base import PathKernel
 from gpsig.kernels.checks import check_finite
-from gpsig.runtime.autograd import frozen
 from gpsig.runtime.constants import indices
 from gpsig.runtime.memo import Memo
 from gpsig.runtime.postponing import checking_at_once
-from gpsig.views.standardised import StandardisedViews
+from gpsig.views.curves import LAST_POINT
+from gpsig.views.table import PATH, Family, families_of, points_in_header
 
-PATH = "path"  # the view that the signature kernel has
-KINDS = 3  # of part: linear, smooth and rough
-MOST_GROUPS = 16  # of channels with parts of their own; where there are more channels, neighbours share
+KINDS = 2  # of part: linear and smooth
+PATH_SHARE = 12.0  # the signature kernel's starting weight, over that of another part
+LINE_SHARE = 0.99  # of the starting weight, for windows
+BANDS = 8  # of neighbouring numbers in a view, whose scales move together
+SHORTFALL_REACH = 0.45  # in the logarithm of a duration; a path that falls so far short is as unknown as any can be
 
 # Every raw parameter has a standard normal prior. These are the deviations of the logarithms that they stand for.
-EFFECT_STD = 1.5  # of a view's, a kind's or a channel's effect on a weight
-NUMBER_STD = 0.5  # of the scale of one of a view's numbers
-CHANNEL_STD = 0.7  # of a channel's, in the parts that have them all
-LENGTHSCALE_STD = 1.0
+EFFECT_STDS = {"path": 2.0, "view": 1.2, "kind": 1.0, "view and kind": 1.0, "member": 1.0}
+SCALE_STDS = {"number": 0.3, "band": 0.4, "group": 1.0, "view and group": 1.0, "lengthscale": 1.0}
 
-LENGTHSCALE = 2.0  # where those start, for numbers whose mean square is 1
-_NEAREST = 1e-10  # added to a squared distance, whose root would have no slope at 0
-_ENTRIES_AT_ONCE = 2**20  # of all the parts
+_ENTRIES_AT_ONCE = 2**20  # of a family's products
+
+Kept = TypeVar("Kept")
 
 
-@dataclass
-class _Fit:
-    """What is kept from one step of a fit to the next."""
+class _Side(NamedTuple):
+    """One family's views of `n` paths.
 
-    learned: Collection[str]
-    numbers: Tensor | None = None  # the paths' views
-    parts: Tensor | None = None  # of the views that are not learned
-    path_part: Tensor | None = None
+    Attributes:
+        numbers: `(..., groups, n, numbers in a group)`, on their learned scales.
+        squares: `(..., groups, n, views)`, the sum of their squares in each view.
+    """
+
+    numbers: Tensor
+    squares: Tensor
+
+    def halves(self) -> tuple[_Side, _Side]:
+        first, second = zip(*(part.chunk(2, -2) for part in self), strict=True)
+        return _Side(*first), _Side(*second)
+
+
+class _Learned(NamedTuple):
+    """What the raw parameters stand for, in one family.
+
+    Attributes:
+        gains: `(..., 1, 1, numbers in a group)`, the numbers' scales, or None for patterns.
+        shares: `(..., views, groups)`, each group's in the parts for all.
+        rates: `(..., views, members)`, the factors on the sums of squared differences.
+        weights: `(..., KINDS, views, members)`, with the linear ones for sums of products.
+        variances: `(..., views)`, that each view would give a path whose numbers are all 1.
+    """
+
+    gains: Tensor | None
+    shares: Tensor
+    rates: Tensor
+    weights: Tensor
+    variances: Tensor
 
 
 class SumOfViews(PathKernel):
     """A weighted sum of a signature kernel and of many simple kernels, each on one view of the path.
 
-        k(x, y) = w s(x, y) + Σ_v Σ_c [ a_vc u·u' + b_vc M₅(|u − u'| / ℓ_vc) + c_vc M₁(|u − u'| / m_vc) ].
+        k(x, y) = w s(x, y) + Σ_v Σ_m [ a_vm u·u' + b_vm / (1 + |u − u'|² / ℓ_vm²) ].
 
-    u and u' are view v of the two paths, for one channel c or for all, and M₅ and M₁ are the Matérn kernels of order
-    5/2 and 1/2. The logarithm of a weight is a sum of effects: of its view and kind, of its kind, and of its channel.
-    So a few dozen paths are enough to weigh some hundred parts. The weights start with a sum of 1.
+    u and u' are view v of the two paths. Member m is all their channels together, or one alone. The logarithm of a
+    weight is a sum of effects: of its view, its kind, both, and its member. So a few dozen paths are enough to weigh
+    some hundred parts. The weights start with a sum of 1. A last term makes a path unknown if it is much shorter than
+    any in training, or if a weighty view lies far beyond the training paths'.
 
     Args:
-        views: Makes the views.
-        signature: s, on paths of the same channels, or None.
+        names: The views'.
+        value_channels: The channels of the described paths, without their time.
+        signature: s, or None.
         channels: The number of channels in each row's path, before any transform.
-        transform: Applied to paths `(..., length, channels)` first.
+        transform: Applied to paths `(..., length, channels)` first. It must end in `Describing`, unless the rows hold
+            descriptions already.
         active_dims: The columns of a row that hold the path.
     """
 
-    _fit: _Fit | None = None  # see `learning_only`
+    line_share: Tensor
+    _is_path_alone = False
+    _kept: dict[Hashable, Any] | None = None  # see `fitting`
 
     def __init__(
         self,
-        views: StandardisedViews,
+        names: Sequence[str],
+        value_channels: int,
         signature: PathKernel | None,
         *,
         channels: int,
@@ -80,183 +111,326 @@ class SumOfViews(PathKernel):
         super().__init__(
             None, channels=channels, normalize=False, transform=None, active_dims=active_dims, batch_shape=None
         )
-        self.views = views
+        self.names = list(names)
+        self.value_channels = value_channels
         self.signature = signature
         self.transform = transform  # last among the submodules, as when a default kernel is given it later
+        self._families = [family for family in families_of(names, value_channels) if family.names]
+
+        self.register_buffer("line_share", torch.tensor(0.0))
         self._memo = Memo()
-        self._groups = math.ceil(views.value_channels / math.ceil(views.value_channels / MOST_GROUPS))
-        # A view has parts for all the channels together, and then for each group of them.
-        self._members = 1 if self._groups == 1 else 1 + self._groups
-        count = len(views.names)
-        self._effect_sizes = [1, count * KINDS, KINDS, self._members]
-        self._add_parameter("raw_effects", sum(self._effect_sizes))
-        self._add_parameter("raw_number_scales", sum(views.numbers), 1)
-        self._add_parameter("raw_view_scales", count, self._groups + 2 * self._members)
 
-    def weights(self) -> tuple[Tensor, Tensor]:
-        """That of the signature kernel, `(..., 1, 1)`, and the `(..., views, KINDS, members)` of the other parts."""
-        effects = EFFECT_STD * self.raw_effects.double()
-        of_path, of_views, of_kinds, of_members = effects[..., None, None, :].split(self._effect_sizes, -1)
-        of_views = of_views.flatten(-3).unflatten(-1, (-1, KINDS, 1))
-        # The parts for single groups start, between them, with the weight of the part for all.
-        shares = pad(effects.new_full((self._members - 1,), 1 / self._groups), (1, 0), value=1)
-        total = (self.signature is not None) + len(self.views.names) * KINDS * min(self._members, 2)
-        return of_path[..., 0].exp() / total, (of_views + of_kinds.mT + of_members).exp() * (shares / total)
+        self._effect_shapes: dict[tuple[str, int], tuple[int, ...]] = {("path", 0): (1, 1), ("kind", 0): (KINDS, 1, 1)}
+        self._scale_shapes: dict[tuple[str, int], tuple[int, ...]] = {}
+        for position, family in enumerate(self._families):
+            views = len(family.names)
+            members = _count_members(family)
+            effects = {"view": (1, views, 1), "view and kind": (KINDS, views, 1), "member": (1, 1, members)}
+            scales = {"group": (1, family.groups), "view and group": (views, family.groups)}
+            scales["lengthscale"] = (views, members)
+            if family.channels_in_group:
+                scales |= {"number": (1, sum(family.sizes) // family.channels_in_group), "band": (1, views * BANDS)}
+            self._effect_shapes |= {(name, position): shape for name, shape in effects.items()}
+            self._scale_shapes |= {(name, position): shape for name, shape in scales.items()}
+        for name, shapes in (("raw_effects", self._effect_shapes), ("raw_scales", self._scale_shapes)):
+            self.register_parameter(name, nn.Parameter(torch.zeros(sum(map(math.prod, shapes.values())))))
+            register_prior(self, f"{name}_prior", NormalPrior(0.0, 1.0, validate_args=False), name)
 
-    def heaviest_views(self, count: int) -> list[str]:
-        """The names of so many views, other than the signature kernel's, whose parts weigh most."""
-        order = self.weights()[1].sum((-2, -1)).argsort(descending=True, stable=True)
-        return [self.views.names[position] for position in order[:count].tolist()]
+    @property
+    def count_parts(self) -> int:
+        """The number of Grams in the sum, and of those from which they are made."""
+        return sum(len(family.names) * (KINDS * _count_members(family) + family.groups) for family in self._families)
+
+    @property
+    @torch.no_grad()
+    def moved(self) -> float:
+        """The squared distance of the weights and the scales from where they start, in their priors' deviations."""
+        return float(self.raw_effects.square().sum() + self.raw_scales.square().sum())
+
+    def expect_windows(self) -> None:
+        """Start with nearly all the weight on the line in the last point.
+
+        What follows a window depends most on where it ends. Overlapping windows amount to too few paths to show that.
+        """
+        if LAST_POINT in self.names:
+            self.line_share.fill_(LINE_SHARE)
 
     @contextmanager
-    def learning_only(self, names: Collection[str]) -> Iterator[None]:
-        """Give no gradient to the scales of any but these views, and solve the others' Grams only once.
+    def fitting(self, *, path_alone: bool = False) -> Iterator[None]:
+        """Compute only once whatever has no gradient. With `path_alone`, be the signature kernel and nothing else.
 
         It is a promise that inside, the kernel is asked for nothing but the Gram of one set of paths with itself.
         """
-        is_learned = self.raw_effects.new_tensor([name in names for name in self.views.names])[:, None]
-        of_numbers = torch.cat(
-            [flag.expand(count, 1) for flag, count in zip(is_learned, self.views.numbers, strict=True)]
-        )
-        masks = [(self.raw_view_scales, is_learned), (self.raw_number_scales, of_numbers)]
-        hooks = [scales.register_hook(mask.mul) for scales, mask in masks if scales.requires_grad]
-        self._fit = _Fit(names)
+        self._kept = {}
+        self._is_path_alone = path_alone
         try:
-            with frozen([] if self.signature is None or PATH in names else self.signature.parameters()):
-                yield
+            yield
         finally:
-            self._fit = None
-            for hook in hooks:
-                hook.remove()
+            self._kept = None
+            self._is_path_alone = False
+
+    @property
+    @torch.no_grad()
+    def path_share(self) -> float:
+        """The signature kernel's share of the weights."""
+        of_path, others = self._weights()
+        return float(of_path.sum() / sum((each.sum() for each in others), of_path.sum()))
+
+    @torch.no_grad()
+    def variances_by_view(self, descriptions: Tensor) -> dict[str, float]:
+        """How much of the variance between `(n, length, channels)` described paths each view brings."""
+        _, numbers, paths = self._unpacked_views(descriptions)
+        path_weight, learned = self._learned()
+        grams = {} if self.signature is None else {PATH: path_weight * self._path_part(paths, None, paired=False)}
+        for position, family in enumerate(self._families):
+            alone = learned[position].weights * torch.eye(len(family.names)).to(path_weight)[:, None, :, None]
+            own = learned[position]._replace(weights=alone)
+            each = self._family_sum(position, numbers[position], None, own, paired=False)
+            grams |= dict(zip(family.names, each, strict=True))
+        return {name: variance_between_paths(gram) for name, gram in grams.items()}
 
     def extra_repr(self) -> str:
         """The settings that printing the kernel shows."""
         return f"channels={self.channels}"
 
-    def _add_parameter(self, name: str, *shape: int) -> None:
-        self.register_parameter(name, nn.Parameter(torch.zeros(shape)))
-        register_prior(self, f"{name}_prior", NormalPrior(0.0, 1.0, validate_args=False), name)
+    def _transformed(self, given: Tensor, find_padding: bool) -> PaddedPaths:
+        return super()._transformed(given, find_padding=False)  # the signature kernel finds its own
 
     def _covariance(self, x: PaddedPaths, y: PaddedPaths | None, *, paired: bool) -> Tensor:
-        check_finite(x.points, "x")
-        if y is not None:
-            check_finite(y.points, "y")
-        path_weight, weights = self.weights()
-        # A transform that learns gives other paths at each step.
-        if self._fit is not None and not x.points.requires_grad:
-            total, path_part = self._in_fit(self._fit, x, weights)
-        else:
-            u = self._remembered_views(x.points)
-            total = self._sum_of_parts(u, u if y is None else self.views(y.points), weights, paired=paired)
-            path_part = self._path_part(x, y, paired=paired)
-        if path_part is not None:
-            total = total + path_weight * path_part
+        x_beyond, x_numbers, x_paths = self._unpacked_views(x.points)
+        y_beyond, y_numbers, y_paths = (x_beyond, None, None) if y is None else self._unpacked_views(y.points)
+        if self._is_path_alone:
+            return self._path_part(x_paths, y_paths, paired=False)
+        path_weight, learned = self._learned()
+        of_views = torch.cat([each.variances for each in learned], -1)
+        weighted = x_beyond * pad(of_views, (1, 0), value=SHORTFALL_REACH**-2)[..., None, :]
+        total = (weighted * y_beyond).sum(-1, keepdim=True) if paired else weighted @ y_beyond.mT
+        if self.signature is not None:
+            total = total.addcmul(path_weight, self._path_part(x_paths, y_paths, paired=paired))
+        for position, own in enumerate(learned):
+            others = None if y_numbers is None else y_numbers[position]
+            total = total + self._family_sum(position, x_numbers[position], others, own, paired=paired)
         return (total[..., 0] if paired else total).to(x.points.dtype)
 
-    def _remembered_views(self, paths: Tensor) -> Tensor:
-        """A GP's training paths come again with each prediction. On a card, comparing them would make the host wait."""
-        if paths.requires_grad or not paths.is_cpu:
-            return self.views(paths)
-        tensors = (paths, *(buffer.clone() for buffer in self.views.buffers()))
-        return self._memo.recall(paths.dtype, torch.is_inference_mode_enabled(), tensors, lambda: self.views(paths))
+    def _unpacked_views(self, descriptions: Tensor) -> tuple[Tensor, list[Tensor], Tensor]:
+        """The `(..., n, 1 + views)` shortfall and excesses, each family's numbers by group, and the paths' rows."""
+        channels = descriptions.shape[-1]
+        rows = descriptions.flatten(-2)
+        widths = [1 + sum(len(family.names) for family in self._families), *(each.width for each in self._families)]
+        paths = rows[..., points_in_header(self._families, channels) * channels :]
+        check_finite(paths.unflatten(-1, (-1, channels)), "x")
+        beyond, *parts = rows[..., : sum(widths)].double().split(widths, -1)
+        numbers = [
+            part.unflatten(-1, (family.groups, -1)).transpose(-3, -2)
+            for part, family in zip(parts, self._families, strict=True)
+        ]
+        return beyond, numbers, paths
 
-    def _in_fit(self, fit: _Fit, x: PaddedPaths, weights: Tensor) -> tuple[Tensor, Tensor | None]:
-        """The sum of the other parts, and the signature kernel's Gram."""
-        learned = [position for position, name in enumerate(self.views.names) if name in fit.learned]
-        fixed = [position for position, name in enumerate(self.views.names) if name not in fit.learned]
-        if fit.numbers is None:
-            fit.numbers = self.views(x.points)
-        if PATH in fit.learned:
-            fit.path_part = self._path_part(x, None, paired=False)
-        elif fit.path_part is None:
-            with checking_at_once():
-                fit.path_part = self._path_part(x, None, paired=False)
-        terms = []
-        if fixed:
-            if fit.parts is None:
-                with torch.no_grad():
-                    fit.parts = torch.cat([self._own_parts(fit.numbers, [position]) for position in fixed], -5)
-            terms.append(_weighted(weights[indices(fixed, like=weights)], fit.parts))
-        if learned:
-            terms.append(_weighted(weights[indices(learned, like=weights)], self._own_parts(fit.numbers, learned)))
-        return sum(terms[1:], terms[0]), fit.path_part
+    def _learned(self) -> tuple[Tensor, list[_Learned]]:
+        """The signature kernel's weight, and the rest for each family."""
 
-    def _path_part(self, x: PaddedPaths, y: PaddedPaths | None, *, paired: bool) -> Tensor | None:
-        if self.signature is None:
-            return None
-        rows = x.points.flatten(-2)
-        values = to_dense(self.signature.forward(rows, rows if y is None else y.points.flatten(-2), diag=paired))
-        return values[..., None] if paired else values
+        def compute() -> tuple[Tensor, list[_Learned]]:
+            path_weight, weights = self._weights()
+            scales = _split(self.raw_scales, self._scale_shapes, SCALE_STDS)
+            families = enumerate(zip(self._families, weights, strict=True))
+            return path_weight, [_on_scales(family, position, own, scales) for position, (family, own) in families]
 
-    def _sum_of_parts(self, u: Tensor, v: Tensor, weights: Tensor, *, paired: bool) -> Tensor:
-        """`(..., n, m)`, a few rows at a time. The parts of a large Gram are not kept for the backward pass."""
+        raw = (self.raw_effects, self.raw_scales, self.line_share)
+        if (torch.is_grad_enabled() and any(each.requires_grad for each in raw)) or not self.raw_scales.is_cpu:
+            return compute()
+        settings = (self.raw_scales.dtype, torch.is_inference_mode_enabled())
+        return self._memo.recall(None, settings, tuple(each.clone() for each in raw), compute)
 
-        def of_rows(u: Tensor, v: Tensor, weights: Tensor, scales: Tensor) -> Tensor:
-            products = _products(u.split(self._sizes, -1), v.split(self._sizes, -1), paired=paired)
-            return _weighted(weights, _parts(products, scales, self._groups))
+    def _weights(self) -> tuple[Tensor, list[Tensor]]:
+        """That of the signature kernel, `(..., 1, 1)`, and each family's `(..., KINDS, views, members)`."""
+        effects = _split(self.raw_effects, self._effect_shapes, EFFECT_STDS)
+        total = 0 if self.signature is None else PATH_SHARE
+        total += sum(KINDS * len(family.names) * min(_count_members(family), 2) for family in self._families)
+        unit = (1 - self.line_share.double()) / total
+        weights = []
+        for position, family in enumerate(self._families):
+            own = (effects[name, position] for name in ("view", "view and kind", "member"))
+            # The parts for single groups start, between them, with the weight of the part for all.
+            sharers = indices([1] + [family.groups] * (_count_members(family) - 1), like=self.raw_effects)
+            weights.append(sum(own, effects["kind", 0]).exp() * (unit / sharers))
+        if LAST_POINT in self.names:
+            names = self._families[0].names
+            is_line = indices([name == LAST_POINT and kind == 0 for kind in range(KINDS) for name in names], like=unit)
+            weights[0] = weights[0] * (1 + is_line.view(KINDS, -1, 1) * (self.line_share / unit))
+        return effects["path", 0].exp() * (PATH_SHARE * unit), weights
 
-        scaled_u = self._by_group(u)
-        scaled_v = scaled_u if v is u else self._by_group(v)
-        others = (scaled_v, weights, self.raw_view_scales.double())
-        at_once = max(1, _ENTRIES_AT_ONCE // (weights.shape[-3:].numel() * max(1, v.shape[-4])))
-        if paired or at_once >= u.shape[-4]:
-            return of_rows(scaled_u, *others)
-        return torch.cat(
-            [checkpoint(of_rows, rows, *others, use_reentrant=False) for rows in scaled_u.split(at_once, -2)], -2
-        )
+    def _path_part(self, x: Tensor, y: Tensor | None, *, paired: bool) -> Tensor:
+        signature = self.signature
+        assert signature is not None
 
-    def _own_parts(self, numbers: Tensor, positions: list[int]) -> Tensor:
-        """Those of some views, between paths and themselves."""
-        views = self._by_group(numbers).split(self._sizes, -1)
-        chosen = [views[position] for position in positions]
-        scales = self.raw_view_scales.double()[indices(positions, like=numbers)]
-        return _parts(_products(chosen, chosen, paired=False), scales, self._groups)
+        def solve() -> Tensor:
+            is_kept = self._kept is not None and not any(each.requires_grad for each in (x, *signature.parameters()))
+            with checking_at_once() if is_kept else nullcontext():
+                values = to_dense(signature.forward(x, x if y is None else y, diag=paired))
+            return values[..., None] if paired else values
 
-    @property
-    def _sizes(self) -> list[int]:
-        """The numbers that each view has in a group."""
-        return [2 * count * math.ceil(self.views.value_channels / self._groups) for count in self.views.numbers]
+        return self._once(PATH, solve)
 
-    def _by_group(self, numbers: Tensor) -> Tensor:
-        """From `StandardisedViews` to `(..., groups, n, numbers in a group)`, on their learned scales."""
-        # A number's excess is nearly always 0, and must not halve the means of products.
-        scales = math.sqrt(2) * (NUMBER_STD * self.raw_number_scales[..., None, :, :].double()).exp()
-        filled = pad(numbers, (0, 0, 0, -numbers.shape[-2] % self._groups)).flatten(-2) * scales
-        return filled.unflatten(-1, (self._groups, -1)).movedim(-2, -4).flatten(-2)
+    def _family_sum(self, position: int, x: Tensor, y: Tensor | None, learned: _Learned, *, paired: bool) -> Tensor:
+        """`(..., n, m)`: the weighted sum of one family's parts. If `paired`, m is 1."""
+        family = self._families[position]
+        gains, shares, rates, weights, _ = learned
 
+        def side(numbers: Tensor) -> _Side:
+            numbers = numbers if gains is None else numbers * gains
+            return _Side(numbers, numbers.square() @ _owners(family, like=x))
 
-def _products(us: Sequence[Tensor], vs: Sequence[Tensor], *, paired: bool) -> list[Tensor]:
-    """The means of u v, u² and v² in each view. They broadcast to `(..., views, groups, n, m)`. If `paired`, m is 1."""
-    of_views = []
-    for u, v in zip(us, vs, strict=True):
-        u_squares, v_squares = (each.square().mean(-1, keepdim=True) for each in (u, v))
+        def tile(u: _Side, v: _Side, place: str) -> Tensor:
+            products = partial(_products, u.numbers, v.numbers, family, paired=paired)
+            squares = (u.squares.movedim(-1, -3)[..., None], v.squares.movedim(-1, -3).unsqueeze(-1 if paired else -2))
+            parts = self._once(
+                (position, place), lambda: _parts(self._once((position, place, 0), products), *squares, shares, rates)
+            )
+            return _weighted(weights, parts)
+
+        u = self._once((position, 0), lambda: side(x))
+        v = None if y is None else side(y)
         if paired:
-            of_views.append([(u * v).mean(-1, keepdim=True), u_squares, v_squares])
-        else:
-            of_views.append([u / u.shape[-1] @ v.mT, u_squares, v_squares.mT])
-    return [torch.stack(each, -4) for each in zip(*of_views, strict=True)]
+            return tile(u, v or u, "")
+        # Outside a fit there may be any number of paths, whose parts are not kept for the backward pass.
+        recompute = self._kept is None and torch.is_grad_enabled()
+        return _in_tiles(tile, u, v, "", recompute=recompute)
+
+    def _once(self, key: Hashable, compute: Callable[[], Kept]) -> Kept:
+        """While `fitting`, a tensor or a sequence of them that needs no gradient is kept for the next step."""
+        if self._kept is None:
+            return compute()
+        if key in self._kept:
+            return self._kept[key]
+        result: Any = compute()
+        if not any(each.requires_grad for each in ([result] if isinstance(result, Tensor) else result)):
+            self._kept[key] = result
+        return result
 
 
-def _parts(products: list[Tensor], raw_scales: Tensor, groups: int) -> Tensor:
-    """`(..., views, KINDS, members, n, m)`, from `_products` and those views' raw scales."""
-    raw_groups, raw_lengthscales = raw_scales[..., None, None].tensor_split([groups], -3)
-    group_weights = (2 * CHANNEL_STD * raw_groups).exp()
-    linear, u_squares, v_squares = (_with_all(each, group_weights) for each in products)
-    distances = (torch.add(u_squares + v_squares, linear, alpha=-2).clamp_min(0) + _NEAREST).sqrt()
-    smooth_rates, rough_rates = ((-LENGTHSCALE_STD * raw_lengthscales).exp() / LENGTHSCALE).chunk(2, -3)
-    r = distances * (math.sqrt(5) * smooth_rates)
-    smooth = (1 + r + r.square() / 3) * (-r).exp()
-    rough = (distances * -rough_rates).exp()
-    return torch.stack([linear, smooth, rough], -4)
+def variance_between_paths(gram: Tensor) -> float:
+    """That of a function that is drawn from a Gram matrix."""
+    return max(0.0, float(gram.diagonal().mean() - gram.mean()))
 
 
-def _with_all(of_groups: Tensor, weights: Tensor) -> Tensor:
-    """`(..., members, n, m)`: the groups' means, after that of all the channels together."""
-    of_all = (of_groups * weights).mean(-3, keepdim=True)
-    return of_all if weights.shape[-3] == 1 else torch.cat([of_all, of_groups], -3)
+def _on_scales(family: Family, position: int, weights: Tensor, scales: dict[tuple[str, int], Tensor]) -> _Learned:
+    """From the weights of the family at this position, and the logarithms of all the scales."""
+    sizes = indices(family.sizes, like=weights)[:, None]
+    shares = (scales["group", position] + scales["view and group", position]).exp() / family.groups
+    rates = (-2 * scales["lengthscale", position]).exp() / sizes
+    linear, smooth = weights.unbind(-3)
+    linear = linear / sizes
+    gains = None
+    squares = sizes[:, 0]
+    if family.channels_in_group:
+        of_numbers = scales["number", position].repeat_interleave(family.channels_in_group, -1)
+        gains = (of_numbers + scales["band", position][..., _bands(family, like=weights)]).exp()[..., None, :]
+        squares = gains[..., 0, 0, :].square() @ _owners(family, like=weights)
+    variances = squares * (linear[..., 0] * shares.sum(-1) + linear[..., 1:].sum(-1)) + smooth.sum(-1)
+    return _Learned(gains, shares, rates, torch.stack([linear, smooth], -3), variances)
 
 
-def _weighted(weights: Tensor, parts: Tensor) -> Tensor:
-    """`(..., n, m)`: the weighted sum of `_parts`."""
-    total = weights.flatten(-3)[..., None, :] @ parts.flatten(-2).flatten(-4, -2)
-    return total[..., 0, :].unflatten(-1, parts.shape[-2:])
+def _count_members(family: Family) -> int:
+    """A view has parts for all its groups together and, if they are groups of channels, for each alone."""
+    return 1 + family.groups if family.channels_in_group and family.groups > 1 else 1
+
+
+def _split(
+    raw: Tensor, shapes: dict[tuple[str, int], tuple[int, ...]], stds: dict[str, float]
+) -> dict[tuple[str, int], Tensor]:
+    """The logarithms that a `(..., size)` raw parameter holds, by their name and their family's position."""
+    parts = raw.double().split([math.prod(shape) for shape in shapes.values()], -1)
+    return {
+        key: stds[key[0]] * part.unflatten(-1, shape) for (key, shape), part in zip(shapes.items(), parts, strict=True)
+    }
+
+
+def _owners(family: Family, *, like: Tensor) -> Tensor:
+    """`(numbers in a group, views)`: 1 where a number belongs to a view."""
+    return _owner_matrix(tuple(family.sizes), like.device)
+
+
+@cache
+@torch.inference_mode(False)
+def _owner_matrix(sizes: tuple[int, ...], device: torch.device) -> Tensor:
+    return torch.block_diag(*(torch.ones(size, 1, dtype=torch.float64, device=device) for size in sizes))
+
+
+def _bands(family: Family, *, like: Tensor) -> Tensor:
+    """`(numbers in a group,)`: each one's band, counted through all the views."""
+    return indices(_band_numbers(tuple(family.sizes), family.channels_in_group), like=like)
+
+
+@cache
+def _band_numbers(sizes: tuple[int, ...], channels: int) -> list[int]:
+    counts = [size // channels for size in sizes]
+    bands = [view * BANDS + number * BANDS // count for view, count in enumerate(counts) for number in range(count)]
+    return [band for band in bands for _ in range(channels)]
+
+
+def _in_tiles(
+    tile: Callable[[_Side, _Side, str], Tensor], u: _Side, v: _Side | None, place: str, *, recompute: bool
+) -> Tensor:
+    """A Gram, halved until the parts of a tile stay in the cache. A v of None is u, and no tile is made twice.
+
+    Args:
+        place: Names the present part of the whole Gram.
+        recompute: Whether a tile of a larger Gram is made again in the backward pass.
+    """
+    columns = (v or u).squares.shape[-2]
+    count = u.squares.shape[-2]
+    if u.squares.numel() * columns <= _ENTRIES_AT_ONCE or max(count, columns) == 1:
+        if recompute and place:
+            return checkpoint(tile, u, v or u, place, use_reentrant=False)
+        return tile(u, v or u, place)
+    part = partial(_in_tiles, tile, recompute=recompute)
+    if v is None:
+        first, second = u.halves()
+        across = part(first, second, place + "c")
+        upper = torch.cat([part(first, None, place + "a"), across], -1)
+        return torch.cat([upper, torch.cat([across.mT, part(second, None, place + "b")], -1)], -2)
+    if count >= columns:
+        return torch.cat([part(half, v, place + name) for half, name in zip(u.halves(), "ab", strict=True)], -2)
+    return torch.cat([part(u, half, place + name) for half, name in zip(v.halves(), "ab", strict=True)], -1)
+
+
+def _products(u: Tensor, v: Tensor, family: Family, *, paired: bool) -> Tensor:
+    """`(..., views, groups, n, m)`: the inner products of each view's numbers."""
+    if paired:
+        return ((u * v) @ _owners(family, like=u)).movedim(-1, -3)[..., None]
+    views = zip(u.split(family.sizes, -1), v.mT.split(family.sizes, -2), strict=True)
+    return torch.stack([first @ second for first, second in views], -4)
+
+
+def _parts(products: Tensor, u_squares: Tensor, v_squares: Tensor, shares: Tensor, rates: Tensor) -> list[Tensor]:
+    """The linear and the smooth parts of all groups together, and then any of each. All are like `products`.
+
+    Args:
+        products: From `_products`.
+        u_squares: Those of each row with itself, which broadcast to them.
+        v_squares: Likewise, of each column.
+        shares: As in `_Learned`.
+        rates: Likewise.
+    """
+
+    def smooth(products: Tensor, u_squares: Tensor, v_squares: Tensor, rates: Tensor) -> Tensor:
+        return torch.addcmul((1 + rates * u_squares) + rates * v_squares, products, rates, value=-2).reciprocal_()
+
+    def pooled(values: Tensor) -> Tensor:
+        return (shares[..., None, :] @ values.flatten(-2)).unflatten(-1, values.shape[-2:])
+
+    rates = rates[..., None, None]
+    together = pooled(products)
+    parts = [together, smooth(together, pooled(u_squares), pooled(v_squares), rates[..., :1, :, :])]
+    if rates.shape[-3] > 1:
+        parts += [products, smooth(products, u_squares, v_squares, rates[..., 1:, :, :])]
+    return parts
+
+
+def _weighted(weights: Tensor, parts: list[Tensor]) -> Tensor:
+    """`(..., n, m)`: the sum of `_parts` under their `(..., KINDS, views, members)` weights."""
+    each = [kind for members in weights.tensor_split([1], -1) for kind in members.unbind(-3)]
+    terms = [
+        own.flatten(-2)[..., None, :] @ part.flatten(-2).flatten(-3, -2) for own, part in zip(each, parts, strict=False)
+    ]
+    return sum(terms[1:], terms[0])[..., 0, :].unflatten(-1, parts[0].shape[-2:])

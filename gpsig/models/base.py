@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Hashable, Iterator, Mapping
 from contextlib import AbstractContextManager, nullcontext
 from copy import deepcopy
+from functools import partial
 from typing import Any, ClassVar, NamedTuple, Self, TypeAlias
 
 import torch
@@ -25,6 +26,7 @@ from torch import Tensor, nn
 
 from gpsig.data.ids import NO_IDS, Ids
 from gpsig.data.ragged import Chunks, RaggedPaths
+from gpsig.data.scaling import evenly_spaced
 from gpsig.data.schema import Schema
 from gpsig.data.typing import CovariatesLike, Numbers, PathsLike, TimesLike
 from gpsig.gp.conditioning import Query
@@ -36,7 +38,7 @@ from gpsig.gp.likelihoods.noise import ScaledGaussianLikelihood
 from gpsig.gp.pairs import Gram, Pairs, SolvedRows
 from gpsig.kernels.dense import dense_gram, takes_any_width
 from gpsig.kernels.lifts import StaticKernel
-from gpsig.models import records
+from gpsig.models import explaining, records
 from gpsig.models.defaults import DefaultParts
 from gpsig.models.hosts import like_training_rows, subset_of, untransformed
 from gpsig.models.inputs.checks import check_fits_in
@@ -48,6 +50,7 @@ from gpsig.models.outputs import Units
 from gpsig.models.saving import read_model, write_model
 from gpsig.models.snapshots import Fingerprint, gram_as_it_is
 from gpsig.runtime.autograd import frozen
+from gpsig.runtime.options import check_integer
 from gpsig.storage import files
 
 CHUNK_ENTRIES = 2**22  # the most kernel entries that a prediction holds at once
@@ -262,6 +265,100 @@ class PathGP(GPyTorchModel, FantasizeMixin):  # type: ignore[misc]
             [[3.0, 4.0, 5.0, 1.0, 0.6]]
         """
         return self._rows_of(self._read(paths, times, covariates))
+
+    # What was learned
+
+    @property
+    @torch.no_grad()
+    def view_weights(self) -> dict[str, float]:
+        """Each view's share of the prior variance between the training paths, and that of any "covariates".
+
+        They sum to 1, and the greatest comes first.
+
+        Raises:
+            ValueError: If the kernel is your own `covar_module`.
+
+        Examples:
+            >>> import numpy as np
+            >>> from gpsig.models import ExactPathGP
+            >>> paths = np.random.default_rng(0).normal(size=(40, 10))
+            >>> model = ExactPathGP(paths, paths[:, -1], views=["start", "ending"]).fit(verbose=False)
+            >>> list(model.view_weights)
+            ['ending', 'start']
+        """
+        if self._default_parts is None:
+            raise ValueError("Only the default kernel has views, and this model has a covar_module of your own.")
+        training = self._training_inputs()
+        rows = training[evenly_spaced(len(training), explaining.WEIGHED_PATHS)].rows()
+        descriptions = self._default_parts.features(self._format.split(rows)[0])
+        return explaining.weigh_views(self.covar_module, self._embedded(rows), descriptions)
+
+    @property
+    @torch.no_grad()
+    def channel_relevance(self) -> Tensor:
+        """`(channels,)`, without any time: how much the predictions owe to each. The values sum to 1.
+
+        Each is the channel's share of the squared change in predictions when pairs of training paths swap it. They
+        are measured at each reading. Channels that repeat each other divide the credit.
+
+        Examples:
+            >>> import numpy as np
+            >>> from gpsig.models import ExactPathGP
+            >>> paths = np.random.default_rng(0).normal(size=(40, 6, 2))
+            >>> model = ExactPathGP(paths, paths[:, -1, 1], views=["ending"]).fit(verbose=False)
+            >>> model.channel_relevance.round(decimals=2).tolist()
+            [0.0, 1.0]
+        """
+        self._leave_training_mode()
+        return explaining.weigh_channels(
+            self._unmarked_training(),
+            lambda positions: partial(self._means, self._without(positions)),
+            timed=self.schema.timed,
+        )
+
+    @torch.no_grad()
+    def explain(
+        self,
+        paths: PathsLike,
+        *,
+        stretches: int = 6,
+        times: TimesLike | None = None,
+        covariates: CovariatesLike | None = None,
+    ) -> Tensor:
+        """How much each stretch of each path drove its prediction.
+
+        Each stretch in turn is replaced by that of the average training path, tilted to join up at both ends. The
+        effects need not add up to the prediction.
+
+        Args:
+            paths: Paths of any lengths.
+            stretches: The number of equal parts into which each path's duration is cut. Make one about as wide as
+                the event that you look for.
+            times: As in `predict`.
+            covariates: As in `predict`.
+
+        Returns:
+            `(n, stretches)`, with a further axis for several outputs: what the mean loses without that stretch.
+
+        Examples:
+            >>> import numpy as np
+            >>> from gpsig.models import ExactPathGP
+            >>> rng = np.random.default_rng(0)
+            >>> paths, heights = rng.normal(size=(40, 16)), rng.uniform(0, 9, 40)
+            >>> paths[:, 8:12] += heights[:, None]
+            >>> model = ExactPathGP(paths, heights, views=["profile"]).fit(verbose=False)
+            >>> model.explain(paths[heights > 8][:2], stretches=4).argmax(1).tolist()
+            [2, 2]
+        """
+        stretches = check_integer("stretches", stretches, least=1)
+        inputs = self._format.unmarked(
+            self._read(paths, times, covariates).map(lambda each: each.to(self.target_scale))
+        )
+        self._leave_training_mode()
+        predict = partial(self._means, self._factorised())
+        training = self._unmarked_training().paths
+        changed = explaining.without_each_stretch(inputs, training, predict, stretches, timed=self.schema.timed)
+        return self._like_targets((self.target_scale * (predict(inputs)[:, None] - changed)).squeeze(-1))
 
     # Being told of more
 
@@ -534,6 +631,10 @@ class PathGP(GPyTorchModel, FantasizeMixin):  # type: ignore[misc]
         """The rows whose Gram can be read back from the blocks."""
         return None
 
+    def _without(self, positions: Tensor) -> Factorised:
+        """A posterior that does not know the training paths at these positions by their noise."""
+        return self._factorised()
+
     def _embedded(self, rows: Tensor) -> Tensor:
         """The rows as `covar_module` takes them."""
         return rows
@@ -579,6 +680,19 @@ class PathGP(GPyTorchModel, FantasizeMixin):  # type: ignore[misc]
         self._leave_training_mode()
         for rows in inputs.row_groups(chunks):
             yield self._latent(like_training_rows(self, rows.to(self.target_scale)))
+
+    def _unmarked_training(self) -> Inputs:
+        """The training paths as they were given."""
+        return self._format.unmarked(self._training_inputs().map(Tensor.detach))
+
+    def _means(self, given: Factorised, inputs: Inputs) -> Tensor:
+        """`(n, outputs)`, standardised, for paths whose ends are not marked."""
+        if self.batch_shape or hasattr(self, "outcome_transform"):
+            raise ValueError("A batch of fantasy models cannot be explained, nor a model with an outcome_transform.")
+        marked = Inputs(self._format.marked(inputs.paths), inputs.covariates)
+        chunks = self._chunks(marked.paths)
+        queries = (self._query(like_training_rows(self, rows), given) for rows in marked.row_groups(chunks))
+        return chunks.join([query.mean for query in queries])
 
     # The prior, for standardised outputs
 

@@ -7,18 +7,19 @@ from gpytorch.kernels import Kernel
 from torch import Tensor, nn
 
 from gpsig.data.covariates import CovariateSchema
-from gpsig.data.scaling import moments_without_wild_values
+from gpsig.data.scaling import evenly_spaced, moments_without_wild_values
 from gpsig.gp.priors import log_normal, register_normal_prior
 from gpsig.kernels.base import PathKernel
 from gpsig.kernels.covariates import Covariates, PathAndCovariateKernel, RunningTotals
 from gpsig.kernels.parameters import AMPLITUDE_SAMPLE
-from gpsig.models.defaults import LIFT_PRIOR_STD, SCALING_SAMPLE, DefaultParts, evenly_spaced, started_kernel
+from gpsig.models.defaults import LIFT_PRIOR_STD, DefaultParts, started_kernel
 from gpsig.models.inputs.row_format import RowFormat
 from gpsig.models.inputs.rows import Inputs
 from gpsig.models.options import ModelOptions
 from gpsig.transforms.features import ChannelScaler
 
 LENGTHSCALE = 2.0  # for one standardised covariate; that of several grows as their distances do
+TOTALS_SAMPLE = 512  # paths from which the totals are standardised
 WEIGHT_PRIOR_STD = 3.0  # of the weight's logit, wide enough for either part to take over
 
 
@@ -33,7 +34,7 @@ def kernel_on_rows(
     totals = None
     on_totals = None
     if parts.time_channel is not None:
-        totals = RunningTotals(parts.time_channel).to(training.paths.points)
+        totals = RunningTotals(parts.time_channel, parts.header).to(training.paths.points)
         on_totals = _start_totals(totals, parts.features, covariates, training, options)
     kernel = PathAndCovariateKernel(
         parts.features if applies_features else nn.Identity(),
@@ -67,7 +68,7 @@ def _start_totals(
         constants = covariates.to(paths)(inputs.covariates.to(paths))  # type: ignore[union-attr]
         return totals(paths, torch.ones_like(constants) if unit_constants else constants)
 
-    sample = training[evenly_spaced(len(training), SCALING_SAMPLE)]
+    sample = training[training.paths.own_order(totals.time_channel == 0)[evenly_spaced(len(training), TOTALS_SAMPLE)]]
     # The constants have their own scales already, and a rare category must not be stretched.
     chunks = [totals_of(sample[positions], unit_constants=True) for positions in sample.paths.chunks().positions]
     scaler = ChannelScaler.of(*chunks)

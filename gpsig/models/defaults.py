@@ -12,7 +12,9 @@ import torch
 from gpytorch.kernels import AdditiveKernel, Kernel, LinearKernel, RBFKernel, ScaleKernel
 from torch import Tensor, nn
 
+from gpsig.data.padded import PaddedPaths
 from gpsig.data.ragged import RaggedPaths
+from gpsig.data.scaling import evenly_spaced
 from gpsig.data.typing import PathsLike, TimesLike
 from gpsig.gp.constraints import register_prior
 from gpsig.gp.priors import log_normal
@@ -22,14 +24,15 @@ from gpsig.kernels.lifts import StaticKernel, check_static_kernel
 from gpsig.kernels.parameters import AMPLITUDE_SAMPLE, starting_amplitude
 from gpsig.kernels.signature import SignatureKernel
 from gpsig.kernels.truncated import TruncatedSignatureKernel
-from gpsig.kernels.views import PATH, SumOfViews
+from gpsig.kernels.views import SumOfViews
 from gpsig.models.inputs.checks import holds_time_grid
 from gpsig.models.inputs.row_format import RowFormat
 from gpsig.models.options import Length, ModelOptions
 from gpsig.storage.migrations.state import kernel_form, under
+from gpsig.transforms.describing import Describing
 from gpsig.transforms.features import ChannelScaler, Features, StepClock, Thinning
 from gpsig.transforms.standardizing import learn_units
-from gpsig.views.standardised import StandardisedViews
+from gpsig.views.table import PATH
 
 SCALING_SAMPLE = 4096  # paths from which the channels are standardised
 START_LOG_NORM = 3.0  # the median log k(x, x) at which the lift's amplitude starts
@@ -63,7 +66,7 @@ def default_kernel(
         k(x, y) = σ² Σ_v k_v(x, y),
 
     a sum over views of the standardised paths, such as their profile, their ending and their quantiles. Each view has
-    a linear, a smooth and a rough part, for each channel and for all together, with learned weights and scales. The
+    a linear and a smooth part, for each channel and for all together, with learned weights and scales. The
     view "path" is a normalised signature kernel under an RBF lift, with a lengthscale for each channel. All these have
     priors, and σ² starts at 1, which suits standardised targets. The time grows in proportion to the paths' length.
 
@@ -80,9 +83,8 @@ def default_kernel(
             `transform` holds a `TimeGrid`.
         order: The signature kernel's order.
         depth: Use `TruncatedSignatureKernel` with so many levels, in place of the whole signature.
-        views: Some of "path", "profile", "slopes", "quarters", "start", "ending", "last point", "quantiles",
-            "roughness" and "duration". By default all, but only "path" if you design the signature kernel, by giving
-            `static_kernel`, `transform`, `depth` or `add_time=False`.
+        views: Names such as "path", "profile" and "ending". By default all that have a gradient in the path, but only
+            "path" if you design the signature kernel, by `static_kernel`, `transform`, `depth` or `add_time=False`.
         length: The points to which longer paths are averaged down for the signature kernel, or None for every point.
             By default 24, but None if you design that kernel and name no views.
         batch_shape: That of the model, such as `[outputs]` for a `SingleTaskGP` with several. Each member has its own
@@ -185,7 +187,7 @@ class DefaultParts:
     """What `default_parts` returns.
 
     Attributes:
-        features: The map from paths to standardised paths: the user's transform, any clock, and a scaler.
+        features: The user's transform, any clock, a scaler and, for a sum of views, their `Describing`.
         kernel: The kernel on those.
         time_channel: Where the time is among them, if that is known.
         given_channels: Those of the paths before `features`.
@@ -198,6 +200,12 @@ class DefaultParts:
     given_channels: int
     whole: Kernel | None = None
 
+    @property
+    def header(self) -> int:
+        """The points that `features` puts before each path."""
+        last = self.features[-1]
+        return last.header if isinstance(last, Describing) else 0
+
     def on_given_paths(self) -> PathKernel:
         """Make `features` the kernel's own transform, so that it takes the user's rows."""
         thinning = self.kernel.transform
@@ -209,8 +217,8 @@ class DefaultParts:
 
 
 @torch.no_grad()
-def default_parts(paths: RaggedPaths, row_format: RowFormat, options: ModelOptions) -> DefaultParts:
-    """The parts of the default signature kernel for these training paths."""
+def default_parts(paths: RaggedPaths, row_format: RowFormat, options: ModelOptions, seed: int = 0) -> DefaultParts:
+    """The parts of the default kernel for these training paths, whatever their order. `seed` draws any patterns."""
     static_kernel = options.static_kernel
     transform = options.transform
     check_static_kernel(static_kernel)
@@ -221,19 +229,22 @@ def default_parts(paths: RaggedPaths, row_format: RowFormat, options: ModelOptio
     if adds_clock:
         features.append(StepClock())
         features.removes_marks = transform is not None or static_kernel is not None
-    sample = paths[evenly_spaced(len(paths), SCALING_SAMPLE)]
-    given = [chunk.points for chunk in sample.chunks()]
+    sample = paths[paths.own_order(row_format.schema.timed)[evenly_spaced(len(paths), SCALING_SAMPLE)]]
+    sample_chunks = sample.chunks()
+    given = [chunk.points for chunk in sample_chunks]
     learn_units(features, given)
     chunks = [features(points) for points in given]
     features.append(ChannelScaler.of(*chunks))
+    scaled = sample_chunks.join_paths(
+        [RaggedPaths.from_padded(PaddedPaths.from_repeats(features[-1](chunk))) for chunk in chunks]
+    )
     channels = chunks[0].shape[-1]
     time_channel = _time_channel(channels, row_format, transform)
 
     kernel = None
     if PATH in options.views:
-        few = features(sample[evenly_spaced(len(sample), AMPLITUDE_SAMPLE)].padded().points)
         kernel = started_kernel(
-            few,
+            _of_all_sizes(scaled, AMPLITUDE_SAMPLE).padded().points,
             static_kernel=static_kernel,
             clock_added=adds_clock,
             order=options.order,
@@ -243,12 +254,21 @@ def default_parts(paths: RaggedPaths, row_format: RowFormat, options: ModelOptio
         if options.depth is not None and static_kernel is None:
             lift: Kernel = kernel.static_kernel
             lift.lengthscale = TRUNCATED_START * lift.lengthscale
-    other_views = [name for name in options.views if name != PATH]
-    if kernel is None or other_views:
-        views = StandardisedViews(other_views, channels, time_channel)
-        views.learn([features[-1](chunk) for chunk in chunks])
-        kernel = SumOfViews(views, kernel, channels=channels).to(paths.points)
+    if kernel is None or options.sums_views:
+        timed = time_channel is not None and not adds_clock
+        describing = Describing(options.views, channels, time_channel, timed, options.length)
+        features.append(describing.learn(scaled, seed))
+        if kernel is not None:
+            kernel.transform = None  # a description's path is short already
+        kernel = SumOfViews(options.views, describing.value_channels, kernel, channels=channels).to(paths.points)
     return DefaultParts(features, kernel, time_channel, paths.channels)
+
+
+def _of_all_sizes(paths: RaggedPaths, count: int) -> RaggedPaths:
+    """At most so many standardised paths, from the one that travels least to the one that travels most."""
+    travel = paths.points.new_zeros(len(paths)).index_add(0, paths.owners(), paths.increments().norm(dim=1))
+    order = travel.float().argsort(stable=True).cpu()  # rounding must not decide between equals
+    return paths[order[evenly_spaced(len(paths), count)]]
 
 
 def _time_channel(channels: int, row_format: RowFormat, transform: nn.Module | None) -> int | None:
@@ -289,11 +309,6 @@ def with_outputscale(kernel: Kernel, start: float = 1.0) -> ScaleKernel:
 
 def _with_amplitude(lift: Kernel, amplitude: float) -> ScaleKernel:
     return ScaleKernel(lift, **log_normal("outputscale", mode=amplitude, std=LIFT_PRIOR_STD))
-
-
-def evenly_spaced(count: int, most: int) -> slice:
-    """At most `most` of `count` paths, from all over, since data often comes sorted."""
-    return slice(None, None, math.ceil(count / most))
 
 
 def _unscaled_lift(static_kernel: StaticKernel | None, channels: int, clock_added: bool) -> Kernel:

@@ -12,14 +12,11 @@ from gpytorch.means import Mean
 from torch import nn
 
 from gpsig.kernels.lifts import StaticKernel
-from gpsig.kernels.views import PATH
 from gpsig.runtime.options import check_integer
-from gpsig.views.curves import CURVE_VIEWS
-from gpsig.views.table import check_view_names
+from gpsig.views.table import MODEL_VIEWS, PATH, check_view_names
 
 Length: TypeAlias = int | Literal["auto"] | None
 
-VIEWS = (PATH, *CURVE_VIEWS)
 SIGNATURE_LENGTH = 24  # points, to which the signature kernel's paths are averaged down beside other views
 
 
@@ -39,6 +36,11 @@ class ModelOptions:
     views: Sequence[str] = (PATH,)
     length: int | None = None
 
+    @property
+    def sums_views(self) -> bool:
+        """Whether the default kernel is more than one signature kernel."""
+        return list(self.views) != [PATH]
+
     def with_views(self, views: Iterable[str] | None, length: Length) -> ModelOptions:
         """The options with these two as the user gave them, checked, and with their defaults filled in."""
         if self.covar_module is not None:
@@ -51,8 +53,8 @@ class ModelOptions:
         is_designed = shapes_signature or self.transform is not None or self.add_time is False
         is_lone_signature = is_designed and views is None
         if views is None:
-            views = [PATH] if is_lone_signature else VIEWS
-        names = check_view_names(views, VIEWS)
+            views = [PATH] if is_lone_signature else MODEL_VIEWS
+        names = check_view_names(views)
         if PATH not in names and (shapes_signature or length != "auto"):
             raise ValueError(
                 f"static_kernel, depth and length are for the view {PATH!r}. Add it to views, or omit them."

@@ -17,7 +17,6 @@ from torch import Tensor, nn
 from gpsig.data.columns import are_text
 from gpsig.data.schema import TIME_FORMS
 from gpsig.gp.likelihoods.noise import CorrelatedGaussianLikelihood, log_scale_floors
-from gpsig.kernels.views import PATH
 from gpsig.storage.checksums import Observed
 from gpsig.storage.migrations.state import (
     CLOCK_STOPS_EARLY,
@@ -32,6 +31,7 @@ from gpsig.storage.migrations.state import (
     separated_outputs,
     under,
 )
+from gpsig.views.table import PATH
 
 if TYPE_CHECKING:
     from gpsig.models.base import PathGP

@@ -132,7 +132,7 @@ def plot_explanation(
 
     seen = as_seen(estimator, path, times, covariates)
     clock, xlabel = _time_axis(seen)
-    edges = _stretch_edges(clock, stretches)
+    edges = np.linspace(0, clock[-1] or 1, stretches + 1)
 
     ax = one_axes(ax)
     colours = _shade_stretches(ax, edges, all_effects[:, output])
@@ -251,14 +251,6 @@ def _time_axis(seen: SeenPath) -> tuple[np.ndarray, str]:
         if seen.times[-1] >= LEAST_UNITS * seconds:
             return seen.times / seconds, f"{unit} since the start"
     return seen.times, "seconds since the start"
-
-
-def _stretch_edges(clock: np.ndarray, stretches: int) -> np.ndarray:
-    """The times between equal runs of points. Each point stands for half a step on either side of it."""
-    count = len(clock)
-    step = clock[-1] / (count - 1) if clock[-1] > 0 else 1
-    extended = np.concatenate([[-step], clock, [clock[-1] + step]])
-    return np.interp(np.linspace(0, count, stretches + 1) - 0.5, np.arange(-1, count + 1), extended)
 
 
 def _predicted_class(classes: np.ndarray, probabilities: np.ndarray) -> str:

@@ -22,6 +22,17 @@ def frozen(parameters: Iterable[nn.Parameter]) -> Iterator[None]:
             parameter.requires_grad_(True)
 
 
+@contextmanager
+def restored(parameters: Iterable[nn.Parameter]) -> Iterator[None]:
+    """Give these parameters their present values back afterwards."""
+    saved = [(parameter, parameter.detach().clone()) for parameter in parameters]
+    try:
+        yield
+    finally:
+        for parameter, value in saved:
+            parameter.data.copy_(value)
+
+
 def first_order_only(backward: Callable[..., Any]) -> Callable[..., Any]:
     """Make a second derivative through `backward` an error. Torch's `once_differentiable` can drop it silently."""
 

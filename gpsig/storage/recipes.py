@@ -26,8 +26,8 @@ from gpsig.kernels import (
 )
 from gpsig.kernels.function_kernel import FunctionKernel
 from gpsig.kernels.views import SumOfViews
+from gpsig.transforms.describing import Describing
 from gpsig.transforms.features import ChannelScaler, Features, StepClock, Thinning
-from gpsig.views.standardised import StandardisedViews
 
 Recipe: TypeAlias = dict[str, Any]
 
@@ -72,8 +72,8 @@ KINDS = {
     "function": Kind(FunctionKernel, "function"),
     "signature": Kind(SignatureKernel, f"normalize {PATH_KERNEL}"),
     "truncated signature": Kind(TruncatedSignatureKernel, f"depth normalize {PATH_KERNEL}"),
-    "sum of views": Kind(SumOfViews, "views signature channels transform active_dims"),
-    "views": Kind(StandardisedViews, "names channels time_channel"),
+    "sum of views": Kind(SumOfViews, "names value_channels signature channels transform active_dims"),
+    "describing": Kind(Describing, "names channels time_channel timed length"),
     "thinning": Kind(Thinning, "length"),
     "sequence": Kind(nn.Sequential, members="self"),
     "features": Kind(Features, members="self", attributes="removes_marks clock_stops_early least_length"),

@@ -11,9 +11,9 @@ from gpsig.data.clocks import step_clock, with_clock
 from gpsig.data.ends import without_marks
 from gpsig.data.padded import PaddedPaths
 from gpsig.data.ragged import RaggedPaths
-from gpsig.data.resampling import window_means
 from gpsig.data.scaling import moments_without_wild_values
 from gpsig.transforms.fading import Fade
+from gpsig.views.curves import Curves
 
 
 class StepClock(nn.Module):
@@ -101,8 +101,8 @@ class Thinning(nn.Module):
     Examples:
         >>> import torch
         >>> from gpsig.transforms.features import Thinning
-        >>> Thinning(2)(torch.tensor([[[1.0], [3.0], [6.0], [8.0], [8.0]]])).tolist()
-        [[[2.0], [7.0]]]
+        >>> Thinning(2)(torch.tensor([[[1.0], [3.0], [5.0], [7.0], [7.0]]])).tolist()
+        [[[1.0], [7.0]]]
     """
 
     def __init__(self, length: int) -> None:
@@ -120,10 +120,10 @@ class Thinning(nn.Module):
         """
         if paths.shape[-2] <= self.length:
             return paths
-        given = PaddedPaths.from_repeats(paths.reshape(-1, *paths.shape[-2:]))
-        means = window_means(given.with_points(given.points.double()), self.length).to(paths)
-        thinned = means.where(given.lengths[:, None, None] > self.length, given.points[:, : self.length])
-        return thinned.view(*paths.shape[:-2], self.length, -1)
+        given = PaddedPaths.from_repeats(paths)
+        steps = step_clock(given).expand(paths.shape[:-1])
+        outlines = Curves(paths.double(), steps.double()).outline(self.length).to(paths)
+        return outlines.where(given.lengths[..., None, None] > self.length, paths[..., : self.length, :])
 
     def extra_repr(self) -> str:
         return str(self.length)

@@ -1,1 +1,1 @@
-"""From series to the short paths that the estimators compare. There is no GP here."""
+"""What the default kernel compares: a few numbers for each view of a path. There is no GP here."""

@@ -5,7 +5,7 @@ does not change if the path is padded.
 """
 
 from collections.abc import Callable
-from functools import cached_property
+from functools import cache, cached_property
 from typing import NamedTuple
 
 import torch
@@ -14,35 +14,38 @@ from torch.nn.functional import pad
 
 from gpsig.data.padded import pad_paths
 
+LAST_POINT = "last point"
 PROFILE_WINDOWS = 96
-SLOPE_WINDOWS = 32
+COARSE_WINDOWS = 32
+TOTALS = 8
 QUARTERS = 4
 QUANTILE_BINS = 6
-END_SPANS = 6
-ROUGHNESS_SPANS = 4
-LEAST_SPREAD = 0.01  # of a standardised channel; it keeps the logarithm of a constant finite and smooth
+SPANS = 5
+
+# Of a standardised channel. They keep the logarithm of a constant finite and smooth.
+LEAST_SPREAD = 0.01
+LEAST_SIZE = 1e-5  # for the one view that tells the sizes of very small paths apart
 
 
-class Pace(NamedTuple):
-    """The time scales of the training paths, as scalars."""
-
-    step: Tensor  # the usual time between two points
-    duration: Tensor  # that of a usual path
-
-    def spans(self, count: int, *, share: float) -> Tensor:
-        """Lengths of time in equal ratios, from one step to this share of the usual duration."""
-        ratio = (share * self.duration / self.step).clamp_min(1)
-        return self.step * ratio ** torch.linspace(0, 1, count, dtype=ratio.dtype, device=ratio.device)
+def spans_between(step: Tensor, duration: Tensor) -> Tensor:
+    """`(SPANS,)` lengths of time in equal ratios, from the usual step to half the usual duration."""
+    ratio = (duration / step / 2).clamp_min(1)
+    return step * ratio ** _fractions(SPANS - 1, like=ratio)
 
 
 class Curves:
-    """Paths of `(..., length, channels)` values, at `(..., length)` times that never fall."""
+    """Paths of `(..., length, channels)` values, at `(..., length)` times that never fall.
 
-    def __init__(self, values: Tensor, times: Tensor) -> None:
+    Args:
+        spans: The lengths of time over which moving means are taken, from `spans_between`.
+    """
+
+    def __init__(self, values: Tensor, times: Tensor, spans: Tensor | None = None) -> None:
         length = max(2, values.shape[-2])
         self.values = pad_paths(values, length)
         self.times = pad_paths((times - times[..., :1])[..., None], length)[..., 0]
         self.duration = self.times[..., -1:]
+        self.spans = times.new_ones(1) if spans is None else spans
 
     @cached_property
     def shares(self) -> Tensor:
@@ -53,86 +56,137 @@ class Curves:
         return (halves / halves.sum(-1, keepdim=True))[..., None]
 
     @cached_property
-    def profile(self) -> Tensor:
-        """`(..., PROFILE_WINDOWS, channels)`: the means over equal parts of each path."""
-        edges = self.duration * _fractions(PROFILE_WINDOWS, like=self.times)
-        takes_time = self.duration[..., None] > 0
-        width = self.duration[..., None].where(takes_time, 1) / PROFILE_WINDOWS
-        return (self.integral(edges).diff(dim=-2) / width).where(takes_time, self.values[..., -1:, :])
+    def level(self) -> Tensor:
+        """`(..., 1, channels)`: the mean over time."""
+        return self.shares.mT @ self.values
 
     @cached_property
-    def areas(self) -> Tensor:
+    def profile(self) -> Tensor:
+        """`(..., PROFILE_WINDOWS, channels)`: the means over equal parts of each path."""
+        return self.means(_fractions(PROFILE_WINDOWS, like=self.times))
+
+    @cached_property
+    def coarse_profile(self) -> Tensor:
+        return _merged(self.profile, COARSE_WINDOWS)
+
+    @cached_property
+    def moving_means(self) -> tuple[Tensor, Tensor]:
+        """Each `(..., length, spans, channels)`: the mean over each span before each point, and that after it."""
+        reaches = torch.cat([-self.spans, self.spans])
+        totals = self._integral((self.times[..., None] + reaches).flatten(-2)).unflatten(-2, (-1, len(reaches)))
+        before, after = ((totals - self._areas[..., None, :]) / reaches[:, None]).chunk(2, -2)
+        return before, after
+
+    def means(self, edges: Tensor) -> Tensor:
+        """`(..., count, channels)`: those between `(count + 1,)` edges, which are fractions of each path's duration."""
+        takes_time = self.duration[..., None] > 0
+        widths = self.duration[..., None].where(takes_time, 1) * edges.diff()[:, None]
+        return (self._integral(self.duration * edges).diff(dim=-2) / widths).where(takes_time, self.values[..., -1:, :])
+
+    def outline(self, count: int) -> Tensor:
+        """`(..., count, channels)`: points at equal times, whose lines have the curve's mean around each of them.
+
+        A curve that is straight between those times stays as it is, and a denser one is averaged down.
+        """
+        middles = (_fractions(count - 1, like=self.times) - 1 / (2 * (count - 1))).clamp_min(0)
+        return _from_means(count, self.times.device).to(self.values) @ self.means(pad(middles, (0, 1), value=1))
+
+    @cached_property
+    def _areas(self) -> Tensor:
         """`(..., length, channels)`: the integral up to each point."""
         return pad(torch.cumulative_trapezoid(self.values, self.times[..., None], dim=-2), (0, 0, 1, 0))
 
-    def integral(self, until: Tensor) -> Tensor:
+    def _integral(self, until: Tensor) -> Tensor:
         """`(..., count, channels)`: from the start to `(..., count)` times. Beyond its ends a curve stands still."""
         inside = until.clamp_min(0).minimum(self.duration)
         before, fraction = _locate(self.times, inside)
-        start, end, area = (
-            part.take_along_dim(index[..., None], -2)
-            for part, index in ((self.values, before), (self.values, before + 1), (self.areas, before))
-        )
-        value = start.lerp(end, fraction[..., None])
-        elapsed = inside - self.times.take_along_dim(before, -1)
-        return area + elapsed[..., None] * (start + value) / 2 + (until - inside)[..., None] * value
+        index = before[..., None].expand(*before.shape, self.values.shape[-1])
+        start = self.values.gather(-2, index)
+        value = start.lerp(self.values[..., 1:, :].gather(-2, index), fraction[..., None])
+        half_elapsed = ((inside - self.times.gather(-1, before)) / 2)[..., None]
+        beyond = (until - inside)[..., None]
+        return self._areas.gather(-2, index).addcmul(half_elapsed, start).addcmul(half_elapsed + beyond, value)
 
 
-def profile(curves: Curves, pace: Pace) -> Tensor:
+def profile(curves: Curves) -> Tensor:
     return curves.profile
 
 
-def slopes(curves: Curves, pace: Pace) -> Tensor:
-    return _merged(curves.profile, SLOPE_WINDOWS).diff(dim=-2)
+def slopes(curves: Curves) -> Tensor:
+    return curves.coarse_profile.diff(dim=-2)
 
 
-def quarters(curves: Curves, pace: Pace) -> Tensor:
-    return _merged(curves.profile, QUARTERS)
+def bends(curves: Curves) -> Tensor:
+    return curves.coarse_profile.diff(n=2, dim=-2)
 
 
-def start(curves: Curves, pace: Pace) -> Tensor:
+def shape(curves: Curves) -> Tensor:
+    """The profile without its own level and spread."""
+    centred = curves.coarse_profile - curves.level
+    return centred * (centred.square().mean(-2, keepdim=True) + LEAST_SPREAD**2).rsqrt()
+
+
+def totals(curves: Curves) -> Tensor:
+    """The integral up to a few equally spaced times."""
+    return (
+        _merged(curves.coarse_profile, TOTALS).cumsum(-2) * (curves.duration / (TOTALS * curves.spans[-1]))[..., None]
+    )
+
+
+def quarters(curves: Curves) -> Tensor:
+    return _merged(curves.coarse_profile, QUARTERS)
+
+
+def start(curves: Curves) -> Tensor:
     """The first value, and the means over ever longer stretches after it."""
-    spans = pace.spans(END_SPANS - 1, share=1 / 2)
-    totals = curves.integral(spans.expand(*curves.times.shape[:-1], -1))
-    return torch.cat([curves.values[..., :1, :], totals / spans[:, None]], -2)
+    return torch.cat([curves.values[..., :1, :], curves.moving_means[1][..., 0, :, :]], -2)
 
 
-def ending(curves: Curves, pace: Pace) -> Tensor:
+def ending(curves: Curves) -> Tensor:
     """The last value, and the means over ever longer stretches before it."""
-    spans = pace.spans(END_SPANS - 1, share=1 / 2)
-    totals = curves.areas[..., -1:, :] - curves.integral(curves.duration - spans)
-    return torch.cat([last_point(curves, pace), totals / spans[:, None]], -2)
+    return torch.cat([last_point(curves), curves.moving_means[0][..., -1, :, :]], -2)
 
 
-def last_point(curves: Curves, pace: Pace) -> Tensor:
+def last_point(curves: Curves) -> Tensor:
     return curves.values[..., -1:, :]
 
 
-def quantiles(curves: Curves, pace: Pace) -> Tensor:
+def quantiles(curves: Curves) -> Tensor:
     """The least value, the greatest, and the mean in each band between two quantiles."""
     values, order = curves.values.mT.sort(dim=-1)
-    shares = curves.shares.mT.expand_as(values).take_along_dim(order, -1)
+    shares = curves.shares.mT.expand_as(values).gather(-1, order)
     share_below = pad(shares.cumsum(-1), (1, 0))
     total_below = pad((shares * values).cumsum(-1), (1, 0))
     before, fraction = _locate(share_below, _fractions(QUANTILE_BINS, like=values).expand(*values.shape[:-1], -1))
-    totals = total_below.take_along_dim(before, -1).lerp(total_below.take_along_dim(before + 1, -1), fraction)
+    totals = total_below.gather(-1, before).lerp(total_below.gather(-1, before + 1), fraction)
     return torch.cat([values[..., :1], totals.diff(dim=-1) * QUANTILE_BINS, values[..., -1:]], -1).mT
 
 
-def roughness(curves: Curves, pace: Pace) -> Tensor:
+def peaks(curves: Curves) -> Tensor:
+    """The greatest and the least mean over a stretch, for ever longer stretches."""
+    before, _ = curves.moving_means
+    return torch.cat([before.amax(-3), before.amin(-3)], -2)
+
+
+def roughness(curves: Curves) -> Tensor:
     """As logarithms: the spread, and the usual change from one stretch to the next, for ever longer stretches."""
-    level = (curves.shares * curves.values).sum(-2, keepdim=True)
-    deviations = [curves.values - level]
-    for span in pace.spans(ROUGHNESS_SPANS, share=1 / 4):
-        before, after = curves.integral(torch.cat([curves.times - span, curves.times + span], -1)).chunk(2, -2)
-        deviations.append((before + after - 2 * curves.areas) / span)
-    sizes = [(curves.shares * (each.square() + LEAST_SPREAD**2).sqrt()).sum(-2) for each in deviations]
-    return torch.stack(sizes, -2).log()
+    before, after = curves.moving_means
+    deviations = torch.cat([(curves.values - curves.level)[..., None, :], after - before], -2)
+    sizes = (deviations.square() + LEAST_SPREAD**2).sqrt()
+    return (curves.shares.mT @ sizes.flatten(-2)).view(*sizes.shape[:-3], *sizes.shape[-2:]).log()
 
 
-def duration(curves: Curves, pace: Pace) -> Tensor:
+def size(curves: Curves) -> Tensor:
+    """As logarithms: the level, the spread, the range and the duration."""
+    variance = curves.shares.mT @ (curves.values - curves.level).square()
+    extent = curves.values.amax(-2, keepdim=True) - curves.values.amin(-2, keepdim=True)
+    sizes = (torch.cat([variance, extent.square()], -2) + LEAST_SIZE**2).log() / 2
+    return torch.cat([curves.level.asinh(), sizes, duration(curves)], -2)
+
+
+def duration(curves: Curves) -> Tensor:
     """As a logarithm, for each channel alike."""
-    return (curves.duration / pace.step).log1p()[..., None].expand_as(last_point(curves, pace))
+    return (curves.duration / curves.spans[0]).log1p()[..., None].expand_as(last_point(curves))
 
 
 class CurveView(NamedTuple):
@@ -143,25 +197,40 @@ class CurveView(NamedTuple):
         numbers: How many there are for each channel.
     """
 
-    read: Callable[[Curves, Pace], Tensor]
+    read: Callable[[Curves], Tensor]
     numbers: int
 
 
 CURVE_VIEWS = {
     "profile": CurveView(profile, PROFILE_WINDOWS),
-    "slopes": CurveView(slopes, SLOPE_WINDOWS - 1),
+    "slopes": CurveView(slopes, COARSE_WINDOWS - 1),
+    "bends": CurveView(bends, COARSE_WINDOWS - 2),
+    "shape": CurveView(shape, COARSE_WINDOWS),
+    "totals": CurveView(totals, TOTALS),
     "quarters": CurveView(quarters, QUARTERS),
-    "start": CurveView(start, END_SPANS),
-    "ending": CurveView(ending, END_SPANS),
-    "last point": CurveView(last_point, 1),
+    "start": CurveView(start, 1 + SPANS),
+    "ending": CurveView(ending, 1 + SPANS),
+    LAST_POINT: CurveView(last_point, 1),
     "quantiles": CurveView(quantiles, QUANTILE_BINS + 2),
-    "roughness": CurveView(roughness, 1 + ROUGHNESS_SPANS),
+    "peaks": CurveView(peaks, 2 * SPANS),
+    "roughness": CurveView(roughness, 1 + SPANS),
+    "size": CurveView(size, 4),
     "duration": CurveView(duration, 1),
 }
 
 
 def _fractions(parts: int, *, like: Tensor) -> Tensor:
     return torch.linspace(0, 1, parts + 1, dtype=like.dtype, device=like.device)
+
+
+@cache
+@torch.inference_mode(False)
+def _from_means(count: int, device: torch.device) -> Tensor:
+    """The matrix from the means around so many equally spaced points to the points."""
+    beside = torch.ones(count - 1, dtype=torch.float64, device="cpu")
+    weights = beside.diag(1) + beside.diag(-1)
+    weights += 3 * weights.sum(1).diag()
+    return (weights / weights.sum(1, keepdim=True)).inverse().to(device)
 
 
 def _merged(windows: Tensor, count: int) -> Tensor:
@@ -172,6 +241,7 @@ def _locate(knots: Tensor, places: Tensor) -> tuple[Tensor, Tensor]:
     """For each place, the last knot before it that has a successor, and how far it lies towards that."""
     found = torch.searchsorted(knots.detach().contiguous(), places.detach().contiguous(), right=True)
     before = (found - 1).clamp(0, knots.shape[-1] - 2)
-    first = knots.take_along_dim(before, -1)
-    width = knots.take_along_dim(before + 1, -1) - first
-    return before, torch.where(width > 0, (places - first) / width.where(width > 0, 1), 1)
+    first = knots.gather(-1, before)
+    width = knots[..., 1:].gather(-1, before) - first
+    has_width = width > 0
+    return before, torch.where(has_width, (places - first) / width.where(has_width, 1), 1)

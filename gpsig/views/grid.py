@@ -26,14 +26,12 @@ class Grid:
         spacing: The time between two points of the grid.
         has_bursts: Whether a wait below the spacing is lengthened to it, as a wait of 0 always is.
         long_wait: Beyond this, a wait grows only as its logarithm.
-        longest_wait: Any longer one is taken for a wrong timestamp, and counts as this.
         mean_length: The mean number of samples in a path.
     """
 
     spacing: float
     has_bursts: bool
     long_wait: float
-    longest_wait: float
     mean_length: float
 
     @classmethod
@@ -43,12 +41,11 @@ class Grid:
         waits = waits[waits > 0].sort().values
         mean_length = float(timed.lengths.double().mean())
         if len(waits) == 0:
-            return cls(1.0, False, 1.0, torch.inf, mean_length)
+            return cls(1.0, False, 1.0, mean_length)
         lower_quartile = float(waits[len(waits) // 4])
         median = float(waits[(len(waits) - 1) // 2])
         spacing = max(lower_quartile, median / 2)
-        longest_wait = longest_believable_wait(timed)
-        grid = cls(spacing, bool(waits[0] < SHORT_WAIT * spacing), longest_wait, longest_wait, mean_length)
+        grid = cls(spacing, bool(waits[0] < SHORT_WAIT * spacing), longest_believable_wait(timed), mean_length)
         affordable = USUAL_GROWTH * len(timed.points) * spacing
         while grid.long_wait > spacing and grid._shortened(waits).sum() > affordable:
             grid = replace(grid, long_wait=max(spacing, grid.long_wait / 2))
@@ -58,13 +55,6 @@ class Grid:
         """The other channels of paths whose channel 0 is the time, at even steps from each one's start to its end."""
         chunks = timed.chunks()
         return chunks.join_paths([self._resample_chunk(chunk) for chunk in chunks])
-
-    def times_of_points(self, timed: PaddedPaths) -> Tensor:
-        """`(n, points)`: the true time since its path's start of each point that `resample` makes."""
-        clock = self._clock(timed)
-        _, _, times = self._ticks(clock, timed.lengths)
-        elapsed = timed.points[..., :1] - timed.points[:, :1, :1]
-        return at_times(elapsed, clock, times)[..., 0]
 
     def _resample_chunk(self, timed: PaddedPaths) -> RaggedPaths:
         clock = self._clock(timed)
@@ -94,7 +84,6 @@ class Grid:
         return pad(waits.cumsum(1), (1, 0))
 
     def _shortened(self, waits: Tensor) -> Tensor:
-        waits = waits.clamp(max=self.longest_wait)
         return waits.where(waits <= self.long_wait, self.long_wait * (1 + (waits / self.long_wait).log()))
 
     def _ticks(self, clock: Tensor, lengths: Tensor) -> tuple[Tensor, Tensor, Tensor]:

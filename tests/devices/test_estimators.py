@@ -5,8 +5,8 @@ import pytest
 
 import gpsig
 from gpsig import plots
-from gpsig.estimators import training
 from tests.devices.problems import GROUPS, LABELS, MISSING_OUTPUTS, RAGGED, TABLE, TIMES, on
+from tests.support.estimator_data import through_inducing
 
 pytestmark = pytest.mark.cuda
 
@@ -21,8 +21,7 @@ ESTIMATORS = {
 @pytest.mark.parametrize("name", ESTIMATORS)
 def test_an_estimator_and_its_copies(name, is_exact, has_everything, assert_same_on_the_card, monkeypatch, tmp_path):
     if not is_exact:
-        for constant, value in {"MOST_EXACT": 20, "INDUCING": 16, "SAMPLE": 16}.items():
-            monkeypatch.setattr(training, constant, value)
+        through_inducing(monkeypatch, 20, 16)
     kind, targets = ESTIMATORS[name]
     beside = {"covariates": TABLE, "times": TIMES} if has_everything else {}
     for_fit = {"groups": GROUPS, "sample_weight": 1 + GROUPS % 2} if has_everything else {}

@@ -4,7 +4,6 @@ from collections import Counter
 
 import pytest
 
-from gpsig.kernels.views import SumOfViews
 from tests.devices.problems import LABELS, PATHS, PROBLEMS, TABLE, TARGETS, Problem
 from tests.support.waits import waits_of
 
@@ -29,9 +28,8 @@ def waits_of_a_fit(problem, kind, steps):
 def assert_a_step_waits_once(problem, kind):
     for _ in range(2):  # the first time, constants go to the card
         added = waits_of_a_fit(problem, kind, steps=6) - waits_of_a_fit(problem, kind, steps=3)
-    rounds = 1 + any(isinstance(part, SumOfViews) for part in problem.model(kind).modules())  # each of so many steps
     uploads = 1 if kind == "variational" else 0  # of the added epoch's order of the paths
-    assert added.total() == 3 * rounds + uploads, added
+    assert added.total() == 3 + uploads, added
 
 
 @pytest.mark.parametrize("kind", ["exact", "variational"])

@@ -12,7 +12,6 @@ from sklearn.preprocessing import FunctionTransformer
 from sklearn.utils.estimator_checks import parametrize_with_checks
 
 from gpsig import MaternKernel, SignatureGPClassifier, SignatureGPRegressor
-from gpsig.estimators import training
 from tests.support.estimator_data import classifier, ramps, regressor, waves
 
 INAPPLICABLE = {
@@ -32,7 +31,6 @@ def test_scikit_learns_checks(estimator, check):
     [SignatureGPClassifier(), SignatureGPRegressor(steps=1)], expected_failed_checks=lambda _: INAPPLICABLE
 )
 def test_scikit_learns_checks_on_the_default_views(monkeypatch, estimator, check):
-    monkeypatch.setattr(training, "PATTERNS", 16)  # for speed
     check(estimator)
 
 

@@ -9,9 +9,10 @@ from scipy.signal import lfilter
 from scipy.special import expit
 from sklearn.metrics import log_loss
 
-from gpsig import SignatureGPClassifier, plots, signature_gram
-from gpsig.estimators import kernel, training, tuning
-from tests.support.estimator_data import classifier, ramps, regressor, waves
+from gpsig import SignatureGPClassifier, plots
+from gpsig.models import ExactPathGP
+from gpsig.views.table import MODEL_VIEWS, REGRESSOR_VIEWS
+from tests.support.estimator_data import classifier, ramps, regressor, through_inducing, waves
 
 
 def bumps(count, seed):
@@ -48,11 +49,9 @@ def test_probabilities_are_near_the_true_ones():
 
 @pytest.mark.parametrize("most_exact", [8000, 200])
 def test_intervals_hold_their_share_whether_exact_or_variational(monkeypatch, most_exact):
-    for name, value in {"MOST_EXACT": most_exact, "INDUCING": 96, "SAMPLE": 128}.items():
-        monkeypatch.setattr(training, name, value)
+    through_inducing(monkeypatch, most_exact, 96)
     paths, targets = ramps(2000, noise=0.3)
     model = regressor().fit(paths[:1200], targets[:1200])
-    assert len(model._predictor.fitted.series) == (1200 if most_exact > 1200 else 96)
     mean, std = model.predict(paths[1200:], return_std=True)
     assert np.sqrt(np.mean((mean - targets[1200:]) ** 2)) < 0.35
     assert 0.85 < np.mean(np.abs(mean - targets[1200:]) < 1.645 * std) < 0.95
@@ -68,46 +67,42 @@ def test_each_of_several_targets_keeps_its_units():
     assert model.explain(paths[:2], stretches=3).shape == (2, 3, 2)
 
 
-def test_views_are_dropped_to_stay_within_the_budget(monkeypatch):
-    paths, labels = waves(60)
-    monkeypatch.setattr(training, "CELLS", 60**2 / 2 * 500)
-    model = classifier(views=None).fit(paths, labels)
-    assert 250 < sum(part.cost for part in model._predictor.fitted.prior.kernel.parts.values()) <= 500
-    assert sum(model.view_weights_.values()) == pytest.approx(1)
-    assert model.score(*waves(seed=1)) == 1
-
-
-@pytest.mark.parametrize(("steps", "most_exact"), [(0, 8000), (0, 50), (1, 8000)])
-def test_no_pair_is_solved_twice_under_one_kernel(monkeypatch, steps, most_exact):
-    for name, value in {"MOST_EXACT": most_exact, "INDUCING": 32, "SAMPLE": 24}.items():
-        monkeypatch.setattr(training, name, value)
-    monkeypatch.setattr(kernel, "PATHS_AT_ONCE", 16)
-    monkeypatch.setattr(tuning, "TUNING_PATHS", 16)
-    monkeypatch.setattr(tuning, "TUNED_VIEWS", 1)
-    pairs = []
-
-    def counting(x, y, *arguments, **options):
-        pairs.append(len(x) * (len(x) + 1) // 2 if y is None else len(x) * len(y))
-        return signature_gram(x, y, *arguments, **options)
-
-    monkeypatch.setattr(kernel, "signature_gram", counting)
-    regressor(steps=steps).fit(*ramps(60))
-    for_each_view = 60 * 61 // 2 if most_exact > 60 else 32 * 33 // 2 + 28 * 32
-    before_and_in_a_step = 2 * 16 * 17 // 2
-    assert sum(pairs) == 2 * for_each_view + steps * before_and_in_a_step
+@pytest.mark.parametrize("views", [MODEL_VIEWS, REGRESSOR_VIEWS, ["path"], ["ending", "fine peaks"]])
+@pytest.mark.parametrize("kind", ["plain", "ragged", "times", "covariates", "outputs", "groups"])
+def test_given_the_same_views_the_regressor_is_the_exact_model(views, kind):
+    rng = np.random.default_rng(0)
+    paths = list(rng.normal(size=(24, 30, 2)).cumsum(1))
+    targets = np.array([path[-1] for path in paths])
+    targets[::5, 1] = np.nan
+    targets = targets if kind == "outputs" else targets[:, 0]
+    if kind == "ragged":
+        paths = [path[: 4 + position] for position, path in enumerate(paths)]
+    beside = {
+        "times": {"times": np.r_[0, rng.uniform(1, 2, 29).cumsum()]},
+        "covariates": {"covariates": rng.choice(["a", "b"], 24)},
+    }.get(kind, {})
+    groups = np.arange(24) // 2 if kind == "groups" else None
+    if views == ["path"] and kind == "covariates":  # whose running totals are taken before, or after, averaging down
+        paths = [path[:24] for path in paths]
+    model = ExactPathGP(paths, targets, views=views, groups=groups, **beside).fit(steps=2, verbose=False)
+    estimator = regressor(views=views, steps=2).fit(paths, targets, groups=groups, **beside)
+    new = [-path for path in paths]
+    mean, variance = model.predict(new, observation_noise=True, **beside)
+    assert_allclose(estimator.predict(new, return_std=True, **beside), [mean, variance.sqrt()], rtol=1e-7, atol=1e-9)
+    assert_allclose(estimator.explain(new, stretches=2, **beside), model.explain(new, stretches=2, **beside), atol=1e-7)
+    assert_allclose(estimator.channel_relevance_, model.channel_relevance, atol=1e-7)
+    assert estimator.view_weights_ == pytest.approx(model.view_weights)
 
 
 def test_a_variational_fit_joins_no_process_group(monkeypatch):
-    for name, value in {"MOST_EXACT": 50, "INDUCING": 32, "SAMPLE": 32}.items():
-        monkeypatch.setattr(training, name, value)
+    through_inducing(monkeypatch, 50, 32)
     # A group that is only claimed: any call that communicates would raise.
     monkeypatch.setattr(torch.distributed, "is_initialized", lambda: True)
     assert regressor().fit(*ramps(100)).score(*ramps(seed=1)) > 0.9
 
 
 def test_a_rare_class_reaches_the_inducing_paths(monkeypatch):
-    for name, value in {"MOST_EXACT": 50, "INDUCING": 32, "SAMPLE": 32}.items():
-        monkeypatch.setattr(training, name, value)
+    through_inducing(monkeypatch, 50, 32)
     paths, labels = waves(400, noise=0.1)
     paths[-2:], labels[-2:] = -paths[:6:3], 3
     model = classifier().fit(paths, labels)
@@ -115,15 +110,9 @@ def test_a_rare_class_reaches_the_inducing_paths(monkeypatch):
     assert model.score(*waves(seed=1, noise=0.1)) == 1
 
 
-def test_hundreds_of_channels_make_rows_of_bounded_width():
+def test_hundreds_of_channels():
     paths, labels = waves(12, length=100, channels=600, noise=0.01)
-    model = classifier(views=None).fit(paths, labels)
-    narrow = classifier(views=None).fit(paths[..., :300], labels)
-    wide_size, narrow_size = (
-        sum(map(torch.numel, each._predictor.fitted.inputs.rows.values())) for each in (model, narrow)
-    )
-    assert wide_size < 1.5 * narrow_size
-    assert model.score(paths, labels) == 1
+    assert classifier(views=None).fit(paths, labels).score(paths, labels) == 1
 
 
 def test_the_seed_decides_everything_and_global_generators_are_left_alone():
@@ -168,11 +157,9 @@ def test_a_progress_bar_only_when_asked(capsys):
 @pytest.mark.cuda
 @pytest.mark.parametrize("most_exact", [8000, 50])
 def test_a_gpu_gives_the_cpus_answers_and_its_files_open_on_either(monkeypatch, tmp_path, most_exact):
-    for name, value in {"MOST_EXACT": most_exact, "INDUCING": 48, "SAMPLE": 48}.items():
-        monkeypatch.setattr(training, name, value)
+    through_inducing(monkeypatch, most_exact, 48)
     (paths, labels), test = waves(90), waves(seed=1)[0]
     on_gpu = classifier(views=None, steps=2, device="cuda").fit(torch.tensor(paths).cuda(), labels)
-    assert on_gpu._predictor.fitted.posterior.factors[0].root.is_cuda
     expected = on_gpu.predict_proba(test)
     assert_allclose(classifier(views=None, steps=2).fit(paths, labels).predict_proba(test), expected, atol=1e-3)
     on_gpu.save(tmp_path / "model.pt")

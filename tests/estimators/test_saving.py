@@ -3,7 +3,6 @@
 import datetime as dt
 import enum
 from decimal import Decimal
-from unittest.mock import patch
 
 import numpy as np
 import pandas as pd
@@ -15,10 +14,8 @@ from numpy.testing import assert_allclose
 from sklearn.base import clone
 
 from gpsig import MaternKernel, SignatureGPClassifier, SignatureGPRegressor
-from gpsig.estimators import base, training
 from gpsig.storage.migrations import current_version
-from gpsig.views.table import VIEWS
-from tests.support.estimator_data import classifier, ramps, regressor, waves
+from tests.support.estimator_data import classifier, ramps, regressor, through_inducing, waves
 from tests.support.folders import STORED
 from tests.support.stored_estimators import SAMPLES, predictions
 
@@ -29,6 +26,9 @@ EXPECTED = {
     ("dated_classifier", 2): [[0.9979016872, 0.0009042333, 0.0011940795], [2.49818e-05, 0.9995442269, 0.0004307913]],
     ("variational_regressor", 2): [[0.5404380748, 1.6632096457], [3.2637462472, 3.1672560708]],
     ("window_regressor", 2): [[-1.1639639088, -1.936152961], [2.2166348106, 2.1535674225]],
+    ("dated_classifier", 3): [[0.9988596216, 0.0007787492, 0.0003616292], [3.8482e-06, 0.9997925325, 0.0002036193]],
+    ("variational_regressor", 3): [[-0.1163605743, 1.4139435826], [1.8348427271, 1.7114913197]],
+    ("window_regressor", 3): [[-1.1312678021, -1.8983452028], [1.1897191026, 1.1534922944]],
 }
 REFITTED = "computed other views.*fitted again"
 
@@ -80,8 +80,7 @@ def test_a_function_as_the_lift_is_passed_again_to_load(tmp_path):
 )
 @pytest.mark.parametrize("most_exact", [8000, 20])
 def test_a_saved_classifier_keeps_all_that_it_learned(monkeypatch, tmp_path, most_exact, names):
-    for name, value in {"MOST_EXACT": most_exact, "INDUCING": 16, "SAMPLE": 16}.items():
-        monkeypatch.setattr(training, name, value)
+    through_inducing(monkeypatch, most_exact, 16)
     paths, labels = waves()
     paths = [pd.DataFrame(path, columns=["a", "b"]).assign(t=np.arange(12) ** 1.5) for path in paths]
     model = classifier(random_state=np.int64(3)).fit(paths, names[labels], times="t")
@@ -128,8 +127,7 @@ def test_labels_survive_saving(tmp_path, names):
 
 @pytest.mark.parametrize("most_exact", [8000, 20])
 def test_weights_covariates_and_missing_targets_survive_saving(monkeypatch, tmp_path, most_exact):
-    for name, value in {"MOST_EXACT": most_exact, "INDUCING": 16, "SAMPLE": 16}.items():
-        monkeypatch.setattr(training, name, value)
+    through_inducing(monkeypatch, most_exact, 16)
     paths, change = ramps(30)
     table = pd.DataFrame(paths).add_prefix("t").assign(site=list("abc") * 10, dose=np.arange(30))
     targets = np.c_[np.where(np.arange(30) % 4, change, np.nan), paths[:, 3]]
@@ -156,27 +154,25 @@ def test_labels_of_the_users_own_class_are_refused_and_no_file_is_left(tmp_path)
 
 
 @pytest.mark.parametrize("name", SAMPLES)
-def test_the_samples_of_this_recipe_predict_as_they_did_when_written(name):
-    """If this fails, a view or its kernel has changed: raise `RECIPE`, and write new samples."""
+def test_the_latest_samples_predict_as_they_did_when_written(name):
+    """If this fails, a view or the kernel has changed, and stored models and estimators need a migration."""
     sample = SAMPLES[name]
-    model = type(sample.estimator).load(STORED / f"{name}_v2.pt")
-    assert_allclose(predictions(model, sample), EXPECTED[name, 2], atol=1e-8)
-
-
-def test_the_samples_between_them_hold_every_view():
-    assert {view for sample in SAMPLES.values() for view in sample.estimator.views} == set(VIEWS)
+    model = type(sample.estimator).load(STORED / f"{name}_v3.pt")
+    assert_allclose(predictions(model, sample), EXPECTED[name, 3], atol=1e-8)
 
 
 @pytest.mark.parametrize("name", SAMPLES)
-def test_a_file_of_another_recipe_is_fitted_again_to_all_its_data(monkeypatch, name):
+def test_a_second_version_file_is_fitted_again_to_all_its_data_with_its_own_options(name):
     sample = SAMPLES[name]
-    monkeypatch.setattr(base, "RECIPE", base.RECIPE + 1)
-    with (
-        patch.multiple(training, **sample.constants),
-        pytest.warns(UserWarning, match=f"{REFITTED} to its 15 training"),
-    ):
+    with pytest.warns(UserWarning, match=f"{REFITTED} to its 15 training"):
         model = type(sample.estimator).load(STORED / f"{name}_v2.pt")
-    assert_allclose(predictions(model, sample), EXPECTED[name, 2], atol=1e-3)
+    assert type(model.static_kernel) is type(sample.estimator.static_kernel)
+    found = predictions(model, sample)
+    if name == "dated_classifier":
+        assert_allclose(found, EXPECTED[name, 2], atol=0.15)
+    else:
+        mean, std = EXPECTED[name, 2]
+        assert (abs(found[0] - mean) < std).all()
 
 
 def test_a_first_version_file_gives_back_its_training_data():

@@ -6,15 +6,12 @@ import runpy
 import numpy as np
 import pytest
 
-from gpsig.estimators import mixture, training
 from tests.support.estimator_data import ramps, waves
 from tests.support.folders import ROOT
 
 
 @pytest.fixture
 def run(monkeypatch, capsys, plain_layout):
-    monkeypatch.setattr(training, "PATTERNS", 96)  # for speed
-
     def run(script, *arguments):
         monkeypatch.syspath_prepend((ROOT / script).parent)
         monkeypatch.setattr("sys.argv", [script, *map(str, arguments)])
@@ -44,8 +41,7 @@ def test_the_benchmark_of_the_views_has_a_row_for_each(run, monkeypatch, tmp_pat
     np.savez(tmp_path / "Waves", train_x=paths, train_y=labels, classes=np.arange(3))
     monkeypatch.syspath_prepend(ROOT / "benchmarks")
     monkeypatch.setattr("simulated.PROBLEMS", [lambda rng: waves(16, noise=0.1)])
-    monkeypatch.setattr("gpsig.views.table.DEFAULT_VIEWS", ("outline", "shape energy"))
-    monkeypatch.setitem(mixture.SEARCH_OPTIONS, "maxiter", 1)
-    printed = run("benchmarks/views.py", tmp_path)
-    for label in "default", "default, RBF", "without outline", "without shape energy":
+    monkeypatch.setattr("gpsig.views.table.CLASSIFIER_VIEWS", ("path", "profile", "shape energy"))
+    printed = run("benchmarks/views.py", tmp_path, "--each")
+    for label in "default", "without the signature part", "only patterns", "without profile":
         assert float(re.search(rf"^{label} \| ([\d.]+)", printed, re.M)[1]) > 0.8

@@ -10,8 +10,7 @@ from sklearn.metrics import r2_score
 from sklearn.utils.class_weight import compute_sample_weight
 
 from gpsig import plots
-from gpsig.estimators import training
-from tests.support.estimator_data import classifier, coverage, ramps, regressor, waves
+from tests.support.estimator_data import classifier, coverage, ramps, regressor, through_inducing, waves
 
 
 def test_class_weights_move_the_probabilities_by_bayes_rule():
@@ -61,8 +60,7 @@ def test_light_paths_hardly_count():
 
 @pytest.mark.parametrize("most_exact", [8000, 100])
 def test_each_output_has_its_own_noise_and_may_be_missing(monkeypatch, most_exact):
-    for name, value in {"MOST_EXACT": most_exact, "INDUCING": 128, "SAMPLE": 128, "HELD_OUT_ONE_IN": 3}.items():
-        monkeypatch.setattr(training, name, value)
+    through_inducing(monkeypatch, most_exact, 128)
     paths, change = ramps(600, noise=0)
     rng = np.random.default_rng(1)
     truth = np.c_[change, change]

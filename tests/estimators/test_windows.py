@@ -8,8 +8,7 @@ from scipy.signal import lfilter
 from sklearn.linear_model import LinearRegression
 from sklearn.metrics import root_mean_squared_error as rmse
 
-from gpsig.estimators import training
-from tests.support.estimator_data import classifier, coverage, ramps, regressor
+from tests.support.estimator_data import classifier, coverage, ramps, regressor, through_inducing
 
 WINDOW = 12
 VIEWS = ["ending", "profile", "size"]
@@ -51,7 +50,6 @@ def test_a_random_walk_is_forecast_about_as_well_as_by_least_squares_on_the_last
 
 
 def test_the_default_views_and_gradient_steps_forecast_as_well(monkeypatch):
-    monkeypatch.setattr(training, "PATTERNS", 32)
     paths, targets, new, truth = split(autoregressions(0))
     model = regressor(views=None, steps=2).fit(paths[:80], targets[:80])
     assert rmse(truth, model.predict(new)) < 1.08 * rmse(truth, new[:, -1])
@@ -68,8 +66,7 @@ def test_the_views_still_learn_what_no_line_can():
 
 @pytest.mark.parametrize("most_exact", [8000, 100])
 def test_a_forecast_follows_a_trend_in_one_of_several_channels_and_survives_saving(monkeypatch, tmp_path, most_exact):
-    for name, value in {"MOST_EXACT": most_exact, "INDUCING": 64, "SAMPLE": 96, "HELD_OUT_ONE_IN": 4}.items():
-        monkeypatch.setattr(training, name, value)
+    through_inducing(monkeypatch, most_exact, 64)
     series = autoregressions(0)[:3].T
     series[:, 0] = (0.5 + np.random.default_rng(1).normal(size=160)).cumsum()
     paths, targets = sliding_window_view(series[:-1], (WINDOW, 3))[:, 0], series[WINDOW:, 0]
@@ -101,8 +98,12 @@ def test_wild_values_in_another_channel_leave_the_forecast_alone():
     assert rmse(targets[110:], predicted) < 1.1 * rmse(targets[110:], paths[110:, -1, 0])
 
 
-def test_only_windows_seen_with_their_ending_get_the_line():
+def test_windows_are_shown_and_get_the_line_if_their_ending_is_seen():
     paths, targets, _, _ = split(autoregressions(0)[:, :60])
-    assert "last point" in regressor(views=["ending"]).fit(paths, targets, groups=np.arange(48) // 12).view_weights_
-    assert "last point" not in regressor(views=["shape outline"]).fit(paths, targets).view_weights_
-    assert "last point" not in regressor(views=["ending"]).fit(*ramps()).view_weights_
+    in_stretches = regressor(views=["ending"]).fit(paths, targets, groups=np.arange(48) // 12)
+    assert in_stretches.relatives_.are_windows
+    assert in_stretches.view_weights_["last point"] > 0.9
+    blind = regressor(views=["shape outline"]).fit(paths, targets)
+    assert blind.relatives_.kind == "windows"
+    assert list(blind.view_weights_) == ["shape"]
+    assert regressor(views=["ending"]).fit(*ramps()).relatives_ is None

@@ -23,7 +23,9 @@ def grams(device):
 
 
 def exact_steps(device):
-    model = ExactPathGP(PATHS[:80], AREAS[:80], **LONE_SIGNATURE).to(device)
+    model = ExactPathGP(PATHS[:80], AREAS[:80], **LONE_SIGNATURE)
+    assert model.relatives is None  # which a mock card holds no values to find
+    model.to(device)
     return lambda count: model.fit(steps=count, calibrate=False, verbose=False)
 
 

@@ -41,7 +41,7 @@ def test_the_kernel_is_its_formula():
     plain = ExactPathGP(PATHS[:20], Y[:20]).covar_module.base_kernel
     totals = []
     for path, constants in zip(PATHS, np.c_[dose, 2 * (strains - 1 / 3)], strict=False):
-        *values, times = plain.transform(torch.tensor(path)).numpy().T
+        *values, times = plain.transform(torch.tensor(path))[plain.transform[-1].header :].numpy().T
         integrals = cumulative_trapezoid(values, times, initial=0).T
         totals.append(np.c_[integrals, times, np.outer(times - times[0], constants)] / kernel.totals.scale.numpy())
     rows = model.train_inputs[0]

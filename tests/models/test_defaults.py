@@ -17,6 +17,7 @@ from torch.testing import assert_close
 import gpsig
 from gpsig.models import ExactPathGP, VariationalPathGP
 from gpsig.transforms import Lags, TimeGrid
+from gpsig.transforms.features import ChannelScaler
 from tests.support.folders import ROOT
 
 RNG = np.random.default_rng(0)
@@ -28,7 +29,7 @@ STORED = torch.load(ROOT / "tests/stored/rising_states.pt")
 
 
 def scaler(kernel):
-    return kernel.base_kernel.transform[-1]
+    return next(part for part in kernel.modules() if isinstance(part, ChannelScaler))
 
 
 def test_the_order_of_the_channels_does_not_matter():

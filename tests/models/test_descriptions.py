@@ -7,7 +7,7 @@ from gpytorch.constraints import Interval
 from torch.testing import assert_close
 
 from gpsig import MaternKernel
-from gpsig.storage.migrations.descriptions import with_recipe
+from gpsig.storage.migrations.estimator import with_recipe
 from gpsig.storage.plain import from_plain, to_plain
 from gpsig.storage.recipes import restore_kernel, store_kernel
 

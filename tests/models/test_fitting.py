@@ -9,7 +9,7 @@ from gpytorch.likelihoods import FixedNoiseGaussianLikelihood
 from gpytorch.mlls import ExactMarginalLogLikelihood
 from torch.testing import assert_close
 
-from gpsig.gp.search import Search
+from gpsig.gp.fit import Search
 from gpsig.models import ExactPathGP
 from gpsig.transforms import Lags
 from tests.support.oracles import walks

@@ -9,8 +9,8 @@ from numpy.lib.stride_tricks import sliding_window_view
 from scipy.signal import lfilter
 from torch.testing import assert_close
 
+from gpsig.gp.calibration import EFFECTIVE_PARAMETERS
 from gpsig.models import ExactPathGP
-from gpsig.models.widening import EFFECTIVE_PARAMETERS
 from tests.support.path_data import LONE_SIGNATURE
 
 RNG = np.random.default_rng(0)

@@ -12,15 +12,15 @@ from gpsig import pack
 from gpsig.data.ends import with_marked_ends, without_marks
 from gpsig.data.ragged import RaggedPaths
 from gpsig.models import ExactPathGP, VariationalPathGP
-from gpsig.models.options import VIEWS
 from gpsig.transforms import Basepoint, Lags, LeadLag
+from gpsig.views.table import MODEL_VIEWS
 from tests.support.path_data import LONE_SIGNATURE
 
 rng = np.random.default_rng(0)
 COUNTS = [rng.integers(0, 2, size=(length, 2)).astype(float) for length in rng.integers(3, 8, size=30)]
 COUNTS += [np.zeros((3, 2)), np.zeros((6, 2)), np.full((4, 2), -8.0), np.ones((1, 2))]
 Y = np.array([path.sum() for path in COUNTS])
-SMOOTH_VIEWS = [name for name in VIEWS if name != "quantiles"]  # which have a kink where values tie
+SMOOTH_VIEWS = [name for name in MODEL_VIEWS if name not in ("quantiles", "peaks", "size")]  # no kink at a tie
 
 
 def with_steps(paths):

@@ -16,7 +16,7 @@ from gpsig.models import ExactPathGP, OutputCovariance, VariationalPathGP
 from gpsig.storage import files
 from tests.models.variational.worker import interrupted_after
 from tests.support.folders import STORED
-from tests.support.path_data import pairs, textbook_posterior, textbook_prior, walks
+from tests.support.path_data import LONE_SIGNATURE, pairs, textbook_posterior, textbook_prior, walks
 
 PATHS, TWO = walks(14, lengths=(4, 4))
 ROWS, NEW = pack(PATHS), pack(walks(5, seed=1, lengths=(4, 4))[0])
@@ -27,8 +27,8 @@ TARGETS = pytest.mark.parametrize("targets", [COMPLETE, GAPS], ids=["complete", 
 KINDS = pytest.mark.parametrize("kind", [ExactPathGP, VariationalPathGP])
 
 
-def correlated(targets, kind=ExactPathGP):
-    model = kind(PATHS, targets)
+def correlated(targets, kind=ExactPathGP, **options):
+    model = kind(PATHS, targets, **options)
     model.output_covariance.variance = [0.5, 1.0, 2.0]
     model.output_covariance.correlation = [[1, 0.6, -0.3], [0.6, 1, 0.2], [-0.3, 0.2, 1]]
     model.likelihood.noise = torch.tensor([0.3, 0.01, 0.1]).double()
@@ -81,7 +81,7 @@ def test_the_marginal_likelihood_and_its_gradients(targets, make):
 
 def test_the_search_reports_gpytorchs_objective_with_missing_targets(capsys, monkeypatch):
     monkeypatch.setattr("gpsig.models.exact.scarcity.LEAST_PATHS", 0)
-    model = correlated(GAPS).train()
+    model = correlated(GAPS, **LONE_SIGNATURE).train()  # whose first step is the first that is shown
     loss = -ExactMarginalLogLikelihood(model.likelihood, model)(model(ROWS), GAPS)
     model.fit(steps=1)
     assert f"loss={loss.item():.4f}" in capsys.readouterr().err
@@ -215,7 +215,7 @@ def test_many_outputs_that_share_their_noise_do_not_bend_the_kernel():
 @KINDS
 def test_a_fit_starts_from_a_noise_that_was_set_and_leaves_a_frozen_one(kind):
     options = {"steps" if kind is ExactPathGP else "epochs": 1, "verbose": False}
-    given, frozen = kind(PATHS, GAPS), kind(PATHS, GAPS)
+    given, frozen = (kind(PATHS, GAPS, depth=2) for _ in range(2))
     given.likelihood.noise = 3.0
     frozen.likelihood.requires_grad_(False)
     assert given.fit(**options).likelihood.noise.tolist() == pytest.approx([3] * 3, rel=0.05)

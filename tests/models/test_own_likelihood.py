@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 from gpytorch.constraints import GreaterThan
+from gpytorch.kernels import RBFKernel
 from gpytorch.likelihoods import GaussianLikelihood
 from gpytorch.priors import UniformPrior
 from torch.testing import assert_close
@@ -20,7 +21,7 @@ KINDS = pytest.mark.parametrize("kind", [ExactPathGP, VariationalPathGP])
 def test_the_targets_unit_changes_nothing(kind, targets):
     found = []
     for unit in 1e-4, 1e4:
-        model = kind(PATHS[:25], unit * targets[:25], likelihood=GaussianLikelihood())
+        model = kind(PATHS[:25], unit * targets[:25], likelihood=GaussianLikelihood(), static_kernel=RBFKernel())
         model.fit(verbose=False, **{"steps" if kind is ExactPathGP else "epochs": 4})
         mean, variance = model.predict(PATHS[25:], observation_noise=True)
         found.append((mean / unit, variance / unit**2))

@@ -8,7 +8,7 @@ import torch
 from botorch.models import SingleTaskGP
 from gpytorch.kernels import RBFKernel
 from gpytorch.mlls import ExactMarginalLogLikelihood
-from sklearn.gaussian_process.kernels import Matern
+from sklearn.gaussian_process.kernels import RationalQuadratic
 from sklearn.metrics import r2_score
 from torch.testing import assert_close
 
@@ -36,12 +36,11 @@ def test_one_view_is_a_sum_of_scikit_learns_kernels():
     faded = standardised * variances / (variances + 0.01 * np.median(variances) + 1e-6)
 
     def parts(u):
-        return u @ u.T + Matern(2.0, nu=2.5)(u) + Matern(2.0, nu=0.5)(u)
+        return u @ u.T + RationalQuadratic(np.sqrt(0.5), alpha=1)(u)
 
-    expected = (parts(faded / np.sqrt(2)) + (parts(faded[:, :1]) + parts(faded[:, 1:])) / 2) / 6
+    expected = (parts(faded / np.sqrt(2)) + (parts(faded[:, :1]) + parts(faded[:, 1:])) / 2) / 4
     kernel = gpsig.default_kernel(WALKS[:30], views=["last point"])
-    # A distance of 0 is taken as 1e-5.
-    assert_close(kernel(gpsig.pack(WALKS[:30])).to_dense(), torch.tensor(expected), rtol=0, atol=1e-5)
+    assert_close(kernel(gpsig.pack(WALKS[:30])).to_dense(), torch.tensor(expected))
 
 
 @pytest.mark.parametrize("channels", [1, 2, 19])
@@ -58,7 +57,7 @@ def test_a_gram_is_a_covariance_whatever_the_padding_and_the_batch(channels, mon
 
     slopes = torch.autograd.grad(gram.square().sum(), [*kernel.parameters()])
     monkeypatch.setattr("gpsig.kernels.views._ENTRIES_AT_ONCE", 1)
-    monkeypatch.setattr("gpsig.views.standardised._NUMBERS_AT_ONCE", 1)
+    monkeypatch.setattr("gpsig.transforms.describing._NUMBERS_AT_ONCE", 1)
     in_pieces = kernel(rows.requires_grad_()).to_dense()
     assert_close(in_pieces, gram)
     assert_close(torch.autograd.grad(in_pieces.square().sum(), [*kernel.parameters()]), slopes)
@@ -90,11 +89,11 @@ def test_the_fit_ends_where_gpytorchs_objective_says(capsys):
     assert f"loss={loss.item():.4f}" in capsys.readouterr().err
 
 
-def test_it_learns_from_a_sample_and_predicts_from_all(monkeypatch):
+def test_it_learns_from_a_sample_in_any_order_and_predicts_from_all(monkeypatch):
     monkeypatch.setattr("gpsig.models.exact.training.MOST_PATHS", 30)
-    model = ExactPathGP(WALKS, ENDS).fit(steps=20, verbose=False)
-    swapped = ExactPathGP(WALKS, ENDS[[0, 2, 1, *range(3, 90)]]).fit(steps=20, verbose=False)  # outside the sample
-    assert_close(swapped.covar_module.base_kernel.raw_effects, model.covar_module.base_kernel.raw_effects)
+    model = ExactPathGP(WALKS, ENDS).fit(steps=10, verbose=False)
+    backwards = ExactPathGP(WALKS[::-1].copy(), ENDS[::-1].copy()).fit(steps=10, verbose=False)
+    assert_close(backwards.predict(-WALKS), model.predict(-WALKS))
     assert_close(model.predict(WALKS)[0], torch.tensor(ENDS), rtol=0, atol=0.05)
 
 

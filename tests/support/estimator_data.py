@@ -15,6 +15,12 @@ def regressor(**options):
     return SignatureGPRegressor(**QUICK | options)
 
 
+def through_inducing(monkeypatch, most_exact, inducing):
+    """Make more paths than `most_exact` go through so many inducing ones."""
+    monkeypatch.setattr("gpsig.estimators.fitted.MOST_EXACT", most_exact)
+    monkeypatch.setattr("gpsig.estimators.fitted.INDUCING", inducing)
+
+
 def waves(count=30, length=12, channels=2, seed=0, noise=0.3):
     """Paths whose channel 0 makes one, two or three half turns, and that number less one. The rest are noise."""
     rng, labels = np.random.default_rng(seed), np.arange(count) % 3

@@ -50,8 +50,8 @@ class Program(NamedTuple):
     def model(self):
         return self.kind(self.paths[:-NEW], self.targets[:-NEW], **self.part(slice(-NEW)), **self.options())
 
-    def estimator(self):
-        estimator = self.kind(random_state=0, **self.options())
+    def estimator(self, **changes):
+        estimator = self.kind(**{"random_state": 0} | self.options() | changes)
         return estimator.fit(self.paths[:-NEW], self.targets[:-NEW], **self.part(slice(-NEW)))
 
     def predictions(self, model):

@@ -9,9 +9,9 @@ import pandas as pd
 from gpytorch.kernels import LinearKernel, RBFKernel, RQKernel, ScaleKernel
 from numpy.lib.stride_tricks import sliding_window_view
 
-from gpsig.estimators import training
-from gpsig.views.pooling import Pooled
-from gpsig.views.table import VIEWS
+from gpsig.estimators import fitted
+from gpsig.views.patterns import PATTERN_VIEWS
+from gpsig.views.table import NAMES
 from tests.support.estimator_data import classifier, regressor, waves
 from tests.support.folders import STORED
 
@@ -19,7 +19,7 @@ TRAINING_PATHS = 15  # the rest are predicted
 
 
 class Sample(NamedTuple):
-    """An estimator to fit, its data, and the constants of `training` that keep its file small."""
+    """An estimator to fit, its data, and the constants of `fitted` that choose its posterior."""
 
     estimator: object
     paths: list
@@ -40,30 +40,30 @@ _WALK = np.random.default_rng(0).normal(size=(29, 2)).cumsum(0)
 SAMPLES = {
     "dated_classifier": Sample(
         classifier(
-            views=[name for name, view in VIEWS.items() if isinstance(view.source, Pooled)],
+            views=["running counts", "shape slope energy", "coarse peaks", "shape wins"],
             static_kernel=ScaleKernel(RQKernel()) + LinearKernel(),
             time_channel="when",
             steps=1,
         ),
         [_dated_frame(path) for path in _PATHS],
         np.datetime64("2020-01-01") + _CLASSES,
-        {"PATTERNS": 8},
+        {},
     ),
     "variational_regressor": Sample(
         regressor(
-            views=[name for name, view in VIEWS.items() if not isinstance(view.source, Pooled)],
+            views=[name for name in NAMES if name not in PATTERN_VIEWS],
             static_kernel=_SHARED + _SHARED * LinearKernel(),
             steps=1,
         ),
         _PATHS,
         _CLASSES.astype(float),
-        {"MOST_EXACT": 10, "INDUCING": 6, "SAMPLE": 6},
+        {"MOST_EXACT": 10, "INDUCING": 6},
     ),
     "window_regressor": Sample(
         regressor(views=["ending"]),
         list(sliding_window_view(_WALK[:-1], (12, 2))[:, 0]),
         _WALK[12:, 0],
-        {"PATTERNS": 8},
+        {},
     ),
 }
 
@@ -77,7 +77,7 @@ def predictions(model, sample):
 if __name__ == "__main__":
     version = int(sys.argv[1])
     for name, sample in SAMPLES.items():
-        with patch.multiple(training, **sample.constants):
+        with patch.dict(vars(fitted), sample.constants):
             model = sample.estimator.fit(sample.paths[:TRAINING_PATHS], sample.y[:TRAINING_PATHS])
         model.save(STORED / f"{name}_v{version}.pt")
         print(f"{(name, version)}: {predictions(model, sample).round(10).tolist()},")

@@ -8,9 +8,9 @@ from gpytorch.priors import GammaPrior
 
 from gpsig import MaternKernel
 from gpsig.models import ExactPathGP, VariationalPathGP
-from gpsig.models.options import VIEWS
 from gpsig.storage.migrations import current_version
 from gpsig.transforms import Lags
+from gpsig.views.table import MODEL_VIEWS
 from tests.support.folders import STORED
 
 rng = np.random.default_rng(0)
@@ -23,7 +23,7 @@ ENDS = pd.DataFrame([path.iloc[-1] for path in PATHS]).reset_index(drop=True)
 def exact():
     lift = MaternKernel(1.2, learn_nu=True, lengthscale_prior=GammaPrior(3.0, 2.0)) + LinearKernel()
     model = ExactPathGP(
-        PATHS[:12], ENDS[:12], covariates=FACTS[:12], static_kernel=lift, transform=Lags(1), views=VIEWS
+        PATHS[:12], ENDS[:12], covariates=FACTS[:12], static_kernel=lift, transform=Lags(1), views=MODEL_VIEWS
     )
     model.fit(steps=3, verbose=False)
     return model.condition_on_observations(PATHS[12:13], ENDS[12:13], noise=0.01, covariates=FACTS[12:13])

@@ -5,17 +5,17 @@ import pytest
 import torch
 
 from gpsig.data.padded import pad_paths
-from gpsig.views.curves import CURVE_VIEWS, Curves, Pace
+from gpsig.views.curves import CURVE_VIEWS, Curves, spans_between
 
 rng = np.random.default_rng(0)
 TIMES = np.r_[3, 3 + np.sort(rng.uniform(0, 32, 198)), 35]
 VALUES = np.c_[np.sin(TIMES / 3), np.cos(TIMES / 7) * TIMES / 10]
-PACE = Pace(torch.tensor(1.0).double(), torch.tensor(32.0).double())
+SPANS = spans_between(torch.tensor(1.0).double(), torch.tensor(32.0).double())
 FINE = 96 * 1000
 
 
 def view(name, values=VALUES, times=TIMES):
-    return CURVE_VIEWS[name].read(Curves(torch.as_tensor(values), torch.as_tensor(times)), PACE).numpy()
+    return CURVE_VIEWS[name].read(Curves(torch.as_tensor(values), torch.as_tensor(times), SPANS)).numpy()
 
 
 def between(start, stop, count=FINE):
@@ -30,14 +30,33 @@ def window_means(count):
 def roughness():
     places = np.linspace(3, 35, 400)
     deviations = [between(3, 35) - between(3, 35).mean(0)]
-    for span in (1, 2, 4, 8):
+    for span in (1, 2, 4, 8, 16):
         deviations.append([(between(t, t + span, 200) - between(t - span, t, 200)).mean(0) for t in places])
     return np.log([np.hypot(each, 0.01).mean(0) for each in deviations])
+
+
+def peaks():
+    means = [[between(t - span, t, 2000).mean(0) for t in TIMES] for span in (1, 2, 4, 8, 16)]
+    return [*np.max(means, 1), *np.min(means, 1)]
+
+
+def shape():
+    centred = window_means(32) - window_means(1)
+    return centred / np.hypot(centred.std(0), 0.01)
+
+
+def size():
+    return [np.arcsinh(window_means(1)[0]), *np.log([between(3, 35).std(0), np.ptp(VALUES, 0), [33, 33]])]
 
 
 EXPECTED = {  # with the error that taking each point's share of the time allows
     "profile": (lambda: window_means(96), 1e-6),
     "slopes": (lambda: np.diff(window_means(32), axis=0), 1e-6),
+    "bends": (lambda: np.diff(window_means(32), 2, axis=0), 1e-6),
+    "shape": (shape, 1e-6),
+    "totals": (lambda: 4 * window_means(8).cumsum(0) / 16, 1e-6),
+    "peaks": (peaks, 1e-5),
+    "size": (size, 1e-2),
     "quarters": (lambda: window_means(4), 1e-6),
     "start": (lambda: [VALUES[0], *(between(3, 3 + span).mean(0) for span in (1, 2, 4, 8, 16))], 1e-6),
     "ending": (lambda: [VALUES[-1], *(between(35 - span, 35).mean(0) for span in (1, 2, 4, 8, 16))], 1e-6),

@@ -45,7 +45,7 @@ class ScaledGaussianLikelihood(GaussianLikelihood):
     scale: Tensor
 
     def __init__(self, scale: Tensor) -> None:
-        super().__init__(**_noise_options())
+        super().__init__(**noise_options())
         self.register_buffer("scale", scale.clone())
 
     @property
@@ -206,7 +206,7 @@ class CorrelatedGaussianLikelihood(ScaledGaussianLikelihood):
     def __init__(self, scale: Tensor) -> None:
         super().__init__(scale)
         outputs = check_integer("The number of outputs", len(scale), least=2)
-        self.noise_covar = MultitaskHomoskedasticNoise(outputs, **_noise_options())
+        self.noise_covar = MultitaskHomoskedasticNoise(outputs, **noise_options())
         self.coupling = Correlation(outputs)
 
     @property
@@ -265,5 +265,6 @@ def _maps_like(constraint: Interval | None, other: GreaterThan) -> bool:
     return torch.allclose(*(each.to(raw).transform(raw) - each.lower_bound for each in (constraint, other)))
 
 
-def _noise_options() -> dict[str, Any]:
+def noise_options() -> dict[str, Any]:
+    """GPyTorch's keywords for the noise of standardised targets."""
     return log_normal("noise", mode=STARTING_NOISE, std=NOISE_PRIOR_STD, floor=LEAST_NOISE)

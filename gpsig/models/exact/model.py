@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import operator
 from collections.abc import Callable, Iterable
 from datetime import timedelta
 from typing import Any, Self
@@ -15,10 +16,10 @@ from gpytorch.means import Mean
 from gpytorch.models import ExactGP
 from torch import Tensor, nn
 
-from gpsig.data.ends import without_marks
 from gpsig.data.prefixes import gap_positions
 from gpsig.data.ragged import RaggedPaths
 from gpsig.data.relatives import Relatives, find_relatives
+from gpsig.data.scaling import evenly_spaced
 from gpsig.data.targets import Targets, check_outputs_are_observed
 from gpsig.data.typing import CovariatesLike, LabelsLike, Numbers, PathsLike, TimesLike
 from gpsig.gp.gaussian import LeaveOneOut
@@ -30,7 +31,7 @@ from gpsig.models.defaults import DefaultParts, default_parts, with_outputscale
 from gpsig.models.exact.footprints import FITTING, PREDICTING, growth_of, require_room
 from gpsig.models.exact.running import check_takes_prefixes, options_for_prefixes, training_until
 from gpsig.models.exact.sharing import join_processes
-from gpsig.models.exact.training import FitOptions, train
+from gpsig.models.exact.training import SCALE_STEPS, STEPS, FitOptions, train
 from gpsig.models.exact.windows import needs_term, with_term
 from gpsig.models.inputs.checks import check_own_kernel
 from gpsig.models.inputs.row_format import RowFormat
@@ -39,7 +40,10 @@ from gpsig.models.options import Length, ModelOptions
 from gpsig.models.outputs import gaussian_outputs, without_lone_output_axis
 from gpsig.runtime.distributed import own_rank
 from gpsig.runtime.options import check_integer, check_number
-from gpsig.views.standardised import StandardisedViews
+from gpsig.transforms.describing import Describing
+
+EVERY_PATH = slice(None)
+MOST_CONTEXT = 384  # training paths behind the predictions that measure relevance
 
 
 class ExactPathGP(PathGP, ExactGP):  # type: ignore[misc]
@@ -107,6 +111,7 @@ class ExactPathGP(PathGP, ExactGP):  # type: ignore[misc]
     groups: Tensor | None
     # `(..., n, outputs)` variances that came with conditioning, and NaN for paths that have the likelihood's.
     _told_noise: Tensor | None = None
+    _found: tuple[tuple[object, ...], Relatives | None] | None = None  # `relatives`, after the data they were found in
     _gaps: Tensor | None = None  # `(count, 3)`: the path, the step and the channel of each value that was filled in
 
     def __init__(
@@ -182,7 +187,7 @@ class ExactPathGP(PathGP, ExactGP):  # type: ignore[misc]
     def fit(
         self,
         *,
-        steps: int = 40,
+        steps: int | None = None,
         lr: float = 0.1,
         calibrate: bool = True,
         distributed: bool = False,
@@ -195,11 +200,11 @@ class ExactPathGP(PathGP, ExactGP):  # type: ignore[misc]
         With under 8 paths for each output, the correlations come from the leave-one-out errors, after the search.
         So they do for related paths, whose likelihood is that of each path given the earlier ones unrelated to it.
 
-        A sum of views is learned from at most 512 paths, in two rounds: first the parts' weights, and then with those
-        the scales of the signature kernel and of the three weightiest views. Predictions use all the paths.
+        A sum of views is learned from samples of up to 512 paths, in rounds: the signature kernel alone, the parts'
+        weights, and then those with all the scales. Predictions use all the paths.
 
         Args:
-            steps: The most gradient steps to take, in each round.
+            steps: The most gradient steps to take. By default 40, or for a sum of views 20 on its scales.
             lr: The first step of each raw parameter. Later steps adapt.
             calibrate: Whether to raise the learned variances afterwards, if held-out errors show them to be too small.
                 For a `covar_module` of your own, that is done only if the paths are related or few, as above.
@@ -221,6 +226,8 @@ class ExactPathGP(PathGP, ExactGP):  # type: ignore[misc]
             >>> model.likelihood.noise.item() < 0.05  # it starts at 0.05, and these targets have none
             True
         """
+        if steps is None:
+            steps = SCALE_STEPS if self._options.sums_views else STEPS
         steps = check_integer("steps", steps, least=0)
         lr = check_number("lr", lr, above=0)
         (rows,) = self.train_inputs
@@ -228,8 +235,9 @@ class ExactPathGP(PathGP, ExactGP):  # type: ignore[misc]
         if distributed:
             join_processes(self, *self._observed_data())
             verbose = verbose and own_rank() == 0
-        self.variance_factor = train(self, FitOptions(steps, lr, calibrate, distributed, verbose))
-        return self
+        options = FitOptions(steps, lr, calibrate, distributed, verbose)
+        self.variance_factor = train(self, self.relatives, options) if steps else 1.0
+        return self.eval()
 
     def __call__(self, inputs: PathsLike, *, covariates: CovariatesLike | None = None) -> MultivariateNormal:
         """The joint distribution of the function: the prior in training mode, and otherwise the posterior.
@@ -281,12 +289,14 @@ class ExactPathGP(PathGP, ExactGP):  # type: ignore[misc]
             >>> round(mean[2].item())
             3
         """
-        standardised = self._held_out(self._relatives())
+        standardised = self._held_out(self.relatives)
         mean = self._with_output_axis(self.train_targets) - self.target_scale * standardised.errors
         variance = (self.target_scale**2 * standardised.variance).expand_as(mean).clone()
         return self._like_targets(mean.squeeze(-1)), self._like_targets(variance.squeeze(-1))
 
-    def until(self, time: float | timedelta, *, steps: int = 40, lr: float = 0.1, verbose: bool = True) -> Self:
+    def until(
+        self, time: float | timedelta, *, steps: int | None = None, lr: float = 0.1, verbose: bool = True
+    ) -> Self:
         """A new model, fitted to the same targets from only what each training path had shown by `time`.
 
         It predicts the outcome of a path that is still running. What the rest of the path may yet change is part of
@@ -367,6 +377,34 @@ class ExactPathGP(PathGP, ExactGP):  # type: ignore[misc]
         """
         return self._with_output_axis(self.train_targets).shape[:-2]
 
+    @property
+    def relatives(self) -> Relatives | None:
+        """The training paths that are held out together, or None if all are independent.
+
+        They are the groups that you gave, or else the windows, prefixes and copies that the values show. Paths that
+        came by conditioning are in no given group.
+
+        Examples:
+            >>> import numpy as np
+            >>> from gpsig.models import ExactPathGP
+            >>> walks = np.random.default_rng(0).normal(size=(4, 12)).cumsum(axis=1)
+            >>> ExactPathGP(walks.repeat(2, axis=0), walks[:, -1].repeat(2)).relatives
+            Relatives(copies: 8 of 8 paths, in 4 of 4 groups)
+        """
+        (rows,) = self.train_inputs
+        if self.batch_shape or rows.ndim > 2:
+            return None if self.groups is None else Relatives.of_first_groups(self.groups, rows.shape[-2])
+        if self._found is None or not self._has_found_relatives():
+            paths = self._unmarked_training().map(Tensor.cpu).paths
+            self._found = (self._related_data(), find_relatives(paths, self.train_targets, groups=self.groups))
+        return self._found[1]
+
+    def _related_data(self) -> tuple[object, ...]:
+        return (self.train_inputs[0], self.train_targets, self.groups)
+
+    def _has_found_relatives(self) -> bool:
+        return self._found is not None and all(map(operator.is_, self._found[0], self._related_data()))
+
     # Calls that would go wrong
 
     def _as_training_rows(self, rows: Tensor) -> Tensor:
@@ -386,7 +424,7 @@ class ExactPathGP(PathGP, ExactGP):  # type: ignore[misc]
             obstacle = "several outputs"
         elif self._told_noise is not None:
             obstacle = "observations that came with their own noise"
-        elif self._relatives() is not None:
+        elif self.relatives is not None:
             obstacle = "groups, overlapping windows or copies, which must be left out together"
         else:
             return
@@ -397,30 +435,21 @@ class ExactPathGP(PathGP, ExactGP):  # type: ignore[misc]
 
     # Holding paths out
 
-    def _relatives(self) -> Relatives | None:
-        """Those among the training paths. Paths that came by conditioning are in no group."""
-        (rows,) = self.train_inputs
-        if self.groups is not None:
-            return Relatives.of_first_groups(self.groups, rows.shape[-2])
-        if self.batch_shape or rows.ndim > 2:
-            return None
-        points, _ = self._format.split(rows.detach().cpu())
-        return find_relatives(RaggedPaths.from_padded(without_marks(points)), self.train_targets)
-
     @torch.no_grad()
-    def _held_out(self, relatives: Relatives | None) -> LeaveOneOut:
-        """Standardised, with an output axis."""
+    def _held_out(self, relatives: Relatives | None, sample: Tensor | slice = EVERY_PATH) -> LeaveOneOut:
+        """Standardised, with an output axis. The paths in the sample are predicted from each other alone."""
         self._leave_training_mode()
-        factorised = self._factorised()
-        blocks = factorised.blocks
+        if isinstance(sample, slice) and len(self._factorised().blocks) == 1:
+            return self._factorised().blocks[0].leave_one_out(relatives)
         # A conditioned model holds several blocks, and the closed form needs a single factor.
-        block = blocks[0] if len(blocks) == 1 else self._as_one_block(factorised.gram)
-        return block.leave_one_out(relatives)
+        return self._as_one_block(self._gram, sample).leave_one_out(relatives)
 
-    def _held_out_errors(self, relatives: Relatives | None) -> Tensor:
-        """In standard deviations."""
-        errors, variance = self._held_out(relatives)
-        return errors / variance.sqrt()
+    def _without(self, positions: Tensor) -> Factorised:
+        is_left = torch.ones(len(self.train_targets), dtype=torch.bool, device="cpu").index_fill(0, positions, False)
+        others = is_left.nonzero()[:, 0]
+        return Factorised(
+            self._gram, [self._as_one_block(self._gram, others[evenly_spaced(len(others), MOST_CONTEXT)])]
+        )
 
     # The posterior
 
@@ -438,16 +467,16 @@ class ExactPathGP(PathGP, ExactGP):  # type: ignore[misc]
         told = self._query(rows[is_told], Factorised(gram, [usual]))
         return [usual, told.observe(targets[is_told], self._noise_of(self._told_noise[is_told]))]
 
-    def _as_one_block(self, gram: Gram) -> Any:
-        (rows,) = self.train_inputs
-        targets = self._standardised(self._with_output_axis(self.train_targets))
-        return self._query(rows, Factorised(gram, [])).observe(targets, self._training_noise())
+    def _as_one_block(self, gram: Gram, sample: Tensor | slice = EVERY_PATH) -> Any:
+        rows = self.train_inputs[0][..., sample, :]
+        targets = self._standardised(self._with_output_axis(self.train_targets))[..., sample, :]
+        return self._query(rows, Factorised(gram, [])).observe(targets, self._training_noise(sample))
 
-    def _training_noise(self) -> Tensor:
+    def _training_noise(self, sample: Tensor | slice) -> Tensor:
         """Standardised, as `observe` takes it."""
         if isinstance(self.likelihood, FixedNoiseGaussianLikelihood):
-            return self.likelihood.noise / self.target_scale**2
-        return self._noise_of(self._told_noise)
+            return self.likelihood.noise[..., sample] / self.target_scale**2
+        return self._noise_of(None if self._told_noise is None else self._told_noise[..., sample, :])
 
     def _solved_rows(self, gram: Gram, blocks: list[Any]) -> SolvedRows | None:
         # The first block of a batch of models has a Gram for each.
@@ -457,8 +486,8 @@ class ExactPathGP(PathGP, ExactGP):  # type: ignore[misc]
         count = self.train_inputs[0].shape[-2]
         if self.output_covariance is not None:
             count += self.num_outputs * int(self.train_targets.isnan().sum())
-        views = (part for part in self.covar_module.modules() if isinstance(part, StandardisedViews))
-        return count * self.batch_shape.numel() + sum(2 * part.centres.numel() for part in views)
+        views = (part for part in self.covar_module.modules() if isinstance(part, Describing))
+        return count * self.batch_shape.numel() + sum(len(part.centres) for part in views)
 
     def _wants_one_width(self, paths: RaggedPaths) -> bool:
         # Training paths are recognised, and their Gram reused, only at the training width. Padding no more paths than
@@ -480,7 +509,7 @@ class ExactPathGP(PathGP, ExactGP):  # type: ignore[misc]
         return [self.train_inputs[0], self.train_targets, *told]
 
     def _held_data(self) -> list[object]:
-        return [self.train_inputs, *self._observed_data()]
+        return [self.train_inputs, self._found, *self._observed_data()]
 
     def _observed_pairs(self) -> list[tuple[Tensor, Tensor]]:
         # Under an input transform, the training rows change with the model's mode.
@@ -544,10 +573,13 @@ class ExactPathGP(PathGP, ExactGP):  # type: ignore[misc]
 
     def _apply(self, fn: Callable[[Tensor], Tensor]) -> Self:  # type: ignore[override]
         (before,) = self.train_inputs
+        had_found = self._has_found_relatives()
         super()._apply(fn)  # first, since it may refuse
         if self._told_noise is not None:
             self._told_noise = fn(self._told_noise)
         self.train_inputs = (self._format.moved(before, self.train_inputs[0]),)
+        # Rounding to a smaller dtype must not hide any, nor make new ones.
+        self._found = (self._related_data(), self._found[1]) if self._found and had_found else None
         return self
 
 

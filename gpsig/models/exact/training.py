@@ -6,47 +6,54 @@ import math
 from contextlib import nullcontext
 from typing import TYPE_CHECKING, NamedTuple
 
+import numpy as np
 import torch
 from gpytorch.models import ExactGP
-from torch import Tensor
+from torch import Tensor, nn
 
 from gpsig.data.relatives import Relatives
-from gpsig.gp import entries, held_out, kronecker
+from gpsig.data.scaling import evenly_spaced
+from gpsig.gp.fit import Search, log_likelihood
 from gpsig.gp.priors import LogPrior
-from gpsig.gp.search import Search
 from gpsig.kernels.base import rows_held_fixed
-from gpsig.kernels.views import PATH, SumOfViews
-from gpsig.models.defaults import evenly_spaced
+from gpsig.kernels.views import SumOfViews
+from gpsig.models.calibration import widen
 from gpsig.models.exact.scarcity import correlate_like, has_too_few_paths, uncorrelated
 from gpsig.models.exact.sharing import join_processes, shared_gram
 from gpsig.models.signal_and_noise import needs_splitting, sample_positions, split_outputs
-from gpsig.models.widening import widen
+from gpsig.runtime.autograd import frozen, restored
 from gpsig.runtime.memory import require_memory
 
 if TYPE_CHECKING:
     from gpsig.models.exact.model import ExactPathGP
 
-MOST_PATHS = 512  # from which a sum of views is learned
-BYTES_FOR_EACH_ENTRY = 24  # of its parts' Grams, with what the gradients of those that are learned need
-LEARNED_VIEWS = 3  # whose scales are learned, beside the signature kernel's
+STEPS = 40  # by default, for any kernel but a sum of views
+CALIBRATING_PATHS = 2048  # enough for the errors' mean square to be within a few per cent
+
+# A sum of views.
+SCALE_STEPS = 20  # by default
+PATH_STEPS = 1.5  # on the signature kernel alone, for each of those
+WEIGHT_STEPS = 20  # they cost little, since every Gram is kept
+MOST_PATHS = 512  # from which the weights are learned
+# The scales are learned from so many, or from a share of all the paths if that is more.
+SCALE_PATHS = 160
+SCALE_SHARE = 1 / 8
+LEAST_PATH_SHARE = 0.5  # of the weights; with less, the signature kernel's costly gradient would change little
+COPIES_OF_PARTS = 2  # that the gradients of their scales need
 
 
 class FitOptions(NamedTuple):
     """Those of `ExactPathGP.fit`."""
 
     steps: int
-    lr: float
-    calibrate: bool
-    distributed: bool
-    verbose: bool
+    lr: float = 0.1
+    calibrate: bool = True
+    distributed: bool = False
+    verbose: bool = False
 
 
-def train(model: ExactPathGP, options: FitOptions) -> float:
-    """As `ExactPathGP.fit`, once the options have been checked. Returns the factor on the variances."""
-    if options.steps == 0:
-        model.eval()
-        return 1.0
-    relatives = model._relatives()
+def train(model: ExactPathGP, relatives: Relatives | None, options: FitOptions) -> float:
+    """As `ExactPathGP.fit`, except that 0 steps weigh the views. Returns the factor on the variances."""
     is_scarce = not model.batch_shape and has_too_few_paths(model, relatives)
     model.train()
     try:
@@ -55,12 +62,30 @@ def train(model: ExactPathGP, options: FitOptions) -> float:
     finally:
         model.eval()
     if is_scarce:
-        correlate_like(model, model._held_out_errors(relatives))
+        correlate_like(model, _held_out_errors(model, relatives)[0])
     # A kernel of the user's own is left at its likeliest values, unless the paths are known to mislead.
     may_be_too_sure = model._default_parts is not None or is_scarce or relatives is not None
     if options.calibrate and may_be_too_sure and not model.batch_shape:
-        return widen(model, model._held_out_errors(relatives), relatives)
+        return widen(model, *_held_out_errors(model, relatives))
     return 1.0
+
+
+def sample_of(targets: Tensor, most: int) -> Tensor | slice:
+    """At most so many of the paths with `(..., n, outputs)` targets, spread over the range of those."""
+    count = targets.shape[-2]
+    if count <= most:
+        return slice(None)
+    # Sorting makes the choice the same for any order of the paths, and gives each class its share.
+    order = torch.from_numpy(np.lexsort(targets.reshape(-1, *targets.shape[-2:])[0].T.numpy(force=True)))
+    return order[evenly_spaced(count, most)].sort().values
+
+
+def _held_out_errors(model: ExactPathGP, relatives: Relatives | None) -> tuple[Tensor, Relatives | None]:
+    """In standard deviations, for a sample of the paths, with the relatives among those."""
+    sample = sample_of(model._with_output_axis(model.train_targets), CALIBRATING_PATHS)
+    relatives = None if relatives is None else relatives[sample]
+    errors, variance = model._held_out(relatives, sample)
+    return errors / variance.sqrt(), relatives
 
 
 def _climb(model: ExactPathGP, relatives: Relatives | None, options: FitOptions) -> None:
@@ -69,20 +94,46 @@ def _climb(model: ExactPathGP, relatives: Relatives | None, options: FitOptions)
         if options.distributed:  # each has rounded in its own way
             join_processes(model, *model._observed_data())
     kernel = None if model._default_parts is None else model._default_parts.kernel
-    if not isinstance(kernel, SumOfViews):
-        _search(model, None, relatives, options)
-        return
-    # The parts' Grams are kept, which only a sample has room for.
-    sample = evenly_spaced(model.train_inputs[0].shape[-2], MOST_PATHS)
-    rows = model.train_inputs[0][..., sample, :]
-    entries_kept = kernel.weights()[1].numel() * rows.shape[:-1].numel() * rows.shape[-2]
-    job = f"Weighing {len(kernel.views.names)} views of {rows.shape[-2]:,} paths"
-    require_memory(BYTES_FOR_EACH_ENTRY * entries_kept, rows.device, job, "Name fewer views.")
-    with kernel.learning_only([]):
-        _search(model, sample, relatives, options._replace(verbose=False))
-    # The signature kernel's starting scales may hide its worth, so they are learned in any case.
-    with kernel.learning_only([PATH, *kernel.heaviest_views(LEARNED_VIEWS)]):
-        _search(model, sample, relatives, options)
+    if isinstance(kernel, SumOfViews):
+        _climb_in_rounds(model, kernel, relatives, options)
+    else:
+        _search(model, None, relatives, options._replace(steps=options.steps or WEIGHT_STEPS))
+
+
+def _climb_in_rounds(model: ExactPathGP, kernel: SumOfViews, relatives: Relatives | None, options: FitOptions) -> None:
+    """Learn a sum of views from samples of the paths, since the parts' Grams are kept."""
+    targets = model._with_output_axis(model.train_targets)
+    count = targets.shape[-2]
+    weighed = min(count, MOST_PATHS)
+    needed = (
+        COPIES_OF_PARTS * kernel.count_parts * targets.shape[:-2].numel() * weighed**2 // 2 * torch.float64.itemsize
+    )
+    require_memory(
+        needed, targets.device, f"Weighing {len(kernel.names)} views of {weighed:,} paths", "Name fewer views."
+    )
+    if relatives is not None and relatives.are_windows:
+        kernel.expect_windows()
+    of_path = [] if kernel.signature is None else [*kernel.signature.parameters()]
+    scales = [kernel.raw_scales, *of_path]
+    scaled = min(weighed, max(SCALE_PATHS, int(SCALE_SHARE * count)))
+
+    def search(
+        paths: int, fixed: list[nn.Parameter], steps: int, *, alone: bool = False, verbose: bool = False
+    ) -> None:
+        with kernel.fitting(path_alone=alone), frozen(fixed):
+            _search(model, sample_of(targets, paths), relatives, options._replace(steps=steps, verbose=verbose))
+
+    if options.steps and any(parameter.requires_grad for parameter in of_path):
+        # At its starting scales the signature kernel may seem worth little, and would then never be improved. The
+        # noise is found first, or the kernel would roughen to stand in for it.
+        with restored(set(model.parameters()) - set(of_path)):
+            search(scaled, of_path, WEIGHT_STEPS, alone=True)
+            search(scaled, [], int(PATH_STEPS * options.steps), alone=True)
+    if options.steps:
+        search(scaled, scales, WEIGHT_STEPS)
+        search(scaled, of_path if kernel.path_share < LEAST_PATH_SHARE else [], options.steps, verbose=options.verbose)
+    if not options.steps or scaled < weighed:
+        search(weighed, scales, WEIGHT_STEPS, verbose=options.verbose)
 
 
 @torch.no_grad()
@@ -94,10 +145,14 @@ def _split_outputs(model: ExactPathGP) -> None:
         split_outputs(model, model._gram(rows), residuals)
 
 
-def _search(model: ExactPathGP, sample: slice | None, relatives: Relatives | None, options: FitOptions) -> None:
+def _search(
+    model: ExactPathGP, sample: Tensor | slice | None, relatives: Relatives | None, options: FitOptions
+) -> None:
     """Maximise GPyTorch's `ExactMarginalLogLikelihood`, of all the paths or of a sample."""
     shares_gram = options.distributed and sample is None  # a sample's is solved too soon to be worth sharing
-    sample = sample or slice(None)
+    sample = slice(None) if sample is None else sample
+    if isinstance(sample, Tensor):
+        sample = sample.to(model.target_scale.device)
     learned = [parameter for parameter in model.parameters() if parameter.requires_grad]
     if not learned:
         return
@@ -111,8 +166,8 @@ def _search(model: ExactPathGP, sample: slice | None, relatives: Relatives | Non
     def log_density() -> Tensor:
         inputs = model.transform_inputs(rows)
         gram = shared_gram(model._gram, inputs) if shares_gram else model._gram(inputs)
-        log_likelihood = _log_likelihood(model, inputs, gram, targets, sample, relatives)
-        total = log_likelihood.sum() if log_likelihood.ndim else log_likelihood
+        residuals = targets - model.mean_module(inputs)[..., None]
+        total = log_likelihood(gram, model._signal(), model._training_noise(sample), residuals, relatives).sum()
         return log_prior.add_to(sum((term.loss() for term in ExactGP.added_loss_terms(model)), start=total))
 
     def loss_of(total: float) -> float:
@@ -120,22 +175,3 @@ def _search(model: ExactPathGP, sample: slice | None, relatives: Relatives | Non
 
     with rows_held_fixed(model.covar_module, rows):
         Search(log_density, loss_of, learned, options.distributed).run(options.steps, options.lr, options.verbose)
-
-
-def _log_likelihood(
-    model: ExactPathGP, rows: Tensor, gram: Tensor, targets: Tensor, sample: slice, relatives: Relatives | None
-) -> Tensor:
-    """That of `(..., n, outputs)` standardised targets, less its constant."""
-    noise = model._training_noise()
-    residuals = targets - model.mean_module(rows)[..., None]
-    signal = model._signal()
-    if signal is None:
-        covariance = gram + noise[..., sample].expand(targets.shape[:-1]).diag_embed()
-        return held_out.log_density(covariance, residuals, relatives)
-    noise = noise[..., sample, :, :]
-    if relatives is not None:
-        return held_out.log_density_of_each_output(gram, signal, noise, residuals, relatives)
-    if model._told_noise is None and residuals.ndim == 2:
-        return kronecker.log_density(gram, signal, noise[0], residuals)
-    covariance = entries.with_outputs(gram, signal) + entries.block_diagonal(noise, rows.shape[-2])
-    return entries.log_density(covariance, residuals)

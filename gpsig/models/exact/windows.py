@@ -1,4 +1,4 @@
-"""The term that the exact model's default kernel gains for windows of a series: a straight line in their last point.
+"""The term that an exact model's one signature kernel gains for windows of a series: a line in their last point.
 
 What follows a window depends most on where it ends. A signature kernel learns that from many independent paths, but
 overlapping windows amount to only a few, and it would then forecast worse than repeating the last value does.
@@ -18,6 +18,8 @@ from gpsig.transforms import Fade
 
 def needs_term(paths: RaggedPaths, options: ModelOptions) -> bool:
     """Whether these training paths are windows, and the options leave room for the term."""
+    if options.sums_views:  # it has a line in the last point already
+        return False
     # The user's own lift or transform may be meant to hide a path's level. Fade keeps it.
     return options.static_kernel is None and isinstance(options.transform, Fade | None) and are_windows(paths)
 

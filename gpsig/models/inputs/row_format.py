@@ -169,6 +169,12 @@ class RowFormat:
         ends_are_known = not are_rows or self._is_whole(paths.longest)
         return ends.with_marked_ends(paths) if self.has_step_clock and ends_are_known else paths
 
+    def unmarked(self, inputs: Inputs) -> Inputs:
+        """Undo `marked`, and drop any padding."""
+        chunks = inputs.paths.chunks()
+        paths = chunks.join_paths([RaggedPaths.from_padded(ends.without_marks(chunk.points)) for chunk in chunks])
+        return replace(inputs, paths=paths)
+
     def marked_rows(self, rows: Tensor) -> Tensor:
         """As `marked`, for `(..., n, width)` packed rows."""
         if not self.ends_stand_still:

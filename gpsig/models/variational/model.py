@@ -20,6 +20,7 @@ from gpsig.data.ragged import RaggedPaths
 from gpsig.data.typing import CovariatesLike, LabelsLike, Numbers, PathsLike, TimesLike
 from gpsig.gp.covariances import Covariance, Deferred, deferred
 from gpsig.gp.gaussian import whiten
+from gpsig.gp.inducing import InducingBlock, JointInducingBlock, inducing_block
 from gpsig.gp.likelihoods.classes import POINTS_AT_ONCE
 from gpsig.gp.pairs import Gram
 from gpsig.kernels.lifts import StaticKernel
@@ -42,7 +43,7 @@ from gpsig.models.variational.inducing import (
     starting_points,
 )
 from gpsig.models.variational.logits import starting_logit_variance
-from gpsig.models.variational.posterior import InducingBlock, InducingPosterior, JointInducingBlock, inducing_block
+from gpsig.models.variational.posterior import InducingPosterior
 from gpsig.models.variational.related import allow_for_relatives
 from gpsig.models.variational.settings import FitOptions
 from gpsig.models.variational.targets import EncodedTargets, likelihood_and_units, read_training_targets

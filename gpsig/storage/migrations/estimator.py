@@ -1,6 +1,7 @@
 """Earlier versions of the estimator format."""
 
 from collections.abc import Callable
+from itertools import count
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -10,7 +11,7 @@ Content: TypeAlias = dict[str, Any]
 
 
 def _to_version_2(content: Content) -> Content:
-    """Version 1 held views of recipe 1, which are no longer computed. What is kept is all that a new fit needs."""
+    """What is kept of version 1 is all that a new fit needs."""
     options = _options(content["options"])
     fitted = content["fitted"]
     schema = _schema(content["reader"], content["longest"])
@@ -21,7 +22,6 @@ def _to_version_2(content: Content) -> Content:
         "data": _data(fitted, content["reader"], content["outputs"]),
         "only_inducing": not fitted["exact"],
         "seed": 0 if options["random_state"] is None else None,  # so that it loads alike every time
-        "recipe": 1,
     }
 
 
@@ -96,4 +96,40 @@ def _classes(classes: Content) -> np.ndarray:
     return np.fromiter(classes["values"], dtype=object).astype(dtype)
 
 
-STEPS: list[Callable[[Content], Content]] = [_to_version_2]
+def _to_version_3(content: Content) -> Content:
+    """Up to version 2 the estimators had a kernel of their own. They are fitted again, and say so."""
+    options = content["options"]
+    if isinstance(options["static_kernel"], dict):
+        options = options | {"static_kernel": with_recipe(options["static_kernel"])}
+    paths = len(content["data"]["lengths"])
+    if content.get("only_inducing", False):
+        held = f"the {paths:,} inducing paths that it holds. It held no others, so fit it to all your paths if you can"
+    else:
+        held = f"its {paths:,} training paths. Save it again to spare that work"
+    notice = (
+        "was written by a gpsig that computed other views, and will now predict somewhat differently. "
+        f"It is being fitted again to {held}."
+    )
+    kept = {name: content[name] for name in ("reader", "labels", "data", "seed")}
+    return kept | {"options": options, "learned": None, "notice": notice}
+
+
+def with_recipe(description: Content) -> Content:
+    """What `recipes.store_kernel` gives, from a kernel's "name", "children", "options" and "values"."""
+    numbers = count()
+
+    def recipe_of(node: Content) -> Content:
+        children = [recipe_of(child) for child in node["children"]]
+        is_scale = node["name"] == "scale"
+        return {
+            "number": next(numbers),
+            "name": node["name"],
+            "members": [] if is_scale else children,
+            "keywords": {"base_kernel": children[0]} if is_scale else node["options"],
+            "attributes": {"active_dims": None} if children else {},
+        }
+
+    return {"recipe": recipe_of(description), "values": description["values"]}
+
+
+STEPS: list[Callable[[Content], Content]] = [_to_version_2, _to_version_3]

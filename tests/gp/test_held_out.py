@@ -92,10 +92,10 @@ def test_gradients():
 def test_a_group_whose_errors_agree_counts_once():
     groups = torch.arange(COUNT) % 6
     errors = normals(6, 2)[groups]
-    assert held_out.count_independent(errors, Relatives.from_groups(groups)) == pytest.approx(6)
-    assert held_out.count_independent(errors, RELATIVES["alone"]) == pytest.approx(COUNT)
+    assert COUNT / held_out.design_effect(errors, Relatives.from_groups(groups)) == pytest.approx(6)
+    assert COUNT / held_out.design_effect(errors, RELATIVES["alone"]) == pytest.approx(COUNT)
     shared = (7 - (SHUFFLED[:, None] - SHUFFLED).abs()).clamp_min(0).sum() / 7
-    assert held_out.count_independent(torch.ones(COUNT, 1), RELATIVES["chain"]) == pytest.approx(COUNT**2 / shared)
+    assert COUNT / held_out.design_effect(torch.ones(COUNT, 1), RELATIVES["chain"]) == pytest.approx(COUNT**2 / shared)
 
 
 @pytest.mark.parametrize("missing", [0, 5, 30])

@@ -1,4 +1,4 @@
-"""Fitting an exact GP's hyperparameters."""
+"""The full-batch fit: the likelihood of some targets under a Gram, and the search for the best hyperparameters."""
 
 import math
 from collections.abc import Callable
@@ -9,8 +9,9 @@ from torch import Tensor, nn
 from torch.nn.utils import parameters_to_vector, vector_to_parameters
 from tqdm.auto import trange
 
+from gpsig.data.relatives import Relatives
 from gpsig.errors import NumericalError
-from gpsig.gp.rprop import Rprop
+from gpsig.gp import entries, held_out, kronecker
 from gpsig.runtime.distributed import averaged
 from gpsig.runtime.postponing import StepRunner
 
@@ -18,6 +19,56 @@ PATIENCE = 8  # steps in a row that each gain less than TOLERANCE, after which t
 TOLERANCE = 1e-5
 RECOVERY = 1e-3  # a step that gains this much on the last is coming back from an overshoot, and is not counted
 STEP_AFTER_FAILURE = 0.25  # times the learning rate
+
+# The factors on a step's length when its slope has kept its sign, and when that has changed.
+GROWTH = 1.2
+SHRINKAGE = 0.5
+# As multiples of the learning rate.
+SHORTEST_STEP = 1e-4
+LONGEST_STEP = 5
+
+
+def log_likelihood(
+    gram: Tensor, signal: Tensor | None, noise: Tensor, residuals: Tensor, relatives: Relatives | None
+) -> Tensor:
+    """That of `(..., n, outputs)` residuals, less its constant, with none predicted from a relative.
+
+    Args:
+        gram: `(..., n, n)`.
+        signal: `(outputs, outputs)`, the covariance of the outputs' signals. None if they are independent and alike.
+        noise: `(..., 1 or n)` variances or, with a `signal`, `(..., 1 or n, outputs, outputs)` covariances.
+        residuals: With a `signal`, NaN for those that are missing.
+        relatives: Of the `n` paths.
+    """
+    if signal is None:
+        return held_out.log_density(gram + noise.expand(residuals.shape[:-1]).diag_embed(), residuals, relatives)
+    if relatives is not None:
+        return held_out.log_density_of_each_output(gram, signal, noise, residuals, relatives)
+    if noise.shape[:-2] == (1,) and residuals.ndim == 2:
+        return kronecker.log_density(gram, signal, noise[0], residuals)
+    covariance = entries.with_outputs(gram, signal) + entries.block_diagonal(noise, gram.shape[-1])
+    return entries.log_density(covariance, residuals)
+
+
+class Rprop:
+    """Climbs by the signs of slopes alone, with a step length for each value that starts at `lr`.
+
+    Torch's own would import its compiler, which takes longer than a small fit.
+    """
+
+    def __init__(self, like: Tensor, lr: float) -> None:
+        self._lr = lr
+        self._lengths = torch.full_like(like, lr)
+        self._directions = torch.zeros_like(like)
+
+    def step(self, values: Tensor, slopes: Tensor) -> Tensor:
+        """The next values, as a new tensor. One whose slope has changed its sign rests for this step."""
+        directions = slopes.sign()
+        agreement = directions * self._directions  # 1, 0 or -1
+        factors = (1 + (1 - SHRINKAGE) * agreement).clamp_max(GROWTH)
+        self._lengths = (self._lengths * factors).clamp(self._lr * SHORTEST_STEP, self._lr * LONGEST_STEP)
+        self._directions = directions.masked_fill(agreement < 0, 0)
+        return values.addcmul(self._directions, self._lengths)
 
 
 class Search:

@@ -1,9 +1,4 @@
-"""Wider intervals for a model whose hyperparameters rest on few independent paths.
-
-The hyperparameters have seen every target, so held-out errors are smaller than new ones will be, by a share of about
-the number of hyperparameters over that of independent paths. Multiplying the signal and the noise by one factor allows
-for that, and leaves the means as they are.
-"""
+"""Raising a model's signal and noise by one factor, which widens its intervals and leaves its means as they are."""
 
 import torch
 from gpytorch import Module
@@ -11,27 +6,29 @@ from gpytorch.kernels import Kernel
 from torch import Tensor
 
 from gpsig.data.relatives import Relatives
-from gpsig.gp.held_out import count_independent
+from gpsig.gp.calibration import variance_factor
+from gpsig.kernels.covariates import Covariates
 from gpsig.kernels.tree import Branch, Operation, fold
 from gpsig.kernels.views import SumOfViews
 from gpsig.models.base import PathGP
 
-# More than the kernel has, since new paths also reach beyond the few seen. Set on simulated walks, windows and groups.
-EFFECTIVE_PARAMETERS = 15
-VIEWS_PARAMETERS = 10  # what a sum of views adds. Without them, 90 % intervals held 84 % of the targets of new groups.
 MOST_OF_BOUND = 0.999  # of the upper bound of a user's constraint, which itself cannot be reached
+
+
+def factor_for(model: PathGP, errors: Tensor, relatives: Relatives | None) -> float:
+    """`variance_factor`, for a kernel as flexible as this model's."""
+    parts = list(model.covar_module.modules())
+    moved = sum(part.moved for part in parts if isinstance(part, SumOfViews))
+    has_covariates = model._format.covariates is not None or any(isinstance(part, Covariates) for part in parts)
+    return variance_factor(errors, relatives, 1 + has_covariates, moved)
 
 
 @torch.no_grad()
 def widen(model: PathGP, errors: Tensor, relatives: Relatives | None) -> float:
     """Raise the learned variances, and return the factor. `errors` are `(n, outputs)` held-out ones in deviations."""
-    kernels = 1 if model._format.covariates is None else 2  # with covariates, the default is a mixture of two
-    sums_views = any(isinstance(part, SumOfViews) for part in model.covar_module.modules())
-    parameters = kernels * EFFECTIVE_PARAMETERS + sums_views * VIEWS_PARAMETERS
-    optimism = 1 + parameters / count_independent(errors, relatives)
-    factor = float(errors.square().nanmean()) * optimism
-    if not factor > 1:
-        return 1.0
+    factor = factor_for(model, errors, relatives)
+    if factor == 1:
+        return factor
     learned = [(scale, "outputscale") for scale in _outer_scales(model.covar_module)]
     signal = model.output_covariance
     if not learned and signal is not None and _learns(signal, "variance"):

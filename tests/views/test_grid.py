@@ -1,44 +1,30 @@
-"""From paths to series: standardising and the even grid."""
+"""The even grid onto which paths with times are brought."""
 
 import numpy as np
 import pytest
 from numpy.testing import assert_allclose
-from scipy.stats import zscore
 
 from gpsig.data.schema import Schema
-from gpsig.views.preparation import Preparation
+from gpsig.views.grid import Grid
 
-PATHS = np.random.default_rng(0).normal([5, -1e3], [0.1, 40], size=(20, 30, 2))
-
-
-def series_of(paths, times=None):
-    _, reading = Schema.learn(paths, times)
-    return Preparation.learn(reading.paths, timed=times is not None).series(reading.paths)
+PATHS = np.random.default_rng(0).normal(size=(20, 30, 2))
 
 
-def test_channels_are_standardised_and_a_constant_one_is_left_out():
-    assert_allclose(series_of(np.insert(PATHS, 1, 0.1, axis=2)).points, zscore(PATHS.reshape(-1, 2)))
-
-
-@pytest.mark.parametrize("glitch", [1e3, 1e30])
-def test_a_glitch_is_kept_and_sets_no_scale(glitch):
-    spoiled = PATHS.copy()
-    spoiled[0, 0, 0] = glitch
-    points = series_of(spoiled).points
-    assert_allclose(points[0, 0], (glitch - 5) / 0.1, rtol=0.05)
-    assert_allclose(points[1:], series_of(PATHS).points[1:], atol=0.05)
+def series_of(paths, times):
+    timed = Schema.learn(paths, times)[1].paths
+    return Grid.learn(timed).resample(timed)
 
 
 @pytest.mark.parametrize(
     "times", [1.7e9 + 60 * np.arange(30), np.arange(30) // 10, np.zeros(30)], ids=["even", "tied", "equal"]
 )
 def test_even_and_tied_times_leave_the_samples_as_they_are(times):
-    assert_allclose(series_of(PATHS, times).points, series_of(PATHS).points, atol=1e-10)
+    assert_allclose(series_of(PATHS, times).points, PATHS.reshape(-1, 2), atol=1e-10)
 
 
 def test_missing_samples_are_the_line_between_their_neighbours():
     times = np.delete(np.arange(34.0), [3, 10, 11, 12])
-    expected = np.interp(np.arange(34), times, zscore(PATHS[0, :, 0]))
+    expected = np.interp(np.arange(34), times, PATHS[0, :, 0])
     assert_allclose(series_of(PATHS[:1, :, 0], times).points[:, 0], expected, atol=1e-10)
 
 
@@ -56,15 +42,15 @@ UNEVEN = {
 def test_every_sample_shows_in_a_series_of_bounded_length(name):
     spikes = np.eye(30)
     series = series_of(spikes, UNEVEN[name])
-    heights = series.padded().points.amax((1, 2)) * spikes.std() + spikes.mean()
+    heights = series.padded().points.amax((1, 2))
     assert (heights > 0.4).all()
     assert series.longest <= 8 * 30
 
 
 def test_a_later_spike_between_two_points_of_the_grid_keeps_its_area():
     _, training = Schema.learn(PATHS[..., 0], np.arange(30))
-    preparation = Preparation.learn(training.paths, timed=True)
+    grid = Grid.learn(training.paths)
     times = np.sort(np.r_[np.arange(30), 7.1, 7.2, 7.3])
     flat, spiked = (Schema.learn([height * (times == 7.2)], times)[1].paths for height in (0.0, 1.0))
-    difference = (preparation.series(spiked).points - preparation.series(flat).points)[:, 0] * PATHS[..., 0].std()
+    difference = (grid.resample(spiked).points - grid.resample(flat).points)[:, 0]
     assert_allclose(difference, 0.1 * (np.arange(30) == 7), atol=1e-10)

@@ -1,0 +1,192 @@
+"""A posterior that goes through the function's values at a few inducing rows.
+
+With Gaussian noise, the best one is that of a linear regression on the paths' projections onto those values. Its normal
+equations are sums over paths, so they take one pass, and a fold is held out by subtracting its own.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from gpsig.data.relatives import Fold
+from gpsig.gp import entries
+from gpsig.gp.conditioning import Block
+from gpsig.gp.covariances import Deferred, deferred
+from gpsig.gp.gaussian import LeaveOneOut, cholesky, unwhiten, whiten
+from gpsig.gp.joint import DrawingBlock, Projection
+from gpsig.gp.pairs import Gram
+
+JITTER = 1e-6  # as a fraction of the inducing paths' prior variance, since two of them may meet
+
+
+@dataclass(kw_only=True)
+class InducingBlock(Block):
+    """A block whose `white_residual` is the mean of the whitened inducing values.
+
+    Attributes:
+        precision_root: `(1 or outputs, size, size)`, the factor `R` of their precision.
+    """
+
+    precision_root: Tensor
+
+    def covariance_root(self, projection: Tensor) -> Tensor:
+        """`B = R⁻¹ projection`, so that `BᵀB` is the covariance of `projectionᵀ v`.
+
+        Args:
+            projection: `(..., size, n)`.
+
+        Returns:
+            `(..., 1 or outputs, size, n)`.
+        """
+        side_by_side = projection.movedim(-2, 0)
+        solved = whiten(self.precision_root, side_by_side.flatten(1))
+        return solved.unflatten(-1, side_by_side.shape[1:]).movedim((0, 1), (-3, -2))
+
+
+def inducing_block(gram: Gram, rows: Tensor, mean: Tensor, precision_root: Tensor) -> InducingBlock:
+    """The block of `(size, width)` rows, whose whitened values have an `(outputs, size)` mean."""
+    matrix = gram(rows)
+    prior_variance = matrix.diagonal()
+    root = cholesky(matrix + (JITTER * prior_variance).diag_embed())
+
+    @deferred
+    def explained_root() -> Tensor:
+        # This is read only for outputs that share one Gaussian noise, and so one covariance.
+        eigenvalues, eigenvectors = torch.linalg.eigh(torch.cholesky_inverse(precision_root[0]))
+        return (1 - eigenvalues).clamp_min(0).sqrt()[:, None] * eigenvectors.T
+
+    return InducingBlock(
+        rows, root, mean.T.clone(), prior_variance, explained_root=explained_root, precision_root=precision_root
+    )
+
+
+class JointInducingBlock(DrawingBlock):
+    """The inducing rows of outputs whose signals have the covariance `signal`.
+
+    Each output's posterior is its own. What they leave uncertain is correlated as their signals are.
+    """
+
+    def __init__(self, block: InducingBlock, signal: Tensor) -> None:
+        self.rows = block.rows
+        self._block = block
+        self._signal = signal
+
+    def project(self, gram: Tensor, earlier: list[Projection]) -> Projection:
+        white = whiten(self._block.root, gram)
+        uncertain = self._block.covariance_root(white)
+        variances = self._signal.diagonal()
+        shift = white.mT @ self._block.white_residual * variances.sqrt()
+        explained = (white.square().sum(-2)[..., None] - uncertain.square().sum(-2).mT) * variances
+        return Projection(shift, explained, (white, uncertain))
+
+    def explained(self, left: Projection, right: Projection) -> Tensor:
+        left_white, left_uncertain = left.factors
+        right_white, right_uncertain = right.factors
+        still_uncertain = torch.einsum("...aip,...biq->...paqb", left_uncertain, right_uncertain)
+        if_certain = entries.with_outputs(left_white.mT @ right_white, self._signal)
+        return if_certain - entries.flattened(still_uncertain * self._signal[:, None, :])
+
+    def draw(self, gram: Deferred, projection: Projection, shape: torch.Size) -> Tensor:
+        white, uncertain = projection.factors
+        left_open = entries.spread_over_paths(gram() - white.mT @ white, entries.draw_within_paths(self._signal, shape))
+        at_inducing = entries.draw_within_paths(self._signal, torch.Size([*shape[:-1], len(self.rows)]))
+        return left_open + torch.einsum("...aip,...ia->...pa", uncertain, at_inducing)
+
+
+class Projected(NamedTuple):
+    """`n` observed paths in float64, with each output in units of its signal's standard deviation.
+
+    Attributes:
+        positions: `(n,)`, among all the observed paths.
+        projection: `(inducing, n)`.
+        left_open: `(n,)`, the prior variance that the inducing values do not explain.
+        residuals: `(outputs, n)`, the targets less their prior mean.
+        noise: `(1 or outputs, n)` variances, which are infinite for missing targets.
+        units: `(1 or outputs, 1)`, those standard deviations.
+    """
+
+    positions: Tensor
+    projection: Tensor
+    left_open: Tensor
+    residuals: Tensor
+    noise: Tensor
+    units: Tensor
+
+    @classmethod
+    def of(
+        cls,
+        positions: Tensor,
+        inducing: Block,
+        gram: Gram,
+        rows: Tensor,
+        residuals: Tensor,
+        signal: Tensor | None,
+        noise: Tensor,
+    ) -> Projected:
+        """For `(n, outputs)` residuals. The signal and the noise are as in `fit.log_likelihood`."""
+        projection = whiten(inducing.root, gram(inducing.rows, rows)).double()
+        left_open = (gram(rows, diag=True) - projection.square().sum(0)).clamp_min(0)
+        residuals = residuals.T.double()
+        if signal is None:
+            return cls(
+                positions,
+                projection,
+                left_open,
+                residuals,
+                noise.double().expand(1, len(rows)),
+                torch.ones_like(residuals[:1, :1]),
+            )
+        units = signal.diagonal()[:, None].double().sqrt()
+        noise = (noise.diagonal(dim1=-2, dim2=-1).T / units**2).where(~residuals.isnan(), torch.inf)
+        return cls(positions, projection, left_open, residuals / units, noise, units)
+
+
+class NormalEquations(NamedTuple):
+    """What observations say about the whitened inducing values.
+
+    Attributes:
+        curvature: `(1 or outputs, size, size)`.
+        gradient: `(outputs, size, 1)`, at 0.
+    """
+
+    curvature: Tensor
+    gradient: Tensor
+
+    @classmethod
+    def of(cls, parts: Iterable[Projected]) -> NormalEquations:
+        curvature = gradient = torch.zeros((), device="cpu")
+        for part in parts:
+            weighted = part.projection / part.noise[:, None, :]
+            curvature = curvature + weighted @ part.projection.T
+            gradient = gradient + weighted @ part.residuals.nan_to_num()[..., None]
+        return cls(curvature, gradient)
+
+    def solved(self) -> tuple[Tensor, Tensor]:
+        """The posterior's `(outputs, size)` mean and the root of its precision, as `inducing_block` takes them."""
+        root = cholesky(self.curvature + torch.eye(self.curvature.shape[-1]).to(self.curvature))
+        return unwhiten(root, whiten(root, self.gradient))[..., 0], root
+
+    def leave_out(
+        self, project: Callable[[Tensor], Iterable[Projected]], folds: Sequence[Fold], count: int
+    ) -> LeaveOneOut:
+        """Each of `count` paths as the others predict it without its fold. Those that no fold scores get NaN.
+
+        Args:
+            project: Gives the paths at some positions, a few at a time.
+            folds: Some of `Relatives.folds`.
+            count: The paths that have been summed.
+        """
+        errors, variances = self.gradient.new_full((2, len(self.gradient), count), torch.nan)
+        for removed, scored in folds:
+            own = NormalEquations.of(project(removed))
+            mean, root = NormalEquations(self.curvature - own.curvature, self.gradient - own.gradient).solved()
+            for part in project(removed[scored]):
+                uncertain = whiten(root, part.projection.expand(len(root), -1, -1)).square().sum(-2)
+                errors[:, part.positions] = (part.residuals - mean @ part.projection) * part.units
+                variances[:, part.positions] = (part.left_open + uncertain + part.noise) * part.units**2
+        return LeaveOneOut(errors.T, variances.T)
