@@ -12,7 +12,7 @@ import torch
 from gpytorch.kernels import AdditiveKernel, Kernel, LinearKernel, RBFKernel, ScaleKernel
 from torch import Tensor, nn
 
-from gpsig.data.padded import PaddedPaths
+from gpsig.data.padded import PaddedPaths, pad_paths
 from gpsig.data.ragged import RaggedPaths
 from gpsig.data.scaling import evenly_spaced
 from gpsig.data.typing import PathsLike, TimesLike
@@ -244,7 +244,7 @@ def default_parts(paths: RaggedPaths, row_format: RowFormat, options: ModelOptio
     kernel = None
     if PATH in options.views:
         kernel = started_kernel(
-            _of_all_sizes(scaled, AMPLITUDE_SAMPLE).padded().points,
+            _of_all_sizes(scaled, AMPLITUDE_SAMPLE, options.length),
             static_kernel=static_kernel,
             clock_added=adds_clock,
             order=options.order,
@@ -264,11 +264,14 @@ def default_parts(paths: RaggedPaths, row_format: RowFormat, options: ModelOptio
     return DefaultParts(features, kernel, time_channel, paths.channels)
 
 
-def _of_all_sizes(paths: RaggedPaths, count: int) -> RaggedPaths:
-    """At most so many standardised paths, from the one that travels least to the one that travels most."""
+def _of_all_sizes(paths: RaggedPaths, count: int, length: int | None) -> Tensor:
+    """At most so many standardised paths, thinned and padded, from that which travels least to that which does most."""
     travel = paths.points.new_zeros(len(paths)).index_add(0, paths.owners(), paths.increments().norm(dim=1))
     order = travel.float().argsort(stable=True).cpu()  # rounding must not decide between equals
-    return paths[order[evenly_spaced(len(paths), count)]]
+    chunks = paths[order[evenly_spaced(len(paths), count)]].chunks()
+    thinned = [chunk.points if length is None else Thinning(length)(chunk.points) for chunk in chunks]
+    longest = max(each.shape[1] for each in thinned)
+    return torch.cat([pad_paths(each, longest) for each in thinned])
 
 
 def _time_channel(channels: int, row_format: RowFormat, transform: nn.Module | None) -> int | None:

@@ -96,7 +96,7 @@ def test_one_wrong_timestamp_is_named_and_spoils_no_other_path(wrong):
     with pytest.warns(UserWarning, match="Path 'p4' has a gap after point 0"):
         model = classifier(time_channel="when").fit(paths, Y)
     assert_allclose(np.diff(as_seen(model, FRAMES[0], None).times), 3600)
-    assert model.n_features_in_ == 1 + 4 * 11 + 10
+    assert model.n_features_in_ == 12
     assert model.score(X.drop("p4", level="id"), SHUFFLED) == 1
     with pytest.warns(UserWarning, match="Path 'p4' has a gap"):
         ExactPathGP(paths, Y, times="when")

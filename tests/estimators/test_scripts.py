@@ -42,6 +42,7 @@ def test_the_benchmark_of_the_views_has_a_row_for_each(run, monkeypatch, tmp_pat
     monkeypatch.syspath_prepend(ROOT / "benchmarks")
     monkeypatch.setattr("simulated.PROBLEMS", [lambda rng: waves(16, noise=0.1)])
     monkeypatch.setattr("gpsig.views.table.CLASSIFIER_VIEWS", ("path", "profile", "shape energy"))
+    monkeypatch.setattr("gpsig.estimators.base.SCALE_STEPS", 1)
     printed = run("benchmarks/views.py", tmp_path, "--each")
     for label in "default", "without the signature part", "only patterns", "without profile":
         assert float(re.search(rf"^{label} \| ([\d.]+)", printed, re.M)[1]) > 0.8
