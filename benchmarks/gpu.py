@@ -132,7 +132,15 @@ def exact_steps(count, device):
 
 def variational_steps(inducing, batch, device):
     paths = brownian(batch, 16, 2).to(device)
-    model = partial(VariationalPathGP, paths, paths[:, -1, 0] > 0, likelihood="bernoulli", inducing=inducing)
+    model = partial(
+        VariationalPathGP,
+        paths,
+        paths[:, -1, 0] > 0,
+        likelihood="bernoulli",
+        inducing=inducing,
+        views=["path"],
+        length=None,
+    )
     return lambda steps: model().fit(epochs=steps, batch_size=batch, verbose=False)
 
 

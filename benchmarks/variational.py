@@ -17,6 +17,8 @@ from torch.utils.data import DataLoader, IterableDataset
 from gpsig.models import VariationalPathGP
 from gpsig.transforms import Lags
 
+KERNELS = {"one signature kernel": {"views": ["path"], "length": None}, "sum of views": {}}
+
 
 def scores(model, paths, labels):
     probabilities = model.predict_proba(paths).cpu()
@@ -28,14 +30,18 @@ def scores(model, paths, labels):
 
 def pendigits(options):
     data = np.load(options.folder / "PenDigits.npz")
-    start = time.perf_counter()
-    model = VariationalPathGP(
-        data["train_x"], data["train_y"], likelihood="multiclass", inducing=options.inducing, transform=Lags(1)
-    )
-    model.to(options.device).fit(epochs=options.epochs)
-    row = scores(model, data["test_x"], data["test_y"]) | {"seconds": time.perf_counter() - start}
-    sizes = {"device": options.device, "inducing": options.inducing, "epochs": options.epochs}
-    report("variational_pendigits", [sizes | row], "python benchmarks/variational.py pendigits FOLDER")
+    runs = {"sum of views": ({}, None), "one signature kernel": ({"transform": Lags(1)}, 60)}
+    rows = []
+    for kernel in options.kernels:
+        settings, epochs = runs[kernel]
+        start = time.perf_counter()
+        model = VariationalPathGP(
+            data["train_x"], data["train_y"], likelihood="multiclass", inducing=options.inducing, **settings
+        )
+        model.to(options.device).fit(epochs=epochs)
+        row = scores(model, data["test_x"], data["test_y"]) | {"seconds": time.perf_counter() - start}
+        rows.append({"kernel": kernel, "device": options.device, "inducing": options.inducing} | row)
+    report("variational_pendigits", rows, "python benchmarks/variational.py pendigits FOLDER")
 
 
 def simulate(count, generator):
@@ -63,25 +69,31 @@ class Stream(IterableDataset):
 
 
 def stream(options):
+    report("variational_stream", [{"kernel": kernel} | one_pass(kernel, options) for kernel in options.kernels])
+
+
+def one_pass(kernel, options):
     generator = torch.Generator().manual_seed(0)
     data = Stream(options.paths, options.batch_size)
-    model = VariationalPathGP(*simulate(2000, generator), likelihood="bernoulli", inducing=options.inducing)
+    model = VariationalPathGP(
+        *simulate(2000, generator), likelihood="bernoulli", inducing=options.inducing, **KERNELS[kernel]
+    )
     start = time.perf_counter()
     model.to(options.device).fit(DataLoader(data, batch_size=None), num_paths=options.paths, epochs=1)
     seconds = time.perf_counter() - start
     tenths = [size / 1e6 for size in data.memory.values()]
     row = {"paths a second": options.paths / seconds, "MB in the first tenth": tenths[0], "most MB": max(tenths)}
-    report("variational_stream", [row | scores(model, *simulate(10_000, generator))])
+    return row | scores(model, *simulate(10_000, generator))
 
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("--device", default="cpu")
+    parser.add_argument("--kernels", action="append", choices=KERNELS, help="by default, both")
     commands = parser.add_subparsers(required=True)
     for_pendigits = commands.add_parser("pendigits")
     for_pendigits.add_argument("folder", type=Path)
     for_pendigits.add_argument("--inducing", type=int, default=256)
-    for_pendigits.add_argument("--epochs", type=int, default=60)
     for_pendigits.set_defaults(run=pendigits)
     for_stream = commands.add_parser("stream")
     for_stream.add_argument("--paths", type=int, default=1_000_000)
@@ -89,5 +101,6 @@ if __name__ == "__main__":
     for_stream.add_argument("--batch-size", type=int, default=1024)
     for_stream.set_defaults(run=stream)
     options = parser.parse_args()
+    options.kernels = options.kernels or list(KERNELS)
     print(f"{options.device}, {torch.get_num_threads()} threads")
     options.run(options)

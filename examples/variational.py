@@ -65,8 +65,11 @@ def main():
         sampler = DistributedSampler(data)
     loader = DataLoader(data, batch_size=256, shuffle=sampler is None, sampler=sampler)
 
-    # A sample is enough to start the scales and the inducing paths.
-    model = VariationalPathGP(*data[:1000], likelihood="multiclass", inducing=32, inducing_length=8)
+    # A sample is enough to start the scales and the inducing paths. Only the way that a stroke turns matters here,
+    # which is what the signature kernel sees, and on its own that kernel learns its inducing paths.
+    model = VariationalPathGP(
+        *data[:1000], likelihood="multiclass", inducing=32, inducing_length=8, views=["path"], length=None
+    )
     model.to(options.device).fit(loader, epochs=2, checkpoint=options.checkpoint)
 
     if sampler is None or dist.get_rank() == 0:

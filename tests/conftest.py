@@ -39,6 +39,12 @@ def poisoned():
 
 
 @pytest.fixture
+def short_start(monkeypatch):
+    """A variational model takes two steps on the scales of a sum of views, for tests that need no accuracy."""
+    monkeypatch.setattr("gpsig.models.exact.training.SCALE_STEPS", 2)
+
+
+@pytest.fixture
 def plain_layout(monkeypatch):
     """Figures are drawn whole, but Matplotlib does not fit their panels together, which takes most of its time."""
     monkeypatch.setattr("matplotlib.layout_engine.ConstrainedLayoutEngine.execute", lambda engine, figure: None)

@@ -55,7 +55,7 @@ def by_variational_model(paths, targets, later, **times):
 
 def by_variational_classes(paths, targets, later, **times):
     model = VariationalPathGP(paths, targets, likelihood="multiclass", inducing=4, **times)
-    return model.fit(epochs=1, verbose=False).predict_proba(later, **times)
+    return model.fit(epochs=1, lr=0, verbose=False).predict_proba(later, **times)
 
 
 def by_classifier(paths, targets, later, **times):

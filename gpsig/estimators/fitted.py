@@ -21,13 +21,21 @@ from gpsig.data.covariates import CovariateSchema
 from gpsig.data.packing import unpack
 from gpsig.data.padded import pad_paths
 from gpsig.data.plausibility import longest_believable_wait
-from gpsig.data.relatives import Fold, Relatives
+from gpsig.data.relatives import Relatives
 from gpsig.data.scaling import evenly_spaced, moments
 from gpsig.data.schema import Schema
 from gpsig.estimators.training_set import TrainingSet
 from gpsig.estimators.weights import WeightedKernel, WeightedMean
 from gpsig.gp.gaussian import LeaveOneOut
-from gpsig.gp.inducing import InducingBlock, JointInducingBlock, NormalEquations, Projected, inducing_block
+from gpsig.gp.inducing import (
+    InducingBlock,
+    JointInducingBlock,
+    NormalEquations,
+    Projected,
+    inducing_block,
+    project_rows,
+    some_folds,
+)
 from gpsig.gp.likelihoods.noise import noise_options
 from gpsig.models import ExactPathGP, explaining
 from gpsig.models.base import CHUNK_ENTRIES, AnyQuery, Factorised
@@ -43,10 +51,7 @@ from gpsig.transforms.features import Thinning
 MOST_EXACT = 8000  # paths; with more, the posterior goes through inducing ones
 INDUCING = 1024
 PATHS_AT_ONCE = 1024
-# What is held out to calibrate that posterior.
-HELD_OUT_PATHS = 2000
-MOST_FOLDS = 64
-HELD_OUT_ONE_IN = 16  # of independent paths, at a time
+MOST_FOLDS = 64  # that are held out to calibrate that posterior
 
 LEAST_WEIGHT = 1e-8  # of a usual path's; a lighter path's held-out error would be lost in rounding
 
@@ -291,14 +296,13 @@ class FittedGP:
             for some in tqdm(positions.split(PATHS_AT_ONCE), desc="Conditioning", disable=not verbose):
                 rows, targets = self._observed(some)
                 residuals = targets - model._prior_mean(rows)
-                yield Projected.of(
-                    some, block, model._gram, rows, residuals, model._signal(), model._standardised_noise()
-                )
+                projected = project_rows(block, model._gram, rows)
+                yield Projected.of(some, projected, residuals, model._signal(), model._standardised_noise())
 
         count = len(self._data)
         equations = NormalEquations.of(project(torch.arange(count), self._settings.verbose))
         self._inducing = equations.solved()
-        return equations.leave_out(project, _some_folds(relatives, count), count)
+        return equations.leave_out(project, some_folds(relatives, count, MOST_FOLDS), count)
 
 
 def _choose_basis(data: TrainingSet, outputs: Tensor, seed: int) -> Tensor:
@@ -308,13 +312,3 @@ def _choose_basis(data: TrainingSet, outputs: Tensor, seed: int) -> Tensor:
     if len(data) * max(len(data), missing * outputs.shape[1]) <= MOST_EXACT**2:
         return torch.arange(len(data))
     return data.shuffled(torch.Generator().manual_seed(seed))[:INDUCING]
-
-
-def _some_folds(relatives: Relatives | None, count: int) -> list[Fold]:
-    """Folds from all over, which score about `HELD_OUT_PATHS` of so many paths."""
-    if relatives is None:
-        parts = max(HELD_OUT_ONE_IN, math.ceil(count / PATHS_AT_ONCE))
-        relatives = Relatives.from_groups(torch.arange(count) % parts)
-    folds = relatives.folds()
-    wanted = min(MOST_FOLDS, math.ceil(len(folds) * HELD_OUT_PATHS / count))
-    return [folds[position] for position in evenly_spaced(len(folds), wanted).tolist()]

@@ -6,6 +6,7 @@ equations are sums over paths, so they take one pass, and a fold is held out by 
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -13,7 +14,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from gpsig.data.relatives import Fold
+from gpsig.data.relatives import Fold, Relatives
+from gpsig.data.scaling import evenly_spaced
 from gpsig.gp import entries
 from gpsig.gp.conditioning import Block
 from gpsig.gp.covariances import Deferred, deferred
@@ -22,6 +24,11 @@ from gpsig.gp.joint import DrawingBlock, Projection
 from gpsig.gp.pairs import Gram
 
 JITTER = 1e-6  # as a fraction of the inducing paths' prior variance, since two of them may meet
+
+# What is held out to calibrate the posterior.
+HELD_OUT_PATHS = 2000
+HELD_OUT_ONE_IN = 16  # of independent paths, at a time
+LARGEST_FOLD = 1024  # of those
 
 
 @dataclass(kw_only=True)
@@ -63,6 +70,45 @@ def inducing_block(gram: Gram, rows: Tensor, mean: Tensor, precision_root: Tenso
     return InducingBlock(
         rows, root, mean.T.clone(), prior_variance, explained_root=explained_root, precision_root=precision_root
     )
+
+
+def pivots(gram: Tensor, count: int) -> Tensor:
+    """The positions, on the CPU, of `count` rows that leave little of a Gram's variance unexplained.
+
+    This is Cholesky's method with random pivots: each row is drawn in proportion to its variance given the earlier
+    ones. Always taking the greatest would spend them on outliers. The draws are the same on every call.
+    """
+    gram = gram.cpu().double()
+    generator = torch.Generator().manual_seed(0)
+    # The floor lets copies be drawn once nothing else is left.
+    floor = JITTER * gram.diagonal().mean()
+    residual = gram.diagonal().clone()
+    factor = gram.new_zeros(count, len(gram))
+    chosen = torch.zeros(count, dtype=torch.int64, device="cpu")
+    for step in range(count):
+        weights = residual.clamp_min(floor).index_fill(0, chosen[:step], 0)
+        pivot = torch.multinomial(weights, 1, generator=generator)[0]
+        column = gram[pivot] - factor[:step, pivot] @ factor[:step]
+        factor[step] = column / weights[pivot].sqrt()
+        residual -= factor[step].square()
+        chosen[step] = pivot
+    return chosen
+
+
+def project_rows(inducing: Block, gram: Gram, rows: Tensor) -> tuple[Tensor, Tensor]:
+    """The `(size, n)` projection of rows on the whitened inducing values, and the `(n,)` variance that it leaves."""
+    projection = whiten(inducing.root, gram(inducing.rows, rows))
+    return projection, gram(rows, diag=True) - projection.square().sum(0)
+
+
+def some_folds(relatives: Relatives | None, count: int, most: int) -> list[Fold]:
+    """At `most` so many folds from all over, which score about `HELD_OUT_PATHS` of `count` paths."""
+    if relatives is None:
+        parts = max(HELD_OUT_ONE_IN, math.ceil(count / LARGEST_FOLD))
+        relatives = Relatives.from_groups(torch.arange(count, device="cpu") % parts)
+    folds = relatives.folds()
+    wanted = min(most, math.ceil(len(folds) * HELD_OUT_PATHS / count))
+    return [folds[position] for position in evenly_spaced(len(folds), wanted).tolist()]
 
 
 class JointInducingBlock(DrawingBlock):
@@ -121,16 +167,14 @@ class Projected(NamedTuple):
     def of(
         cls,
         positions: Tensor,
-        inducing: Block,
-        gram: Gram,
-        rows: Tensor,
+        projected: tuple[Tensor, Tensor],
         residuals: Tensor,
         signal: Tensor | None,
         noise: Tensor,
     ) -> Projected:
-        """For `(n, outputs)` residuals. The signal and the noise are as in `fit.log_likelihood`."""
-        projection = whiten(inducing.root, gram(inducing.rows, rows)).double()
-        left_open = (gram(rows, diag=True) - projection.square().sum(0)).clamp_min(0)
+        """From `project_rows` and `(n, outputs)` residuals. Signal and noise are as in `fit.log_likelihood`."""
+        projection = projected[0].double()
+        left_open = projected[1].double().clamp_min(0)
         residuals = residuals.T.double()
         if signal is None:
             return cls(
@@ -138,7 +182,7 @@ class Projected(NamedTuple):
                 projection,
                 left_open,
                 residuals,
-                noise.double().expand(1, len(rows)),
+                noise.double().expand(1, len(positions)),
                 torch.ones_like(residuals[:1, :1]),
             )
         units = signal.diagonal()[:, None].double().sqrt()

@@ -29,17 +29,33 @@ def widen(model: PathGP, errors: Tensor, relatives: Relatives | None) -> float:
     factor = factor_for(model, errors, relatives)
     if factor == 1:
         return factor
-    learned = [(scale, "outputscale") for scale in _outer_scales(model.covar_module)]
-    signal = model.output_covariance
-    if not learned and signal is not None and _learns(signal, "variance"):
-        signal.variance = factor * signal.variance
-    if hasattr(model.likelihood, "noise_covar") and _learns(model.likelihood.noise_covar, "noise"):
-        learned.append((model.likelihood.noise_covar, "noise"))
-    for module, name in learned:
-        bound = module.constraint_for_parameter_name(f"raw_{name}").upper_bound
-        value = getattr(module, name)
-        setattr(module, name, (factor * value).minimum(value.maximum(MOST_OF_BOUND * bound)))
+    raise_signal(model, factor)
+    raise_noise(model, factor)
     return factor
+
+
+@torch.no_grad()
+def raise_noise(model: PathGP, factor: float | Tensor) -> None:
+    """Multiply a Gaussian noise, if it is learned."""
+    if hasattr(model.likelihood, "noise_covar") and _learns(model.likelihood.noise_covar, "noise"):
+        _multiply(model.likelihood.noise_covar, "noise", factor)
+
+
+@torch.no_grad()
+def raise_signal(model: PathGP, factor: float) -> None:
+    """Multiply the prior variance, as far as it is learned."""
+    scales = _outer_scales(model.covar_module)
+    for scale in scales:
+        _multiply(scale, "outputscale", factor)
+    signal = model.output_covariance
+    if not scales and signal is not None and _learns(signal, "variance"):
+        signal.variance = factor * signal.variance
+
+
+def _multiply(module: Module, name: str, factor: float | Tensor) -> None:
+    bound = module.constraint_for_parameter_name(f"raw_{name}").upper_bound
+    value = getattr(module, name)
+    setattr(module, name, (factor * value).minimum(value.maximum(MOST_OF_BOUND * bound)))
 
 
 def _learns(module: Module, name: str) -> bool:

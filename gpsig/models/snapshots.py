@@ -13,6 +13,7 @@ from torch import Tensor, nn
 
 from gpsig.gp.pairs import Gram
 from gpsig.kernels.dense import dense_gram
+from gpsig.runtime.memo import Memo
 
 SMALL_TENSOR = 4096  # numbers; tensors below this size are joined, and compared in one operation
 
@@ -62,7 +63,7 @@ class Fingerprint:
     def _record(self, values: Iterable[object]) -> None:
         for value in values:
             if isinstance(value, dict):
-                if value:
+                if value and not isinstance(value, Memo):  # which only remembers what the rest has computed
                     self._record(value.values())
             elif isinstance(value, int | float | str | NoneType):
                 self._plain.append(value)

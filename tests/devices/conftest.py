@@ -3,6 +3,11 @@ import pytest
 import torch
 
 
+@pytest.fixture(autouse=True)
+def brief_fits(short_start):
+    """An emulated card is slow."""
+
+
 @pytest.fixture(params=[None, "cuda"], ids=["usual default", "card as default"])
 def assert_same_on_the_card(request):
     """Takes `use(device)`, which returns a list of results. The card's run has each default device in turn."""

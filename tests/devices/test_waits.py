@@ -22,6 +22,8 @@ def waits_of_a_fit(problem, kind, steps):
     model = problem.model(kind).cuda()
     in_epochs = {"epochs": steps // STEPS_IN_EPOCH, "batch_size": len(problem.paths) // STEPS_IN_EPOCH}
     options = {"steps": steps} if kind == "exact" else in_epochs
+    if getattr(model, "classes", None):
+        options["calibrate"] = False  # its search takes as many tries as it needs, whatever the steps
     return Counter(waits_of(lambda: model.fit(**options, verbose=False)))
 
 

@@ -6,7 +6,7 @@ from numpy.testing import assert_allclose
 from sklearn.metrics.pairwise import rbf_kernel
 
 from gpsig.data.relatives import Relatives
-from gpsig.gp.inducing import JITTER, JointInducingBlock, NormalEquations, Projected, inducing_block
+from gpsig.gp.inducing import JITTER, JointInducingBlock, NormalEquations, Projected, inducing_block, project_rows
 
 RNG = np.random.default_rng(0)
 GRAM = rbf_kernel(RNG.normal(size=(15, 3)))  # of 12 training points, of which 5 are inducing, and 3 others
@@ -26,7 +26,7 @@ def project(positions):
     block = inducing_block(gram, torch.arange(5), torch.zeros(3, 5), None)
     for some in positions.split(2):
         signal, noise = torch.tensor(SIGNALS).diag(), torch.tensor(NOISES).diag()[None]
-        yield Projected.of(some, block, gram, some, torch.tensor(VALUES)[some], signal, noise)
+        yield Projected.of(some, project_rows(block, gram, some), torch.tensor(VALUES)[some], signal, noise)
 
 
 def textbook(output, at, is_used=True):

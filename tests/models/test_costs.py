@@ -30,7 +30,7 @@ def exact_steps(device):
 
 
 def variational_steps(device):
-    model = VariationalPathGP(PATHS, AREAS > 0, likelihood="bernoulli", inducing=32).to(device)
+    model = VariationalPathGP(PATHS, AREAS > 0, likelihood="bernoulli", inducing=32, **LONE_SIGNATURE).to(device)
     return lambda count: model.fit(epochs=count, batch_size=256, verbose=False)
 
 

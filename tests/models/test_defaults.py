@@ -194,6 +194,6 @@ def test_a_stored_checkpoint_keeps_its_clock_too(tmp_path):
     model = VariationalPathGP(paths[:9], paths[:9, -1, 1], inducing=3)
     with pytest.raises(ValueError, match="seed"):
         model.fit(epochs=3, seed=1, checkpoint=file, verbose=False)
-    assert len(model.features) == 2
+    assert len(model.features) == 3
     model.fit(epochs=3, checkpoint=file, verbose=False)
     assert_close(model.predict(paths[9:]), STORED["variational"]["prediction"])

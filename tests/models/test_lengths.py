@@ -125,8 +125,7 @@ AT_REST = PLANS[:3] * np.array([1, 1, 0, 0, 0])[:, None]
 @pytest.mark.parametrize("packed", [False, True])
 def test_a_row_of_the_one_training_length_is_whole(make, packed):
     """As a bounded search makes them. A last move of 1e-9 changes little, and cannot be taken for padding."""
-    options = {"views": SMOOTH_VIEWS} if make is ExactPathGP else {}
-    model = make(pack(PLANS) if packed else PLANS, PLANS.sum((1, 2)), channels=2, **options)
+    model = make(pack(PLANS) if packed else PLANS, PLANS.sum((1, 2)), channels=2, views=SMOOTH_VIEWS)
     model = model.fit_posterior(verbose=False) if make is VariationalPathGP else model.eval()
     rows = pack(AT_REST)
     moving = rows + 1e-9 * torch.eye(10)[-1]

@@ -11,7 +11,9 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from gpsig import pack
 from gpsig.models import ExactPathGP, VariationalPathGP
 from gpsig.transforms import Lags
-from tests.support.path_data import walks
+from tests.support.path_data import LONE_SIGNATURE, walks
+
+pytestmark = pytest.mark.usefixtures("short_start")
 
 PATHS, TARGETS = walks(40, lengths=(2, 30))
 Y = TARGETS[:, 0]
@@ -54,8 +56,15 @@ def test_predicting_pads_no_short_path_to_the_longest(kind, little_free_padding)
 def test_variational_training_pads_no_short_path_to_the_longest(streamed, little_free_padding):
     batches = [(WITH_ONE_LONG, SHORT_TARGETS)] if streamed else None
     with LargestTensor() as largest:
-        model = VariationalPathGP(WITH_ONE_LONG, SHORT_TARGETS, inducing=4)
+        model = VariationalPathGP(WITH_ONE_LONG, SHORT_TARGETS, inducing=4, **LONE_SIGNATURE)
         model.fit(batches, epochs=1, batch_size=1000, verbose=False)
+    assert largest.numbers < PADDED_NUMBERS / 20
+
+
+def test_the_start_under_a_sum_of_views_pads_no_short_path_to_the_longest(little_free_padding, monkeypatch):
+    monkeypatch.setattr("gpsig.models.exact.training.MOST_PATHS", 30)
+    with LargestTensor() as largest:
+        VariationalPathGP(WITH_ONE_LONG, SHORT_TARGETS[:, 0], inducing=4, views=["ending"]).fit(verbose=False)
     assert largest.numbers < PADDED_NUMBERS / 20
 
 
@@ -67,17 +76,17 @@ def test_grouping_by_length_changes_no_exact_prediction(targets, little_free_pad
 
 
 @pytest.mark.parametrize(
-    ("targets", "likelihood", "streamed"),
+    ("targets", "likelihood", "streamed", "views"),
     [
-        (TARGETS, "gaussian", False),
-        (TARGETS, "gaussian", True),
-        (np.arange(40) % 3, "multiclass", False),
-        (Y, FixedNoiseGaussianLikelihood(torch.linspace(0.01, 1, 40)), False),
+        (TARGETS, "gaussian", False, ["path"]),
+        (TARGETS, "gaussian", True, ["ending"]),
+        (np.arange(40) % 3, "multiclass", False, ["path", "ending"]),
+        (Y, FixedNoiseGaussianLikelihood(torch.linspace(0.01, 1, 40)), False, ["ending"]),
     ],
 )
-def test_grouping_by_length_changes_no_variational_fit(targets, likelihood, streamed, little_free_padding):
+def test_grouping_by_length_changes_no_variational_fit(targets, likelihood, streamed, views, little_free_padding):
     def fit(paths):
-        model = VariationalPathGP(paths, targets, channels=2, likelihood=likelihood, inducing=5)
+        model = VariationalPathGP(paths, targets, channels=2, likelihood=likelihood, inducing=5, views=views)
         return model.fit([(paths, targets)] if streamed else None, epochs=2, batch_size=20, verbose=False)
 
     ragged = fit(PATHS)

@@ -19,6 +19,8 @@ from gpsig.storage.migrations import current_version
 from gpsig.storage.migrations.state import RECORD
 from tests.support import stored_models
 
+pytestmark = pytest.mark.usefixtures("short_start")
+
 rng = np.random.default_rng(0)
 PATHS = rng.normal(size=(14, 5, 2)).cumsum(1).round()
 Y = PATHS[:, -1, 0] + rng.normal(size=14)

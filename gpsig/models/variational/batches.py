@@ -18,7 +18,8 @@ from torch.utils.data import DataLoader, IterableDataset
 from gpsig.data.typing import CovariatesLike, LabelsLike, Numbers, PathsLike, TimesLike
 from gpsig.models.inputs.rows import Inputs
 from gpsig.models.outputs import without_lone_output_axis
-from gpsig.models.variational.targets import read_later_targets
+from gpsig.models.variational.projections import Projections
+from gpsig.models.variational.targets import check_support, read_later_targets
 from gpsig.runtime.devices import cpu_by_default
 from gpsig.runtime.distributed import count_processes, own_rank, summed
 from gpsig.runtime.options import check_integer
@@ -37,11 +38,13 @@ class Share(NamedTuple):
         row_groups: The `n` paths as `(count, width)` rows, in groups of like length. Usually there is only one.
         targets: As the likelihood takes them, one group after another.
         noise: `(n,)` variances, if the likelihood's noise is fixed.
+        positions: For each group, where its paths are among the model's own, if that is where they come from.
     """
 
     row_groups: list[Tensor]
     targets: Tensor
     noise: Tensor | None = None
+    positions: list[Tensor] | None = None
 
 
 class Batch(NamedTuple):
@@ -108,8 +111,11 @@ class Batches:
         targets = model.train_targets[positions]
         noise = model.likelihood.noise_covar.noise[positions] if self.has_fixed_noise else None
         if self._training_rows is not None:
-            return Share([self._training_rows[positions]], targets, noise)
-        return self._padded(model._training[positions], model._training.paths.longest, targets, noise)
+            return Share([self._training_rows[positions]], targets, noise, [positions])
+        row_groups, within = self._padded(model._training[positions], model._training.paths.longest)
+        order = torch.cat(within)
+        noise = None if noise is None else noise[order]
+        return Share(row_groups, targets[order], noise, [positions[each] for each in within])
 
     @cached_property
     def _training_rows(self) -> Tensor | None:
@@ -117,21 +123,24 @@ class Batches:
         is_cheap = len(self.model._training.paths.chunks()) == 1
         return self.model.train_inputs[0] if is_cheap else None
 
-    def _padded(self, inputs: Inputs, full_length: int, targets: Tensor, noise: Tensor | None = None) -> Share:
-        """Pad like lengths together, so that one long path does not lengthen a whole batch.
+    def _padded(self, inputs: Inputs, full_length: int) -> tuple[list[Tensor], list[Tensor]]:
+        """Groups of rows of like length, and their positions, so that one long path does not lengthen a whole batch.
 
         A model that reads fixed columns gets every path at `full_length`.
         """
         if self.reads_fixed_columns or inputs.paths.equally_long:
-            return Share([inputs.rows(full_length if self.reads_fixed_columns else None)], targets, noise)
+            rows = inputs.rows(full_length if self.reads_fixed_columns else None)
+            return [rows], [torch.arange(len(rows), device="cpu")]
         chunks = inputs.paths.chunks()
-        positions = torch.cat(chunks.positions)
-        row_groups = list(inputs.row_groups(chunks))
-        return Share(row_groups, targets[positions], None if noise is None else noise[positions])
+        return list(inputs.row_groups(chunks)), chunks.positions
 
 
 class OwnBatches(Batches):
-    """The model's own training set, shuffled afresh for each pass."""
+    """The model's own training set, shuffled afresh for each pass.
+
+    Attributes:
+        projections: For whichever part of a fit comes after the kernel's last change.
+    """
 
     size: int
 
@@ -144,6 +153,7 @@ class OwnBatches(Batches):
             )
         self.size = size
         self.seed = seed
+        self.projections = Projections(model)
 
     def count(self) -> int:
         return len(self.model.train_targets)
@@ -202,7 +212,11 @@ class StreamedBatches(Batches):
                 f"The model has {model.num_outputs} outputs, but a batch's targets have shape {tuple(values.shape)}."
             )
         on_device = inputs.map(lambda numbers: numbers.detach().to(model.target_scale))
-        return self._padded(on_device, on_device.paths.longest, values.detach().to(model.train_targets))
+        row_groups, within = self._padded(on_device, on_device.paths.longest)
+        values = values.detach().to(model.train_targets)
+        if model.classes is None:
+            check_support(model.likelihood, values)
+        return Share(row_groups, values if len(within) == 1 else values[torch.cat(within)])
 
 
 def make_batches(model: VariationalPathGP, source: Iterable[BatchLike] | None, size: int, seed: int) -> Batches:

@@ -60,6 +60,11 @@ class Checkpoint:
         """That of the run that is waiting to be resumed, if there is one."""
         return None if self._stored is None else self._stored["settings"]["batch_size"]
 
+    @property
+    def predates_views(self) -> bool:
+        """Whether a run is waiting that began when the default was one signature kernel, which it then keeps."""
+        return self._stored is not None and "views" not in self._stored["settings"]
+
     def match(self, model: VariationalPathGP, settings: dict[str, Any]) -> None:
         """Take this run's `settings_of`, and give a default kernel the parts that it has in the file.
 
@@ -71,7 +76,10 @@ class Checkpoint:
             self._refuse_difference(stored, settings, model)
             match_kernel(model, self._stored["model"])
             self._refuse_difference(stored, structure_of(model), model)
-        self._settings = settings | structure_of(model)
+        # The program that resumes such a run may name the old default or not.
+        unrecorded = ("views", "length") if self.predates_views else ()
+        self._settings = {name: value for name, value in settings.items() if name not in unrecorded}
+        self._settings |= structure_of(model)
 
     def resume(self, model: VariationalPathGP, adam: torch.optim.Adam) -> Progress:
         """After `match`, give the model and its optimiser their stored state, and say where the run stands."""

@@ -1,4 +1,4 @@
-"""The variance at which a classifier's latent functions start, which is also their prior's mode.
+"""The variance at which a classifier's latent functions start under one signature kernel, and their prior's mode.
 
 Training moves it only slowly. A large one suits classes that can be told apart, but fits chance patterns in those that
 cannot. So it is large only where a quick regression on a sample finds a signal in the labels.
@@ -27,7 +27,7 @@ LEAST_EVIDENCE = 3.0  # the log likelihood ratio that counts as a signal; chance
 def starting_logit_variance(training: Inputs, labels: Tensor, features: nn.Module, kernel: Kernel) -> float:
     """For paths with `(n,)` class positions, whose `features` the `kernel` compares."""
     labels = labels.cpu()
-    chosen = _balanced_sample(labels)
+    chosen = balanced_sample(labels, SAMPLE)
     sample = training[chosen]
     rows = joined(shortened(sample.paths, features, length=None), sample.covariates)
     has_signal = evidence_of_signal(dense_gram(kernel, rows).cpu().double(), labels[chosen]) > LEAST_EVIDENCE
@@ -50,9 +50,9 @@ def evidence_of_signal(gram: Tensor, labels: Tensor) -> float:
     return float((-(classes - 1) / 2 * (variances.log().sum(1) + (count - 1) * noise_left.log())).max())
 
 
-def _balanced_sample(labels: Tensor) -> Tensor:
+def balanced_sample(labels: Tensor, most: int) -> Tensor:
     """The positions of about as many paths of each class, from all over, since data often comes sorted."""
     classes, counts = labels.unique(return_counts=True)
     commonest = classes[counts.argsort(descending=True, stable=True)[:MOST_CLASSES]]
     members = [(labels == label).nonzero()[:, 0] for label in commonest]
-    return torch.cat([each[:: math.ceil(len(each) * len(members) / SAMPLE)] for each in members])
+    return torch.cat([each[:: math.ceil(len(each) * len(members) / most)] for each in members])

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Hashable, Iterable
+from collections.abc import Callable, Hashable, Iterable, Iterator
 from contextlib import nullcontext
 from dataclasses import asdict
 from numbers import Real
@@ -17,6 +17,7 @@ from gpytorch.models import ApproximateGP
 from torch import Tensor, nn
 
 from gpsig.data.ragged import RaggedPaths
+from gpsig.data.relatives import Relatives
 from gpsig.data.typing import CovariatesLike, LabelsLike, Numbers, PathsLike, TimesLike
 from gpsig.gp.covariances import Covariance, Deferred, deferred
 from gpsig.gp.gaussian import whiten
@@ -25,14 +26,15 @@ from gpsig.gp.likelihoods.classes import POINTS_AT_ONCE
 from gpsig.gp.pairs import Gram
 from gpsig.kernels.lifts import StaticKernel
 from gpsig.models.base import Factorised, PathGP
+from gpsig.models.calibration import widen
 from gpsig.models.covariates import kernel_on_rows
 from gpsig.models.defaults import DefaultParts, default_parts, with_outputscale
 from gpsig.models.inputs.checks import check_own_kernel, check_times_may_move
 from gpsig.models.inputs.row_format import RowFormat
 from gpsig.models.inputs.rows import Inputs, joined
-from gpsig.models.options import ModelOptions
+from gpsig.models.options import Length, ModelOptions
 from gpsig.models.outputs import GAUSSIAN_LIKELIHOODS, without_lone_output_axis
-from gpsig.models.variational.batches import BatchLike, make_batches
+from gpsig.models.variational.batches import BatchLike, OwnBatches, make_batches
 from gpsig.models.variational.checkpoints import Checkpoint
 from gpsig.models.variational.inducing import (
     SHORTEST,
@@ -44,9 +46,18 @@ from gpsig.models.variational.inducing import (
 )
 from gpsig.models.variational.logits import starting_logit_variance
 from gpsig.models.variational.posterior import InducingPosterior
-from gpsig.models.variational.related import allow_for_relatives
+from gpsig.models.variational.related import held_out_errors, search_relatives
 from gpsig.models.variational.settings import FitOptions
-from gpsig.models.variational.targets import EncodedTargets, likelihood_and_units, read_training_targets
+from gpsig.models.variational.sharpness import sharpen
+from gpsig.models.variational.start import views_of
+from gpsig.models.variational.targets import (
+    HEAVY_TAILED,
+    EncodedTargets,
+    check_support,
+    class_probabilities,
+    likelihood_and_units,
+    read_training_targets,
+)
 from gpsig.models.variational.training import (
     USUAL_BATCH,
     default_batch_size,
@@ -59,6 +70,7 @@ from gpsig.runtime.distributed import alone, require_group
 from gpsig.runtime.options import check_integer, check_number
 from gpsig.storage.checksums import path_checksums
 from gpsig.storage.files import FileName
+from gpsig.transforms.describing import Describing
 
 
 class Observations(NamedTuple):
@@ -86,12 +98,14 @@ class Marginals(NamedTuple):
 
 
 class VariationalPathGP(PathGP, ApproximateGP):  # type: ignore[misc]
-    """A GP summarised by learned inducing paths and trained on minibatches. All outputs or classes share one Gram.
+    """A GP summarised by inducing paths, for any likelihood and any number of paths. All outputs share one Gram.
 
     The function's values `u` at the inducing paths get a normal distribution `q(u)`, and training maximises the
     evidence lower bound
 
         Σᵢ E_q log p(yᵢ | f(xᵢ)) − KL(q(u) ‖ p(u)).
+
+    The default kernel is the exact model's weighted sum over views of the path: see `default_kernel`.
 
     The training paths take memory in proportion to their points: only those of like length are padded together.
 
@@ -108,14 +122,16 @@ class VariationalPathGP(PathGP, ApproximateGP):  # type: ignore[misc]
         classes: All the labels, in the order of `predict_proba`'s columns. By default those in `targets`: sorted if
             they can be, and otherwise as they first appear.
         inducing: How many inducing paths to start from the data, or the paths or packed rows themselves.
-        inducing_length: Their number of points. By default three quarters of the median length, up to 32; paths
-            that you give, and those for your own `covar_module`, are kept whole.
-        learn_inducing: Whether `fit` moves them.
+        inducing_length: Their number of points for the signature kernel. By default they are kept whole. For one
+            signature kernel alone, those from the data get three quarters of the median length, up to 32.
+        learn_inducing: Whether `fit` moves them. By default it does, unless the kernel is a sum of views.
         static_kernel: Replaces the RBF lift. It sees the channels after `transform`, standardised.
         transform: A module applied to the paths first.
         add_time: Whether to add the step number as a channel, as for `ExactPathGP`.
         order: The signature kernel's order.
         depth: Use `TruncatedSignatureKernel` with so many levels, in place of the whole signature.
+        views: As in `default_kernel`.
+        length: As in `default_kernel`.
         covar_module: Replaces the whole kernel, and gets the rows untouched.
         mean_module: Replaces the constant mean.
         standardize: Whether the mean and the kernel describe standardised targets, where the noise is additive.
@@ -124,9 +140,10 @@ class VariationalPathGP(PathGP, ApproximateGP):  # type: ignore[misc]
         classes: The labels, as a list in the order of `predict_proba`'s columns, or None for real targets.
         train_targets: `(n,)` or `(n, outputs)` targets, or each label's position in `classes`.
         variational_strategy: Holds `q(u)`. Its `inducing_points` are the inducing paths, as packed rows of the
-            channels that the kernel sees.
+            channels that the kernel sees. Under a sum of views, each row begins with the views' numbers.
         features: The map from paths to the standardised paths among which the inducing ones live.
         groups: The given groups as integers from 0, on the CPU, or None.
+        variance_factor: By which this object's last `fit` raised the signal and the noise, or None if it has had none.
 
     Raises:
         ValueError: If a path or a target cannot be read, or an option is wrong or contradicts another.
@@ -143,6 +160,7 @@ class VariationalPathGP(PathGP, ApproximateGP):  # type: ignore[misc]
     """
 
     _STORED_KIND = "variational model"
+    variance_factor: float | None = None
     variational_strategy: InducingPosterior
     features: nn.Sequential
     classes: list[Hashable] | None
@@ -150,6 +168,7 @@ class VariationalPathGP(PathGP, ApproximateGP):  # type: ignore[misc]
     _inducing_options: InducingOptions
     _training: Inputs
     _observations: list[Observations]
+    _found: tuple[Tensor | None, Relatives | None] | None = None  # `relatives`, after the groups they were found under
 
     def __init__(
         self,
@@ -164,12 +183,14 @@ class VariationalPathGP(PathGP, ApproximateGP):  # type: ignore[misc]
         classes: LabelsLike | None = None,
         inducing: int | PathsLike = 256,
         inducing_length: int | None = None,
-        learn_inducing: bool = True,
+        learn_inducing: bool | None = None,
         static_kernel: StaticKernel | None = None,
         transform: nn.Module | None = None,
         add_time: bool | None = None,
         order: int = 2,
         depth: int | None = None,
+        views: Iterable[str] | None = None,
+        length: Length = "auto",
         covar_module: Kernel | None = None,
         mean_module: Mean | None = None,
         standardize: bool = True,
@@ -196,13 +217,14 @@ class VariationalPathGP(PathGP, ApproximateGP):  # type: ignore[misc]
             checksums = path_checksums(start.paths)
         options = ModelOptions(
             static_kernel, transform, add_time, order, covar_module, mean_module, likelihood, standardize, depth
-        )
-        self._build(
-            row_format, training, encoded, options, start, InducingOptions(checksums, inducing_length), learn_inducing
-        )
+        ).with_views(views, length)
+        inducing_options = InducingOptions(checksums, inducing_length, learn_inducing)
+        self._build(row_format, training, encoded, options, start, inducing_options)
         if groups is not None and not isinstance(self.likelihood, GAUSSIAN_LIKELIHOODS):
             raise ValueError("groups= needs Gaussian noise. For labels, give the groups to SignatureGPClassifier.")
         self.groups = reading.groups(groups)
+        if self.classes is None:
+            check_support(self.likelihood, self.train_targets)
 
     def _build(
         self,
@@ -212,16 +234,16 @@ class VariationalPathGP(PathGP, ApproximateGP):  # type: ignore[misc]
         options: ModelOptions,
         start: Inputs,
         inducing: InducingOptions,
-        learn_inducing: bool,
     ) -> None:
         """All that the constructor does once its input has been read. The inducing paths begin as `start`."""
         likelihood, units = likelihood_and_units(options.likelihood, targets, options.standardize)
+        learn_inducing = inducing.learned is None or bool(inducing.learned)
         parts = None
         kernel = options.covar_module
         if kernel is None:
             parts = default_parts(training.paths, row_format, options)
             features: nn.Sequential = parts.features
-            labels = None if targets.classes is None else targets.values
+            labels = None if targets.classes is None or options.sums_views else targets.values
             kernel = parts.whole = _default_kernel(parts, training, row_format, options, labels)
         else:
             check_own_kernel(kernel, options, has_covariates=training.covariates is not None)
@@ -266,28 +288,37 @@ class VariationalPathGP(PathGP, ApproximateGP):  # type: ignore[misc]
         num_paths: int | None = None,
         lr: float = 0.04,
         natural_lr: float = 0.1,
+        calibrate: bool = True,
         checkpoint: FileName | None = None,
         checkpoint_every: int = 100,
         seed: int = 0,
         verbose: bool = True,
     ) -> Self:
-        """Maximise the evidence lower bound: natural gradients for the posterior, and Adam for everything else.
+        """Learn the kernel and the posterior.
+
+        A sum of views is learned by `ExactPathGP`'s fit, from up to 1,024 of the model's own paths, and then stays as
+        it is. The inducing paths are chosen under it. Any other kernel is learned in the steps on minibatches, which
+        maximise the evidence lower bound: natural gradients for the posterior, and Adam for everything else. With
+        Gaussian noise and no `batches`, one exact pass ends the fit.
 
         If `torch.distributed` is initialised, every process must call this, and they train one model together.
-        With Gaussian noise and no `batches`, related paths are then held out together, and the learned variances are
-        raised until the intervals hold for those.
 
         Args:
             batches: A DataLoader or other iterable of `(paths, targets)`, `(paths, targets, times)` or
                 `(paths, targets, times or None, covariates)`, holding this process's share. By default, the paths
                 that the model was made with.
-            epochs: Passes over the data. By default enough for 100,000 paths, or for as many steps of a card's larger
-                default batch, and between 1 and 300.
+            epochs: Passes of steps over the data. By default enough for 100,000 paths, or for as many steps of a
+                card's larger default batch, and between 1 and 300. A sum of views takes 30 % of that, or none if the
+                exact pass leaves nothing to learn.
             batch_size: Paths in a step, over all processes, when `batches` is not given. By default 256, or on a card
                 a 32nd of the paths, between 256 and 4,096.
             num_paths: The paths in one pass, over all processes. Needed where `batches` cannot be counted unread.
-            lr: Adam's learning rate at the start. It decays to zero.
+            lr: Adam's learning rate at the start. It decays to zero. At 0, only the posterior is learned.
             natural_lr: The natural-gradient rate at the start, at most 1.
+            calibrate: Whether to hold out some of the model's own paths afterwards, each with its relatives, if there
+                are no `batches`. With Gaussian noise, the learned variances are then raised until the intervals hold.
+                For classes, the latent means are scaled until the probabilities do. Under any other kernel than a sum
+                of views, only the first is done, and only for related paths.
             checkpoint: A file to save progress in. If it exists, training resumes from it, provided that the model's
                 options, its data and these options are those of the stored run. `epochs` may be raised.
             checkpoint_every: Steps between saves.
@@ -327,16 +358,26 @@ class VariationalPathGP(PathGP, ApproximateGP):  # type: ignore[misc]
             enlargement = batch_size / USUAL_BATCH
         source = make_batches(self, batches, batch_size, seed)
         num_paths = paths_in_epoch(source, num_paths)
-        epochs = epochs_to_run(source, epochs, num_paths, enlargement)
-        options = FitOptions(epochs, num_paths, lr, natural_lr, seed)
+        from_sample = views_of(self) is not None and not (run_file is not None and run_file.predates_views)
+        epochs = epochs_to_run(source, epochs, num_paths, enlargement, from_sample)
+        options = FitOptions(epochs, num_paths, lr, natural_lr, seed, from_sample)
         train(self, source, options, run_file, verbose)
-        if batches is None and isinstance(self.likelihood, GAUSSIAN_LIKELIHOODS):
-            if lr > 0:
-                allow_for_relatives(self)
-            solve_posterior(self, source, verbose=False)
+        self.variance_factor = 1.0
+        if isinstance(source, OwnBatches):
+            self._finish(source, calibrate=calibrate and lr > 0, from_sample=from_sample)
         if self.output_covariance is not None:
             self.output_covariance.correlation = self.variational_strategy.correlation()
         return self
+
+    def _finish(self, source: OwnBatches, *, calibrate: bool, from_sample: bool) -> None:
+        """What only a fit on the model's own paths can do. No checkpoint holds it, so it is done once."""
+        if isinstance(self.likelihood, GAUSSIAN_LIKELIHOODS):
+            # A kernel that the bound has learned errs on the wide side, unless the paths are related.
+            if calibrate and (from_sample or self.relatives is not None):
+                self.variance_factor = widen(self, held_out_errors(self, self.relatives), self.relatives)
+            solve_posterior(self, source, verbose=False)
+        elif calibrate and from_sample and self.classes is not None:
+            sharpen(self, source.projections)
 
     def fit_posterior(
         self,
@@ -429,9 +470,7 @@ class VariationalPathGP(PathGP, ApproximateGP):  # type: ignore[misc]
             raise ValueError('predict_proba needs likelihood="bernoulli" or "multiclass". Use predict.')
         inputs = self._read(paths, times, covariates)
         chunks = self._chunks(inputs.paths)
-        probabilities = chunks.join([self.likelihood(latent).probs for latent in self._latents(inputs, chunks)])
-        is_binary = probabilities.ndim == 1
-        return torch.stack([1 - probabilities, probabilities], dim=-1) if is_binary else probabilities
+        return chunks.join([class_probabilities(self.likelihood, latent) for latent in self._latents(inputs, chunks)])
 
     @property
     def train_inputs(self) -> tuple[Tensor]:
@@ -458,6 +497,52 @@ class VariationalPathGP(PathGP, ApproximateGP):  # type: ignore[misc]
         """
         return torch.broadcast_shapes(*(added.targets.shape[:-2] for added in self._observations))
 
+    @property
+    def relatives(self) -> Relatives | None:
+        """The training paths that are held out together, or None if all are independent.
+
+        They are the groups that you gave, or else the windows, prefixes and copies that the values show. Those are
+        sought among the first four million points, and only if there are some among the first 4,096 paths.
+
+        Examples:
+            >>> import numpy as np
+            >>> from gpsig.models import VariationalPathGP
+            >>> walks = np.random.default_rng(0).normal(size=(4, 12)).cumsum(axis=1)
+            >>> VariationalPathGP(walks.repeat(2, axis=0), walks[:, -1].repeat(2)).relatives
+            Relatives(copies: 8 of 8 paths, in 4 of 4 groups)
+        """
+        if self._found is None or self._found[0] is not self.groups:
+            self._found = (self.groups, search_relatives(self))
+        return self._found[1]
+
+    def named_variational_parameters(self) -> Iterator[tuple[str, nn.Parameter]]:
+        """Those of `q(u)`, which GPyTorch's `variational_parameters` also lists.
+
+        Yields:
+            Each one's name, and the parameter.
+
+        Examples:
+            >>> from gpsig.models import VariationalPathGP
+            >>> list(dict(VariationalPathGP([[0, 1], [0, -1]], [1.0, -1.0]).named_variational_parameters()))
+            ['variational_strategy.mean', 'variational_strategy.precision_root']
+        """
+        for name in ("mean", "precision_root"):
+            yield f"variational_strategy.{name}", getattr(self.variational_strategy, name)
+
+    def named_hyperparameters(self) -> Iterator[tuple[str, nn.Parameter]]:
+        """All the other parameters, with the inducing paths, which GPyTorch's `hyperparameters` also lists.
+
+        Yields:
+            Each one's name, and the parameter.
+
+        Examples:
+            >>> from gpsig.models import VariationalPathGP
+            >>> next(VariationalPathGP([[0, 1], [0, -1]], [1.0, -1.0]).named_hyperparameters())[0]
+            'variational_strategy.raw_inducing_points'
+        """
+        variational = dict(self.named_variational_parameters())
+        yield from ((name, parameter) for name, parameter in self.named_parameters() if name not in variational)
+
     # The posterior
 
     def _latent(self, rows: Tensor) -> MultivariateNormal:
@@ -468,6 +553,12 @@ class VariationalPathGP(PathGP, ApproximateGP):  # type: ignore[misc]
         marginals = self._marginals(rows.clone(), factorised.blocks[0], factorised.gram)
         layout = (self.target_scale.clone(), marginals.mean.shape[:-1])
         return self._in_target_units(marginals.mean, Covariance(marginals.covariance, marginals.variance, *layout))
+
+    def _with_noise(self, latent: MultivariateNormal, noise: bool | Tensor) -> MultivariateNormal:
+        if noise is True and isinstance(self.likelihood, HEAVY_TAILED):
+            with self._constant_if_predicting(self.likelihood):
+                noise = self._with_output_axis(self.likelihood.forward(latent.mean.detach()).variance)
+        return super()._with_noise(latent, noise)
 
     def _embedded(self, rows: Tensor) -> Tensor:
         points, covariates = self._format.split(rows)
@@ -490,10 +581,17 @@ class VariationalPathGP(PathGP, ApproximateGP):  # type: ignore[misc]
         return blocks
 
     def _marginals(
-        self, rows: Tensor, inducing: InducingBlock, gram: Gram, signal_std: Tensor | None = None
+        self,
+        rows: Tensor,
+        inducing: InducingBlock,
+        gram: Gram,
+        signal_std: Tensor | None = None,
+        projected: tuple[Tensor, Tensor] | None = None,
     ) -> Marginals:
-        embedded = self._embedded(rows)
-        projection = whiten(inducing.root, gram(inducing.rows, embedded))
+        """`projected` is what `project_rows` gives, if that is known. There is then no `covariance`."""
+        if projected is None:
+            embedded = self._embedded(rows)
+        projection = whiten(inducing.root, gram(inducing.rows, embedded)) if projected is None else projected[0]
         prior_mean = self._prior_mean(rows) if signal_std is None else self._prior_mean(rows) / signal_std
         mean = prior_mean + projection.mT @ inducing.white_residual
 
@@ -505,14 +603,15 @@ class VariationalPathGP(PathGP, ApproximateGP):  # type: ignore[misc]
             return left_open[..., None, :, :] + inducing_root().mT @ inducing_root()
 
         def variance() -> Tensor:
-            left_open = gram(embedded, diag=True) - projection.square().sum(-2)
+            left_open = gram(embedded, diag=True) - projection.square().sum(-2) if projected is None else projected[1]
             return left_open[..., None, :] + inducing_root().square().sum(-2)
 
         return Marginals(projection, mean, covariance, variance)
 
     def _entries_per_path(self) -> int:
         outputs, inducing = self.variational_strategy.mean.shape
-        return outputs * max(inducing, POINTS_AT_ONCE)
+        described = sum(len(part.centres) for part in self.features if isinstance(part, Describing))
+        return outputs * max(inducing, POINTS_AT_ONCE) + described
 
     # The data that it holds
 
@@ -523,7 +622,7 @@ class VariationalPathGP(PathGP, ApproximateGP):  # type: ignore[misc]
         return [tensor for added in self._observations for tensor in added]
 
     def _held_data(self) -> list[object]:
-        return [self._training, self.train_targets, self._observations]
+        return [self._training, self.train_targets, self._observations, self._found]
 
     def _observed_pairs(self) -> list[tuple[Tensor, Tensor]]:
         return [] if self.batch_shape else [(added.rows, added.targets) for added in self._observations]
@@ -555,7 +654,7 @@ class VariationalPathGP(PathGP, ApproximateGP):  # type: ignore[misc]
         # The state replaces these, and says which parameters are learned.
         start = training[training.paths.lengths.argmin().repeat(data["inducing"])]
         inducing = InducingOptions(**data["inducing_options"])
-        self._build(row_format, training, targets, options, start, inducing, learn_inducing=False)
+        self._build(row_format, training, targets, options, start, inducing)
         self.groups = data["groups"]
         self._observations = [Observations(*added) for added in data["observations"]]
 

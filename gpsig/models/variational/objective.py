@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable
+from itertools import repeat
 from typing import TYPE_CHECKING
 
 import torch
@@ -16,6 +18,7 @@ from gpsig.gp.likelihoods.noise import CorrelatedGaussianLikelihood
 from gpsig.gp.priors import LogPrior
 from gpsig.models.variational.batches import Batch
 from gpsig.models.variational.posterior import Evidence
+from gpsig.models.variational.projections import Projections
 
 if TYPE_CHECKING:
     from gpsig.models.variational.model import VariationalPathGP
@@ -26,13 +29,18 @@ class Objective(nn.Module):
 
     It keeps the last batch's marginals, whose gradients give the natural step.
 
+    Args:
+        model: The one to train.
+        projections: Of its own paths, if those are the batches and nothing that they depend on is learned.
+
     Attributes:
         log_likelihood: The last batch's expected log-likelihood, summed over this process's paths.
     """
 
-    def __init__(self, model: VariationalPathGP) -> None:
+    def __init__(self, model: VariationalPathGP, projections: Projections | None = None) -> None:
         super().__init__()
         self.model = model
+        self.projections = projections
         self.log_prior = LogPrior(model)
         inputs_of_gram = [model.variational_strategy.raw_inducing_points, *model.covar_module.parameters()]
         gram_is_learned = any(parameter.requires_grad for parameter in inputs_of_gram)
@@ -40,12 +48,18 @@ class Objective(nn.Module):
 
     def forward(self, batch: Batch, *, likelihood_weight: float, prior_weight: float) -> Tensor:
         model = self.model
-        row_groups, targets, noise = batch.share
+        row_groups, targets, noise, positions = batch.share
         inducing = model._inducing_block() if self.fixed_inducing is None else self.fixed_inducing
         inducing.white_residual = model.variational_strategy.mean.detach().T
 
         signal_std = None if model.output_covariance is None else model.output_covariance.variance.sqrt()
-        groups = [model._marginals(rows, inducing, model._gram, signal_std) for rows in row_groups]
+        known: Iterable[tuple[Tensor, Tensor] | None] = repeat(None)
+        if self.projections is not None and positions is not None:
+            known = map(self.projections.of, positions, row_groups)
+        groups = [
+            model._marginals(rows, inducing, model._gram, signal_std, projected)
+            for rows, projected in zip(row_groups, known, strict=False)
+        ]
         mean = _joined([group.mean for group in groups], axis=-2)
         variance = _joined([group.variance() for group in groups], axis=-1)
         for moment in (mean, variance):

@@ -63,7 +63,7 @@ class InducingPosterior(Module):
 
         Examples:
             >>> from gpsig.models import VariationalPathGP
-            >>> model = VariationalPathGP([[0, 1, 2], [0, -1, -2]], [1.0, -1.0], inducing_length=3)
+            >>> model = VariationalPathGP([[0, 1, 2], [0, -1, -2]], [1.0, -1.0], views=["path"], inducing_length=3)
             >>> model.variational_strategy.inducing_points.shape  # each point has a value and a step number
             torch.Size([2, 6])
         """
@@ -133,10 +133,20 @@ class InducingPosterior(Module):
         self.mean.copy_(step.mean)
         self.precision_root.copy_(step.root.mT)
 
+    @torch.no_grad()
+    def forget(self) -> None:
+        """Go back to the prior."""
+        self.mean.zero_()
+        self.precision_root.zero_().diagonal(dim1=-2, dim2=-1).fill_(1)
+
+    def place(self, rows: Tensor, units: Tensor) -> None:
+        """Take as many other inducing rows, of any width."""
+        self.units = units
+        self.raw_inducing_points.data = rows / units
+
     def _load_from_state_dict(self, state_dict: dict[str, Tensor], prefix: str, *args: object) -> None:
         # The rows' default width comes from a sample of the data, so the stored one may differ.
         stored = state_dict.get(prefix + "raw_inducing_points")
         if stored is not None and len(stored) == len(self.raw_inducing_points):
-            self.raw_inducing_points.data = stored.to(self.units, copy=True)
-            self.units = self.units.new_ones(stored.shape[-1])
+            self.place(stored.to(self.units), self.units.new_ones(stored.shape[-1]))
         super()._load_from_state_dict(state_dict, prefix, *args)

@@ -30,13 +30,17 @@ CHECKSUM_NAMES = {
 
 
 class FitOptions(NamedTuple):
-    """Options of `VariationalPathGP.fit`, checked, and with their defaults filled in."""
+    """Options of `VariationalPathGP.fit`, checked, and with their defaults filled in.
+
+    `from_sample` says whether the run begins with `start`, whose kernel the steps then hold.
+    """
 
     epochs: int
     num_paths: int
     lr: float
     natural_lr: float
     seed: int
+    from_sample: bool
 
 
 def settings_of(model: VariationalPathGP, batches: Batches, fit: FitOptions) -> dict[str, Any]:
@@ -49,6 +53,7 @@ def settings_of(model: VariationalPathGP, batches: Batches, fit: FitOptions) -> 
     posterior = model.variational_strategy
     # The contents of streamed batches cannot be checked, and the model's own paths are then only a sample.
     on_own_paths = isinstance(batches, OwnBatches)
+    holds_inducing = fit.from_sample and not model._inducing_options.learned
     return {
         "batches": "not given" if on_own_paths else "given",
         "own_paths": batches.count() if on_own_paths else None,
@@ -67,10 +72,12 @@ def settings_of(model: VariationalPathGP, batches: Batches, fit: FitOptions) -> 
         "add_time": options.add_time,
         "order": options.order if options.covar_module is None else None,
         "depth": options.depth,
+        "views": list(options.views),
+        "length": options.length,
         "inducing": len(posterior.raw_inducing_points),
         "inducing_checksums": model._inducing_options.checksums,
         "inducing_length": model._inducing_options.length,
-        "learn_inducing": posterior.raw_inducing_points.requires_grad,
+        "learn_inducing": posterior.raw_inducing_points.requires_grad and not holds_inducing,
         "seed": fit.seed,
         "batch_size": batches.size,
         "num_paths": fit.num_paths,

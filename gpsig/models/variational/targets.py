@@ -8,6 +8,7 @@ import torch
 from gpytorch import likelihoods
 from gpytorch.likelihoods import Likelihood
 from torch import Tensor
+from torch.distributions import Distribution
 
 from gpsig.data.reading import PathData
 from gpsig.data.targets import (
@@ -25,12 +26,14 @@ from gpsig.models.inputs.rows import Inputs
 from gpsig.models.outputs import GAUSSIAN_LIKELIHOODS, Units, gaussian_outputs, units_of
 
 LIKELIHOOD_NAMES = ("gaussian", "bernoulli", "multiclass")
+HEAVY_TAILED = (likelihoods.StudentTLikelihood, likelihoods.LaplaceLikelihood)
 # Under these, a target is the function plus noise, so the function can be standardised.
-ADDITIVE_NOISE = (
-    likelihoods.StudentTLikelihood,
-    likelihoods.LaplaceLikelihood,
-    likelihoods.MultitaskGaussianLikelihood,
-)
+ADDITIVE_NOISE = (*HEAVY_TAILED, likelihoods.MultitaskGaussianLikelihood)
+
+# The values of the function among which a target's likeliest is sought, under a prior that keeps it finite.
+LATENT_REACH = 20.0
+LATENT_STEPS = 2001
+LATENT_PRIOR_STD = 3.0
 
 
 class EncodedTargets(NamedTuple):
@@ -102,6 +105,51 @@ def likelihood_and_units(
     if isinstance(likelihood, GAUSSIAN_LIKELIHOODS):
         return gaussian_outputs(targets.values, likelihood, standardize)
     return likelihood, units_of(targets.values, standardize and isinstance(likelihood, ADDITIVE_NOISE))
+
+
+def class_probabilities(likelihood: Likelihood, latent: Distribution) -> Tensor:
+    """`(n, classes)`, from the distribution of the latent functions at `n` paths."""
+    probabilities = likelihood.marginal(latent).probs
+    is_binary = probabilities.ndim == 1
+    return torch.stack([1 - probabilities, probabilities], dim=-1) if is_binary else probabilities
+
+
+@torch.no_grad()
+def check_support(likelihood: Likelihood, targets: Tensor) -> None:
+    """Refuse a real target that the likelihood cannot give."""
+    if isinstance(likelihood, GAUSSIAN_LIKELIHOODS + ADDITIVE_NOISE):
+        return
+    given = likelihood.forward(torch.zeros_like(targets))
+    is_possible = given.support.check(targets)
+    if is_possible.all():  # `log_prob` would raise otherwise
+        is_possible = given.log_prob(targets).isfinite()
+    if not is_possible.all():
+        path = int((~is_possible).nonzero()[0, 0])
+        raise ValueError(
+            f"The target of path {path} is {targets[path].tolist()}, which a {type(likelihood).__name__} cannot give. "
+            "Correct it, or choose another likelihood."
+        )
+
+
+@torch.no_grad()
+def suggested_latents(likelihood: Likelihood, targets: Tensor) -> Tensor:
+    """`(n, outputs)`: the value of the function that each real target suggests on its own, such as a count's log."""
+    if isinstance(likelihood, ADDITIVE_NOISE):
+        return targets.reshape(len(targets), -1)
+    grid = torch.linspace(-LATENT_REACH, LATENT_REACH, LATENT_STEPS).to(targets)
+    latents = grid.view(-1, *[1] * targets.ndim).expand(-1, *targets.shape)
+    log_likelihoods = likelihood.forward(latents).log_prob(targets).reshape(len(grid), len(targets), -1)
+    scores = log_likelihoods - (grid[:, None, None] / LATENT_PRIOR_STD).square() / 2
+    return grid[scores.nan_to_num(-torch.inf, -torch.inf).argmax(0)]
+
+
+def start_noise(likelihood: Likelihood, variance: Tensor) -> None:
+    """Set a heavy-tailed noise that is to be learned, unless the user has. GPyTorch starts it at 0.69 in any unit."""
+    if not isinstance(likelihood, HEAVY_TAILED):
+        return
+    is_set = likelihood.raw_noise.any() or not likelihood.raw_noise.requires_grad
+    if not is_set and likelihood.raw_noise_constraint.check(variance):
+        likelihood.noise = variance
 
 
 def _is_binary(likelihood: Likelihood | str | None) -> bool:

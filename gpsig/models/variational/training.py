@@ -16,15 +16,26 @@ from tqdm.auto import tqdm
 
 from gpsig.errors import NumericalError
 from gpsig.gp.likelihoods.classes import MulticlassLikelihood
+from gpsig.kernels.base import is_gpsigs_own
 from gpsig.models.records import layout_of
 from gpsig.models.signal_and_noise import needs_splitting, sample_positions, split_outputs
-from gpsig.models.variational.batches import Batch, Batches
+from gpsig.models.variational.batches import Batch, Batches, OwnBatches
 from gpsig.models.variational.checkpoints import Checkpoint, Progress
 from gpsig.models.variational.objective import Objective
 from gpsig.models.variational.posterior import Evidence, NaturalStep
+from gpsig.models.variational.projections import Projections
 from gpsig.models.variational.settings import FitOptions, learned_parameters, settings_of, state_shapes
+from gpsig.models.variational.start import held_parameters, needs_steps, start
 from gpsig.runtime.autograd import frozen
-from gpsig.runtime.distributed import all_agree, count_processes, own_rank, summed, take_first_state
+from gpsig.runtime.distributed import (
+    all_agree,
+    alone,
+    count_processes,
+    on_first_process,
+    own_rank,
+    summed,
+    take_first_state,
+)
 from gpsig.runtime.options import check_integer
 from gpsig.runtime.postponing import StepRunner
 
@@ -39,6 +50,7 @@ LEAST_STEPS_IN_EPOCH = 32
 # By default, a fit sees this many paths, in at most this many epochs.
 DEFAULT_PATHS = 100_000
 MOST_DEFAULT_EPOCHS = 300
+SHARE_AFTER_START = 0.3  # of both, where the kernel is learned already
 
 ADAM_BETAS = (0.9, 0.99)
 
@@ -68,11 +80,14 @@ def paths_in_epoch(batches: Batches, num_paths: int | None) -> int:
     return counted
 
 
-def epochs_to_run(batches: Batches, epochs: int | None, num_paths: int, enlargement: float) -> int:
+def epochs_to_run(batches: Batches, epochs: int | None, num_paths: int, enlargement: float, from_sample: bool) -> int:
     """The option `epochs`, checked, or its default. An `enlargement` of the default batch costs that no steps."""
     if epochs is None:
-        wanted = math.ceil(enlargement * DEFAULT_PATHS / num_paths)
-        return 1 if batches.is_single_use else min(MOST_DEFAULT_EPOCHS, wanted)
+        if from_sample and isinstance(batches, OwnBatches) and not needs_steps(batches.model):
+            return 0
+        share = SHARE_AFTER_START if from_sample else 1
+        wanted = min(MOST_DEFAULT_EPOCHS, enlargement * DEFAULT_PATHS / num_paths)
+        return 1 if batches.is_single_use else math.ceil(share * wanted)
     epochs = check_integer("epochs", epochs, least=1)
     if batches.is_single_use and epochs > 1:
         raise ValueError("An iterator can be read only once. For more epochs, pass a DataLoader or a list.")
@@ -89,7 +104,6 @@ def train(
     with frozen([posterior.mean, posterior.precision_root]):
         _start_alike(model)
         trainer = Trainer(model, batches, options, checkpoint)
-        model.train()
         try:
             trainer.run(verbose)
         finally:
@@ -145,19 +159,42 @@ class Trainer:
         self.progress = Progress() if checkpoint is None else checkpoint.resume(model, self.adam)
 
     def run(self, verbose: bool) -> None:
-        if self.options.lr > 0 and self.progress.steps == 0 and needs_splitting(self.model):
-            _split_outputs(self.model, self.batches)
-            _start_alike(self.model)
-        self.objective = Objective(self.model)
+        # A file that cannot be written should fail before the work, not after it.
+        self._save()
+        if self.progress.steps == 0:
+            self._start(verbose)
+        if self.progress.epoch < self.options.epochs:
+            with frozen(held_parameters(self.model) if self.options.from_sample else []):
+                self._run_epochs(verbose)
+        self._save()
+
+    def _start(self, verbose: bool) -> None:
+        model = self.model
+        may_learn = self.options.lr > 0
+        if self.options.from_sample:
+            on_first_process(alone()(lambda: start(model, may_learn=may_learn, verbose=verbose)))
+        elif may_learn and needs_splitting(model):
+            _split_outputs(model.train(), self.batches)
+        _start_alike(model)
+
+    def _run_epochs(self, verbose: bool) -> None:
+        self.model.train()
+        self.objective = Objective(self.model, self._lasting_projections())
         self.shared_objective: nn.Module = self.objective
-        if count_processes() > 1 and self.learned:
+        if count_processes() > 1 and learned_parameters(self.model):
             self.shared_objective = DistributedDataParallel(self.objective, init_sync=False, static_graph=True)
         with _progress_bar(self._paths_in_run, verbose, done=self.progress.paths) as bar:
-            # A file that cannot be written should fail before the work, not after it.
-            self._save()
             while self.progress.epoch < self.options.epochs:
                 self._run_epoch(bar)
-            self._save()
+
+    def _lasting_projections(self) -> Projections | None:
+        """Those of the paths, if the steps would compute the same again. A user's transform may draw random numbers."""
+        model = self.model
+        if not self.options.from_sample or not isinstance(self.batches, OwnBatches):
+            return None
+        moving = [model.variational_strategy.raw_inducing_points, *model.features.parameters()]
+        is_fixed = is_gpsigs_own(model._options.transform) and not any(each.requires_grad for each in moving)
+        return self.batches.projections if is_fixed else None
 
     @property
     def _paths_in_run(self) -> int:
@@ -252,7 +289,7 @@ class Trainer:
 @torch.no_grad()
 def _split_outputs(model: VariationalPathGP, batches: Batches) -> None:
     """On the part of the Gram that the inducing paths hold, since the bound takes the rest for noise."""
-    row_groups, targets, _ = batches.training_paths_at(sample_positions(model.train_targets))
+    row_groups, targets, *_ = batches.training_paths_at(sample_positions(model.train_targets))
     inducing = model._inducing_block()
     projection = torch.cat([model._marginals(rows, inducing, model._gram).projection for rows in row_groups], dim=-1)
     prior_mean = torch.cat([model._prior_mean(rows) for rows in row_groups])

@@ -74,6 +74,11 @@ def _separate_outputs(content: dict[str, Any]) -> dict[str, Any]:
     }
 
 
+def _before_views(content: dict[str, Any]) -> dict[str, Any]:
+    """Up to version 3, the default kernel was one signature kernel. `views` and `length` stay absent, to show that."""
+    return content
+
+
 def _has_default_likelihood(content: dict[str, Any]) -> bool:
     if "likelihood" in content["settings"]:
         return content["settings"]["likelihood"] == "gaussian"
@@ -85,4 +90,4 @@ def _has_default_likelihood(content: dict[str, Any]) -> bool:
     return has_floor and has_prior and torch.equal(state["likelihood.scale"], state["target_scale"])
 
 
-STEPS: list[Callable[[dict[str, Any]], dict[str, Any]]] = [_name_everything, _separate_outputs]
+STEPS: list[Callable[[dict[str, Any]], dict[str, Any]]] = [_name_everything, _separate_outputs, _before_views]

@@ -21,6 +21,9 @@ from gpsig.storage.migrations import current_version
 from gpsig.transforms import Lags
 from tests.models.variational.worker import LABELS, PATHS, ROWS, SETTINGS, TARGETS, classifier, interrupted_after
 from tests.support.folders import STORED
+from tests.support.path_data import LONE_SIGNATURE
+
+pytestmark = pytest.mark.usefixtures("short_start")
 
 VERSIONS = range(1, current_version("checkpoint") + 1)
 Y = TARGETS[:, 0]
@@ -65,6 +68,14 @@ def test_a_stored_checkpoint_opens_whole_and_runs_to_its_end(version, tmp_path):
     assert files.load(file, kind="checkpoint")["progress"]["paths"] == 3 * 41
 
 
+def test_a_run_from_before_views_keeps_its_kernel_under_either_program(tmp_path):
+    file = copy_of_sample(3, tmp_path)
+    open_without_training(classifier(), file, steps=8)
+    named = small(targets=LABELS, likelihood="multiclass", **LONE_SIGNATURE)
+    at_once = classifier().fit(checkpoint=shutil.copy(sample(3), tmp_path / "other.pt"), **SETTINGS)
+    assert_close(named.fit(checkpoint=file, **SETTINGS).predict_proba(PATHS), at_once.predict_proba(PATHS))
+
+
 def test_a_new_file_has_the_keys_of_the_latest_sample(tmp_path):
     open_without_training(classifier(), tmp_path / "run.pt")
     new, stored = (torch.load(file)["content"] for file in (tmp_path / "run.pt", sample(VERSIONS[-1])))
@@ -103,7 +114,7 @@ def assert_refused_and_kept(model, file, complaint, **settings):
         ({"targets": LABELS.flip(0)}, {}, "the checksum of the targets"),
         ({"targets": LABELS + 1}, {}, "classes was"),
         ({"inducing": 7}, {}, "inducing was 6, and here it is 7"),
-        ({"learn_inducing": False}, {}, "learn_inducing was True, and here it is False"),
+        ({"learn_inducing": False}, {}, "(learn_inducing was True|.*inducing_points was learned), and here it is [Ff]"),
     ],
 )
 def test_every_version_is_refused_under_other_settings(version, options, settings, complaint, tmp_path):
@@ -134,6 +145,9 @@ def gaussian_bump(x, y, width):
         ({}, {"standardize": False}, "standardize was True, and here it is False"),
         ({}, {"order": 3}, "order was 2, and here it is 3"),
         ({}, {"add_time": False}, "add_time was None, and here it is False"),
+        ({}, {"views": ["ending"]}, r"views was .*profile.*, and here it is \['ending'"),
+        ({}, {"length": 4}, "length was 24, and here it is 4"),
+        ({}, {"learn_inducing": True}, "learn_inducing was False, and here it is True"),
         ({}, {"inducing_length": 3}, "inducing_length was None, and here it is 3"),
         ({}, {"mean_module": ZeroMean()}, r"mean_module was None, and here it is ZeroMean\(\)"),
         ({"inducing": PATHS[:6]}, {"inducing": PATHS[1:7]}, "the checksum of the paths given as inducing"),
@@ -154,7 +168,8 @@ def gaussian_bump(x, y, width):
 )
 def test_the_model_option_that_differs_is_named(first, second, complaint, tmp_path):
     file = tmp_path / "run.pt"
-    open_without_training(small(**first), file, steps=0)
+    with mock.patch("gpsig.models.variational.training.start"):  # the file is written before it
+        open_without_training(small(**first), file, steps=0)
     assert_refused_and_kept(small(**second), file, complaint)
 
 
@@ -167,8 +182,10 @@ def test_the_training_option_that_differs_is_named(name, value, tmp_path):
 def test_a_loader_with_another_batch_size_is_refused(tmp_path):
     data = TensorDataset(ROWS, Y)
     file = tmp_path / "run.pt"
-    open_without_training(small(), file, steps=0, batches=DataLoader(data, 12))
-    assert_refused_and_kept(small(), file, "batch_size was 12, and here it is 20", batches=DataLoader(data, 20))
+    open_without_training(small(**LONE_SIGNATURE), file, steps=0, batches=DataLoader(data, 12))
+    assert_refused_and_kept(
+        small(**LONE_SIGNATURE), file, "batch_size was 12, and here it is 20", batches=DataLoader(data, 20)
+    )
 
 
 def test_more_epochs_and_other_containers_are_taken(tmp_path):

@@ -16,15 +16,17 @@ from gpsig import SignatureKernel, pack
 from gpsig.models import ExactPathGP, MulticlassLikelihood, VariationalPathGP
 from gpsig.transforms import Lags
 from tests.support.folders import STORED
-from tests.support.path_data import pairs, walks
+from tests.support.path_data import LONE_SIGNATURE, pairs, walks
 
 PATHS, TARGETS = walks(120)
 TEST, TEST_TARGETS = walks(60, seed=1)
 ROWS, Y, TEST_Y = pack(PATHS), TARGETS[:, 0], TEST_TARGETS[:, 0]
+BETA = likelihoods.BetaLikelihood()
 
 
 def fitted(targets=Y, *, paths=PATHS, epochs=15, **options):
-    return VariationalPathGP(paths, targets, inducing=20, **options).fit(epochs=epochs, batch_size=60, verbose=False)
+    model = VariationalPathGP(paths, targets, inducing=20, **LONE_SIGNATURE | options)
+    return model.fit(epochs=epochs, batch_size=60, verbose=False)
 
 
 def own_kernel():
@@ -130,7 +132,7 @@ def test_any_optimiser_can_train_it():
 
 
 def test_classes_share_one_gram_and_a_fixed_one_is_solved_once(solved):
-    model = VariationalPathGP(PATHS, np.arange(120) % 5, likelihood="multiclass", inducing=10)
+    model = VariationalPathGP(PATHS, np.arange(120) % 5, likelihood="multiclass", inducing=10, **LONE_SIGNATURE)
     solved.clear()
     model.fit(epochs=1, batch_size=40, verbose=False)
     assert {tile.x.points.shape[2] for tile in solved if tile.upper} == {6}
@@ -147,7 +149,9 @@ def test_classes_share_one_gram_and_a_fixed_one_is_solved_once(solved):
 
 def test_every_source_of_batches_gives_the_same_fit():
     def fit(batches, **options):
-        return VariationalPathGP(PATHS[:30], Y[:30], inducing=8).fit(batches, epochs=1, verbose=False, **options)
+        return VariationalPathGP(PATHS[:30], Y[:30], inducing=8, views=["ending"]).fit(
+            batches, epochs=1, verbose=False, **options
+        )
 
     ragged = [(PATHS[i : i + 50], Y[i : i + 50].numpy()) for i in (0, 50, 100)]
     expected = fit(ragged).predict(TEST)
@@ -167,7 +171,7 @@ def test_streamed_batches_are_let_go():
             most.append(sum(not reference.expired() for reference in held))
             yield rows, Y[:20]
 
-    VariationalPathGP(PATHS, Y, inducing=8).fit(stream(), num_paths=240, verbose=False)
+    VariationalPathGP(PATHS, Y, inducing=8, views=["ending"]).fit(stream(), num_paths=240, verbose=False)
     assert len(most) == 12 and max(most) <= 3
 
 
@@ -206,15 +210,18 @@ def small(targets=Y, **options):
         (lambda: small(["a"] * 120, likelihood="multiclass"), "there are 1"),
         (lambda: small(["a", "b", None] * 40, likelihood="multiclass"), "label of path 2 is missing"),
         (lambda: small(["a", "b"], likelihood="multiclass"), "120 paths but 2 labels"),
-        (lambda: small(Y > 0, likelihood="bernoulli").fit([(ROWS[:1], [7])]), "label 7"),
+        (lambda: small(Y > 0, likelihood="bernoulli").fit([(ROWS[:1], [7])], lr=0), "label 7"),
         (lambda: small(Y > 0, likelihood="bernoulli").fit_posterior(), "no closed-form"),
         (lambda: small().predict_proba(TEST), "Use predict"),
         (lambda: small(inducing=0), "at least 1"),
         (lambda: small().fit(iter([(ROWS, Y)])), "num_paths"),
         (lambda: small().fit(iter([(ROWS, Y)]), num_paths=120, epochs=2), "only once"),
-        (lambda: small().fit(iter([]), num_paths=120), "no path"),
+        (lambda: small(Y.sigmoid().index_fill(0, torch.tensor(57), 1), likelihood=BETA), "path 57 is 1.0"),
+        (lambda: small(Y.sigmoid(), likelihood=BETA).fit([(ROWS[:2], [0.5, -2])], lr=0), "path 1 is -2.0"),
+        (lambda: small(covar_module=own_kernel(), views=["ending"]), "views and length would be ignored"),
+        (lambda: small(**LONE_SIGNATURE).fit(iter([]), num_paths=120), "no path"),
         (lambda: small().fit([ROWS]), "Each batch"),
-        (lambda: small().fit([(ROWS, TARGETS)]), "1 outputs"),
+        (lambda: small(**LONE_SIGNATURE).fit([(ROWS, TARGETS)]), "1 outputs"),
         (lambda: small().fit(natural_lr=2), "natural_lr"),
     ],
 )
@@ -227,7 +234,7 @@ def test_bad_input(call, message):
 @pytest.mark.parametrize(
     ("likelihood", "targets"), [("gaussian", TARGETS), ("bernoulli", Y > 0), ("multiclass", Y > 0)]
 )
-def test_cuda_agrees_with_the_cpu(likelihood, targets, tmp_path):
+def test_cuda_agrees_with_the_cpu(likelihood, targets, tmp_path, short_start):
     model = small(targets, likelihood=likelihood)
     on_gpu = copy.deepcopy(model).cuda().fit(epochs=3, checkpoint=tmp_path / "run.pt", verbose=False)
     assert_close(on_gpu.predict(TEST), model.fit(epochs=3, verbose=False).predict(TEST), check_device=False)

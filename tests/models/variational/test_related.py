@@ -10,7 +10,8 @@ from torch.testing import assert_close
 
 from gpsig.data.relatives import Relatives
 from gpsig.models import VariationalPathGP
-from gpsig.models.variational import related
+from gpsig.models.variational import projections, related
+from tests.support.path_data import LONE_SIGNATURE
 
 RNG = np.random.default_rng(0)
 PATHS = [RNG.normal(size=(4 + position % 3, 2)).cumsum(0) for position in range(18)]
@@ -29,13 +30,16 @@ KINDS = {
 
 def fitted(kind, groups, **fit_options):
     targets, options = KINDS[kind]()
-    model = VariationalPathGP(PATHS, targets, groups=groups, inducing=6, **options)
+    model = VariationalPathGP(
+        PATHS, targets, groups=groups, inducing=6, **({} if "covar_module" in options else LONE_SIGNATURE), **options
+    )
     return model.fit(epochs=3, verbose=False, **fit_options)
 
 
 @pytest.mark.parametrize("kind", KINDS)
 def test_held_out_errors_are_those_of_a_posterior_without_the_group(kind, monkeypatch):
-    monkeypatch.setattr(related, "PATHS_AT_ONCE", 3)
+    monkeypatch.setattr(projections, "PATHS_AT_ONCE", 3)
+    monkeypatch.setattr(projections, "MOST_KEPT", 0 if "noise" in kind else 1000)
     model = fitted(kind, None)
     errors = related.held_out_errors(model, Relatives.from_groups(torch.tensor(GROUPS)))
 
@@ -71,13 +75,16 @@ def test_a_resumed_run_is_widened_once_and_a_saved_model_keeps_its_groups(tmp_pa
     assert torch.equal(loaded.groups, first.groups)
 
 
-def test_copies_get_intervals_that_hold_for_new_paths():
+@pytest.mark.parametrize(
+    ("options", "epochs"), [({"inducing": 16, **LONE_SIGNATURE}, 20), ({"views": ["start", "ending", "peaks"]}, None)]
+)
+def test_copies_get_intervals_that_hold_for_new_paths(options, epochs):
     covered = []
     for rng in map(np.random.default_rng, range(4)):
         paths = rng.normal(size=(330, 4, 2)).cumsum(1)
         targets = paths[:, -1, 0] + rng.normal(0, 1.5, 330)
-        model = VariationalPathGP(paths[:30].repeat(4, 0), targets[:30].repeat(4), inducing=16)
-        mean, variance = model.fit(epochs=20, verbose=False).predict(paths[30:], observation_noise=True)
+        model = VariationalPathGP(paths[:30].repeat(4, 0), targets[:30].repeat(4), **options)
+        mean, variance = model.fit(epochs=epochs, verbose=False).predict(paths[30:], observation_noise=True)
         covered.append(abs(mean.numpy() - targets[30:]) < 1.645 * variance.sqrt().numpy())
     assert 0.85 < np.mean(covered) < 0.95
 
@@ -85,16 +92,16 @@ def test_copies_get_intervals_that_hold_for_new_paths():
 def test_the_search_and_the_folds_are_bounded(monkeypatch):
     searched = []
     find = related.find_relatives
-    monkeypatch.setattr(related, "find_relatives", lambda paths, y: searched.append(len(paths)) or find(paths, y))
+    monkeypatch.setattr(related, "find_relatives", lambda paths, **y: searched.append(len(paths)) or find(paths, **y))
     for name, value in {"FIRST_SEARCHED": 40, "MOST_SEARCHED": 1200, "MOST_FOLDS": 5}.items():
         monkeypatch.setattr(related, name, value)
     rng = np.random.default_rng(0)
     targets = rng.normal(size=150)
-    assert related._relatives(VariationalPathGP(rng.normal(size=(150, 12)), targets, inducing=4)) is None
+    assert VariationalPathGP(rng.normal(size=(150, 12)), targets, inducing=4).relatives is None
     assert searched == [40]
 
     model = VariationalPathGP(sliding_window_view(rng.normal(size=161), 12), targets, inducing=4).eval()
-    errors = related.held_out_errors(model, related._relatives(model))
+    errors = related.held_out_errors(model, model.relatives)
     assert searched == [40, 40, 100]
     assert errors.shape == (100, 1)
     assert 5 <= errors.isfinite().sum() <= 5 * 4  # a fold scores up to a third of a window's length

@@ -56,6 +56,9 @@ def test_two_processes_give_the_parameters_of_one(tmp_path, uninterrupted):
         "resumed": uninterrupted,
         "related": worker.regressor_of_groups().fit(**SETTINGS).state_dict(),
         "streamed": regressor().fit(batches((0, 20), (20, 30), (30, 41)), **SETTINGS).state_dict(),
+        "streamed views": regressor(options=worker.FEW_VIEWS)
+        .fit(batches((0, 20), (20, 30), (30, 41)), **SETTINGS)
+        .state_dict(),
         "closed form": regressor().fit_posterior(verbose=False).state_dict(),
     }
     expected["on its own"] = expected["closed form"]

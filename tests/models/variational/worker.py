@@ -12,10 +12,11 @@ import torch.distributed as dist
 from gpsig import pack
 from gpsig.models import VariationalPathGP
 from gpsig.models.variational.training import Trainer
-from tests.support.path_data import walks
+from tests.support.path_data import LONE_SIGNATURE, walks
 
 PATHS, TARGETS = walks(41)
 ROWS, LABELS = pack(PATHS), TARGETS[:, 0].mul(2).round().clamp(-1, 1)
+FEW_VIEWS = {"views": ["start", "ending"]}
 SETTINGS = {"epochs": 3, "batch_size": 12, "lr": 0.04, "natural_lr": 0.1, "checkpoint_every": 2, "verbose": False}
 
 
@@ -23,13 +24,13 @@ def classifier():
     return VariationalPathGP(PATHS, LABELS, likelihood="multiclass", inducing=6)
 
 
-def regressor(sample=slice(None)):
-    return VariationalPathGP(PATHS[sample], TARGETS[sample], inducing=6)
+def regressor(sample=slice(None), options=LONE_SIGNATURE):
+    return VariationalPathGP(PATHS[sample], TARGETS[sample], inducing=6, **options)
 
 
 def regressor_of_groups():
     groups = torch.arange(41) % 4
-    return VariationalPathGP(PATHS, TARGETS + 3 * groups[:, None], groups=groups, inducing=6)
+    return VariationalPathGP(PATHS, TARGETS + 3 * groups[:, None], groups=groups, inducing=6, **FEW_VIEWS)
 
 
 def batches(*bounds):
@@ -59,6 +60,7 @@ def train_together(folder, rank):
         "resumed": classifier().fit(checkpoint=folder / "half.pt", **SETTINGS),
         "related": regressor_of_groups().fit(**SETTINGS),
         "streamed": regressor(slice(rank, None)).fit(share, **SETTINGS),
+        "streamed views": regressor(slice(rank, None), FEW_VIEWS).fit(share, **SETTINGS),
         "closed form": regressor().fit_posterior(share, distributed=True, verbose=False),
         "on its own": regressor().fit_posterior(verbose=False)
         if rank == 0

@@ -1,0 +1,224 @@
+"""The start of a fit under a sum of views: an exact model of a sample learns the kernel, which then stays as it is.
+
+Minibatches are a poor way to learn some hundred tied weights.
+"""
+
+from __future__ import annotations
+
+from copy import deepcopy
+from typing import TYPE_CHECKING
+
+import torch
+from gpytorch.likelihoods import FixedNoiseGaussianLikelihood, GaussianLikelihood
+from gpytorch.means import ConstantMean, ZeroMean
+from scipy.linalg import helmert
+from torch import Tensor, nn
+
+from gpsig.data.ragged import RaggedPaths
+from gpsig.data.relatives import Relatives
+from gpsig.data.scaling import evenly_spaced
+from gpsig.data.schema import Schema
+from gpsig.data.targets import Targets
+from gpsig.gp.inducing import project_rows
+from gpsig.gp.likelihoods.noise import noise_options
+from gpsig.kernels.views import SumOfViews
+from gpsig.models.calibration import factor_for, raise_noise, raise_signal
+from gpsig.models.exact import training as exact
+from gpsig.models.exact.model import ExactPathGP
+from gpsig.models.inputs.row_format import RowFormat
+from gpsig.models.inputs.rows import Inputs, joined
+from gpsig.models.options import ModelOptions
+from gpsig.models.outputs import GAUSSIAN_LIKELIHOODS, units_of, without_lone_output_axis
+from gpsig.models.variational.inducing import choose_inducing, described
+from gpsig.models.variational.logits import balanced_sample
+from gpsig.models.variational.projections import row_groups
+from gpsig.models.variational.targets import HEAVY_TAILED, start_noise, suggested_latents
+
+if TYPE_CHECKING:
+    from gpsig.models.variational.model import VariationalPathGP
+
+SAMPLE = 1024  # paths
+ROBUST_ROUNDS = 4
+ROBUST_REACH = 3.0  # median errors, which is two standard deviations of normal ones
+# The logits' variance over that of the indicators' signal is this over the square of the share that is unexplained.
+LOGIT_VARIANCE = 2.0
+LEAST_UNEXPLAINED = 0.15  # is added to that share in quadrature; still wider logits would make rare errors too costly
+
+
+def views_of(model: VariationalPathGP) -> SumOfViews | None:
+    """The model's default kernel, if that is a sum of views and the user has not replaced it."""
+    kernel = None if model._default_parts is None else model._default_parts.kernel
+    is_in_use = any(part is kernel for part in model.covar_module.modules())
+    return kernel if is_in_use and isinstance(kernel, SumOfViews) else None
+
+
+def held_parameters(model: VariationalPathGP) -> list[nn.Parameter]:
+    """Those that `start` sets and steps leave alone."""
+    inducing = [] if model._inducing_options.learned else [model.variational_strategy.raw_inducing_points]
+    return [*model.covar_module.parameters(), *inducing]
+
+
+def needs_steps(model: VariationalPathGP) -> bool:
+    """Whether anything is left to learn after `start` and one exact pass."""
+    beyond_start = [*model.features.parameters()]
+    if not _has_plain_mean(model):
+        beyond_start += model.mean_module.parameters()
+    if model._inducing_options.learned:
+        beyond_start.append(model.variational_strategy.raw_inducing_points)
+    return not isinstance(model.likelihood, GAUSSIAN_LIKELIHOODS) or any(each.requires_grad for each in beyond_start)
+
+
+def start(model: VariationalPathGP, *, may_learn: bool, verbose: bool) -> None:
+    """Learn the kernel and choose the inducing paths, as far as those are still as the model was made."""
+    views = views_of(model)
+    assert views is not None
+    is_new = not model.variational_strategy.mean.any()
+    if may_learn and views.moved == 0 and (is_new or views.raw_effects.requires_grad):
+        before = deepcopy(model.state_dict())
+        try:
+            _learn_kernel(model, exact.FitOptions(exact.SCALE_STEPS, calibrate=False, verbose=verbose))
+            choose_inducing(model)
+            _count_as_noise(model)
+        except BaseException:  # or the next fit would take a start that is half done for a finished one
+            model.load_state_dict(before)
+            raise
+    elif is_new:
+        choose_inducing(model)
+
+
+@torch.no_grad()
+def _count_as_noise(model: VariationalPathGP) -> None:
+    """Add to a learned Gaussian noise the variance that the inducing paths leave open, as the bound would.
+
+    The posterior would otherwise take each target for far more exact than it can make use of.
+    """
+    if not isinstance(model.likelihood, GaussianLikelihood):
+        return
+    inducing = model._inducing_block()
+    groups = row_groups(model, evenly_spaced(len(model.train_targets), SAMPLE))
+    left_open = torch.cat([project_rows(inducing, model._gram, model._embedded(rows))[1] for _, rows in groups])
+    noise = model._standardised_noise()
+    signal = model._signal()
+    signal_to_noise = 1 / noise if signal is None else signal.diagonal() / noise[0].diagonal()
+    if model.likelihood.noise.numel() == 1:
+        signal_to_noise = signal_to_noise.mean()
+    raise_noise(model, 1 + left_open.mean().clamp_min(0) * signal_to_noise)
+
+
+def _learn_kernel(model: VariationalPathGP, options: exact.FitOptions) -> None:
+    relatives = model.relatives
+    targets = model.train_targets[: None if relatives is None else len(relatives)].cpu()
+    if model.classes is None:
+        everything = torch.arange(len(targets), device="cpu")
+        positions = everything[exact.sample_of(model._with_output_axis(targets), SAMPLE)]
+    else:
+        positions = balanced_sample(targets, SAMPLE)
+    relatives = None if relatives is None else relatives[positions]
+    if model.classes is not None:
+        _learn_from_classes(model, positions, relatives, options)
+    elif isinstance(model.likelihood, GAUSSIAN_LIKELIHOODS):
+        _learn_with_noise(model, positions, relatives, options)
+    else:
+        _learn_from_latents(model, positions, relatives, options)
+
+
+def _learn_with_noise(
+    model: VariationalPathGP, positions: Tensor, relatives: Relatives | None, options: exact.FitOptions
+) -> None:
+    """Gaussian noise is the exact model's too, so the two share all their parameters."""
+    targets = model._with_output_axis(model.train_targets[positions])
+    shares_mean = _has_plain_mean(model)
+    if not shares_mean:
+        targets = targets - model.target_scale * _prior_means(model, positions)
+    sample = _exact_model(model, positions, targets)
+    sample.likelihood = model.likelihood
+    sample.output_covariance = model.output_covariance
+    sample.target_centre = model.target_centre
+    sample.target_scale = model.target_scale
+    if shares_mean:
+        sample.mean_module = model.mean_module
+    if isinstance(model.likelihood, FixedNoiseGaussianLikelihood):
+        sample.likelihood = FixedNoiseGaussianLikelihood(model.likelihood.noise_covar.noise[positions])
+        sample.likelihood.second_noise_covar = model.likelihood.second_noise_covar
+    exact.train(sample, relatives, options)
+
+
+def _learn_from_classes(
+    model: VariationalPathGP, positions: Tensor, relatives: Relatives | None, options: exact.FitOptions
+) -> None:
+    """Regress on the classes' indicators. The less of those is left unexplained, the wider the logits are."""
+    classes, labels = model.train_targets[positions].unique(return_inverse=True)
+    if len(classes) == 1:
+        return
+    # Indicators sum to 1, so they vary in one direction fewer than there are classes.
+    contrasts = torch.from_numpy(helmert(len(classes))).to(model.target_scale).T[labels]
+    centred = contrasts - contrasts.mean(0)
+    sample = _exact_model(model, positions, centred / centred.square().mean().sqrt())
+    exact.train(sample, relatives, options)
+    errors, variances = sample._held_out(relatives)
+    unexplained = float(variances.mean()) * factor_for(sample, errors / variances.sqrt(), relatives)
+    raise_signal(model, LOGIT_VARIANCE / (unexplained**2 + LEAST_UNEXPLAINED**2))
+
+
+def _learn_from_latents(
+    model: VariationalPathGP, positions: Tensor, relatives: Relatives | None, options: exact.FitOptions
+) -> None:
+    """Regress on the value of the function that each target suggests, and start from their level and spread."""
+    suggested = suggested_latents(model.likelihood, model.train_targets[positions])
+    latents = model._standardised(suggested) - _prior_means(model, positions)
+    level = latents.mean()
+    spread = units_of(latents.flatten(), standardize=True).scale[0]
+    sample = _exact_model(model, positions, (latents - level) / spread)
+    if isinstance(model.likelihood, HEAVY_TAILED):
+        _draw_in_outliers(sample, relatives)
+    exact.train(sample, relatives, options)
+    with torch.no_grad():
+        raise_signal(model, float(spread**2))
+        if type(model.mean_module) is ConstantMean and model.mean_module.raw_constant.requires_grad:
+            model.mean_module.constant = model.mean_module.constant + level
+        start_noise(model.likelihood, sample.likelihood.noise * (spread * model.target_scale).square().mean())
+
+
+def _draw_in_outliers(sample: ExactPathGP, relatives: Relatives | None) -> None:
+    """Move wild targets towards their held-out predictions, as in Huber's method, or they would bend the kernel."""
+    given = sample._with_output_axis(sample.train_targets)
+    for _ in range(ROBUST_ROUNDS):
+        exact.train(sample, relatives, exact.FitOptions(steps=0, calibrate=False))
+        predicted = sample._with_output_axis(sample.train_targets) - sample._held_out(relatives).errors
+        errors = given - predicted
+        reach = ROBUST_REACH * errors.abs().median()
+        sample.set_train_data(targets=without_lone_output_axis(predicted + errors.clamp(-reach, reach)))
+
+
+@torch.no_grad()
+def _exact_model(model: VariationalPathGP, positions: Tensor, targets: Tensor) -> ExactPathGP:
+    """One with the model's own kernel, for `(n, outputs)` standardised targets that are independent and alike."""
+    inputs = model._training[positions]
+    rows = joined(described(inputs.paths, model.features, length=None), inputs.covariates)
+    options = ModelOptions(
+        covar_module=model.covar_module,
+        mean_module=ZeroMean(),
+        likelihood=GaussianLikelihood(**noise_options()),
+        standardize=False,
+    )
+    # As single points, the described rows reach the kernel untouched.
+    as_points = Inputs(RaggedPaths(rows, torch.ones_like(positions)))
+    sample = ExactPathGP.__new__(ExactPathGP)
+    sample._build(RowFormat(Schema(rows.shape[1], 1)), as_points, Targets(targets, None), options)
+    sample.groups = None
+    sample._default_parts = model._default_parts  # so that it is fitted as its own default kernel would be
+    return sample
+
+
+def _has_plain_mean(model: VariationalPathGP) -> bool:
+    """Whether it reads nothing of a row, and so can be given descriptions."""
+    return type(model.mean_module) in (ConstantMean, ZeroMean)
+
+
+@torch.no_grad()
+def _prior_means(model: VariationalPathGP, positions: Tensor) -> Tensor:
+    """`(n, 1)`, standardised."""
+    means = model.target_scale.new_zeros(len(model.train_targets), 1)
+    for chosen, rows in row_groups(model, positions):
+        means[chosen] = model._prior_mean(rows)
+    return means[positions]
