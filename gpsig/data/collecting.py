@@ -20,7 +20,7 @@ from gpsig.data.ids import LONG_TABLE_HINT, NO_IDS, Ids
 from gpsig.data.long_tables import check_row_order, group_rows, is_long
 from gpsig.data.padded import PaddedPaths
 from gpsig.data.ragged import RaggedPaths
-from gpsig.data.times import Times, as_seconds, check_index_order, join_times, read_times
+from gpsig.data.times import Times, as_seconds, check_even, check_index_order, join_times, read_times
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -54,6 +54,7 @@ class Collected(NamedTuple):
         channel_names: If the channels had names.
         step_names: The columns, if it was a wide table.
         times: Every point's time, if the layout named where they are.
+        rows_have_times: Whether those came from each path's own table, so that a row with no value is no padding.
     """
 
     paths: RaggedPaths
@@ -61,6 +62,7 @@ class Collected(NamedTuple):
     channel_names: list[Hashable] | None = None
     step_names: list[Hashable] | None = None
     times: Times | None = None
+    rows_have_times: bool = False
 
 
 def collect(paths: Any, layout: Layout) -> Collected:
@@ -159,6 +161,7 @@ def _times_of_steps(steps: pd.Index | None, paths: RaggedPaths, ids: Ids, layout
         return read_times(steps, paths, ids)
     if steps is not None and not layout.timed:
         check_step_order(steps)
+        check_even([steps])
     return None
 
 
@@ -176,14 +179,16 @@ def _from_long_table(table: pd.DataFrame | pd.Series, layout: Layout) -> Collect
         owners = owners[by_path]
     if not layout.timed:
         check_row_order(table.index.get_level_values(time_level), owners, lambda path: f"Path {ids.name(path)}")
+        check_even([table.index.get_level_values(time_level)], owners)
 
+    _refuse_tags(table)
     first_path = f"Path {ids.name(0)}"
     points, names, own_times = _open_table(table, layout, layout.channel_names, first_path, "This table")
     paths = RaggedPaths(points, torch.from_numpy(np.bincount(owners)))
     if own_times is None:
         return Collected(paths, ids, names)
     times = as_seconds(own_times, f"The time of path {ids.name(0)}", origins=paths.starts.numpy()[owners])
-    return Collected(paths, ids, names, times=times)
+    return Collected(paths, ids, names, times=times, rows_have_times=True)
 
 
 def _open_table(
@@ -246,9 +251,13 @@ def _from_list(paths: list[Any], ids: Ids, layout: Layout) -> Collected:
         each_points.append(points)
     _require_equal_channels(each_points, ids)
     ragged = RaggedPaths.from_list(on_one_device(each_points))
+    if not layout.timed:
+        tables = (path.T if layout.channels_first else path for path in paths if is_pandas(path))
+        check_even([table.index.get_level_values(-1) for table in tables])
     if layout.time_name is None:
         return Collected(ragged, ids, names)
-    return Collected(ragged, ids, names, times=join_times(each_times, ragged.lengths.tolist(), ids))
+    times = join_times(each_times, ragged.lengths.tolist(), ids)
+    return Collected(ragged, ids, names, times=times, rows_have_times=True)
 
 
 def _check_order_of_one(table: pd.DataFrame | pd.Series, name: str) -> None:
@@ -270,6 +279,19 @@ def _as_path(points: Tensor, name: str) -> Tensor:
 
 
 # Refusals
+
+
+def _refuse_tags(table: pd.DataFrame | pd.Series) -> None:
+    """A historian's export has a row for each reading, and a column of text that says which quantity that is."""
+    if not is_frame(table) or table.shape[1] != 2:
+        return
+    is_text = [table[name].dropna().map(type).eq(str).all() for name in table.columns if table[name].dtype.kind == "O"]
+    if is_text == [True]:
+        tag, value = sorted(table.columns, key=lambda name: table[name].dtype.kind != "O")
+        raise ValueError(
+            f"This table's column {tag!r} holds text. If it names the quantity in {value!r}, give each quantity a "
+            f"column with table.pivot(columns={tag!r}, values={value!r}). Otherwise drop it, or turn it into numbers."
+        )
 
 
 def _require_paths(count: int) -> None:

@@ -16,6 +16,7 @@ from torch import Tensor
 from gpsig.data.arrays import as_numbers, as_objects
 from gpsig.data.columns import are_text, in_channel_order
 from gpsig.data.containers import as_pandas, is_pandas
+from gpsig.data.gaps import GAP, is_gap
 from gpsig.data.ids import NO_IDS, Ids
 from gpsig.data.targets import CLASSES_SHOWN, as_values, find_classes
 from gpsig.data.times import holds_times
@@ -27,6 +28,8 @@ AS_CATEGORIES = 'make it a pandas column with astype("category")'
 @dataclass(frozen=True)
 class CovariateSchema:
     """How the training covariates came. Reading gives `(n, k)` float64: numbers as they are, and categories as codes.
+
+    A missing one becomes `GAP`.
 
     Attributes:
         names: The columns' names, if they were text. Later tables are then matched by name.
@@ -44,6 +47,8 @@ class CovariateSchema:
         table = _as_table(covariates, count, ids, scikit_learn)
         names = table.columns.tolist() if are_text(table.columns) else None
         schema = cls(names, [_categories_of(column, name) for name, column in table.items()])
+        for name in table.columns[table.isna().all()]:
+            raise ValueError(f"The covariate {name!r} is missing for every path. Drop it.")
         return schema, schema._encoded(table, ids)
 
     def read(self, covariates: CovariatesLike, count: int, ids: Ids = NO_IDS, *, scikit_learn: bool = False) -> Tensor:
@@ -52,8 +57,13 @@ class CovariateSchema:
             covariates = covariates.to_frame().T  # one row of a table
         values = self._encoded(_as_table(covariates, count, ids, scikit_learn), ids)
         if isinstance(covariates, Tensor) and not self.categorical:
-            return covariates.double().reshape(values.shape)
+            return covariates.double().reshape(values.shape).nan_to_num(GAP)
         return values
+
+    def check_known(self, values: Tensor, ids: Ids) -> None:
+        """Refuse covariates that have been read, if any is missing."""
+        for name, gaps in zip(self.names or range(len(self)), is_gap(values).T.numpy(force=True), strict=True):
+            _refuse_first(gaps, name, ids, "is missing. Fill it in, drop the path, or use the default kernel")
 
     def __len__(self) -> int:
         return len(self.categories)
@@ -86,9 +96,8 @@ class CovariateSchema:
             )
         columns = []
         for (name, column), labels in zip(table.items(), self.categories, strict=True):
-            _refuse_first(column.isna().to_numpy(), name, ids, "is missing. Fill it in, or drop the path")
             columns.append(_numbers(column, name, ids) if labels is None else _codes(column, labels, name, ids))
-        return torch.stack(columns, dim=1)
+        return torch.stack(columns, dim=1).nan_to_num(GAP)
 
 
 def _as_table(covariates: Any, count: int, ids: Ids, scikit_learn: bool) -> pd.DataFrame:
@@ -181,12 +190,13 @@ def _numbers(column: pd.Series, name: Hashable, ids: Ids) -> Tensor:
 def _codes(column: pd.Series, labels: list[Hashable], name: Hashable, ids: Ids) -> Tensor:
     code_of = {label: code for code, label in enumerate(labels)}
     values = column.tolist()
-    codes = np.array([code_of.get(value, -1) for value in values], dtype=np.float64)
+    codes = np.array([-1 if value is pd.NA else code_of.get(value, -1) for value in values], dtype=np.float64)
+    codes[column.isna().to_numpy()] = np.nan
     _refuse_first(
         codes < 0,
         name,
         ids,
-        f"is {values[codes.argmin()]!r}, which is not one of {labels[:CLASSES_SHOWN]}. To allow a category that no "
+        f"is {values[(codes < 0).argmax()]!r}, which is not one of {labels[:CLASSES_SHOWN]}. To allow a category that no "
         "training path has, train with a pd.Categorical that lists it",
     )
     return torch.from_numpy(codes)

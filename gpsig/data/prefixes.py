@@ -30,12 +30,12 @@ class Horizon:
     least_end: float = -torch.inf
 
     @classmethod
-    def learn(cls, time: object, training: PathData) -> tuple[Horizon, PathData]:
+    def learn(cls, time: object, training: PathData, allow_unknown: bool) -> tuple[Horizon, PathData]:
         """The horizon for a user's `time`, and the training paths up to it."""
         intervals = _intervals(training)
         usual_interval = float(intervals.median()) if len(intervals) else 0.0
         latest = _read_time(time, training.dated) + ROUNDING * usual_interval
-        seen = cls(latest).cut(training)
+        seen = cls(latest).cut(training, allow_unknown)
         intervals = _intervals(seen)
         leeway = float(intervals.max()) / 2 if len(intervals) else ROUNDING * usual_interval
         ends = _clock(seen)[seen.paths.ends]
@@ -44,7 +44,7 @@ class Horizon:
         known_ends = ends[has_arrived] if has_arrived.double().mean() >= NEARLY_ALL else ends
         return cls(latest, float(known_ends.min()) - leeway), seen
 
-    def cut(self, reading: PathData) -> PathData:
+    def cut(self, reading: PathData, allow_unknown: bool) -> PathData:
         """The paths up to the horizon. Gaps are filled again, so that no later value shows through."""
         paths = reading.paths
         is_seen = _clock(reading) <= self.time
@@ -54,7 +54,7 @@ class Horizon:
             raise ValueError(f"Path {late} starts after the time that until was given. Give a later time.")
         points = paths.points if reading.gaps is None else paths.points.masked_fill(reading.gaps, torch.nan)
         try:
-            seen = completed(replace(reading, paths=RaggedPaths(points[is_seen], lengths)))
+            seen = completed(replace(reading, paths=RaggedPaths(points[is_seen], lengths)), allow_unknown=allow_unknown)
         except ValueError as error:
             raise ValueError(f"Only the points up to the time that until was given count here. {error}") from None
         self._check_reach(seen)

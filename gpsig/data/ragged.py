@@ -56,9 +56,7 @@ class RaggedPaths:
         lengths = self.lengths[index]
         if self.equally_long:
             return RaggedPaths(self._as_block()[index].flatten(0, 1), lengths)
-        shifts = self.starts[index] - (lengths.cumsum(0) - lengths)
-        sources = torch.arange(int(lengths.sum()), device="cpu") + shifts.repeat_interleave(lengths)
-        return RaggedPaths(self.points[sources], lengths)
+        return self.prefixes(lengths, index)
 
     @property
     def channels(self) -> int:
@@ -108,6 +106,13 @@ class RaggedPaths:
         """The path that holds `points[point]`, and the point's position within it."""
         path = int(torch.searchsorted(self.starts, point, right=True)) - 1
         return path, point - int(self.starts[path])
+
+    def prefixes(self, lengths: Tensor, positions: Tensor | slice | None = None) -> RaggedPaths:
+        """The first so many points of each path, or of those at some positions, which may repeat."""
+        starts = self.starts if positions is None else self.starts[positions]
+        shifts = starts - (lengths.cumsum(0) - lengths)
+        sources = torch.arange(int(lengths.sum()), device="cpu") + shifts.repeat_interleave(lengths)
+        return RaggedPaths(self.points[sources], lengths)
 
     def with_points(self, points: Tensor) -> RaggedPaths:
         """Paths of the same lengths through other points."""

@@ -1,6 +1,6 @@
 """The one way from paths as users hold them to finite points: collect, time, trim, check and fill.
 
-Rows of missing values at a path's end are padding, and any other missing values are gaps.
+Rows of missing values at a path's end are padding, unless a table gives each its own time. Other missing values are gaps.
 """
 
 from collections.abc import Hashable, Sequence
@@ -12,6 +12,7 @@ from torch import Tensor
 
 from gpsig.data.clocks import with_clock
 from gpsig.data.collecting import Collected, Layout, collect
+from gpsig.data.gaps import GAP, filled
 from gpsig.data.ids import Ids
 from gpsig.data.ragged import RaggedPaths
 from gpsig.data.targets import Targets, read_groups, read_labels, read_targets, read_weights
@@ -30,7 +31,7 @@ class PathData:
         step_names: A wide table's columns.
         dated: Whether the times were dates or durations, and not plain numbers. None if there were no times.
         gaps: `(all points, channels)`, True for each value that was filled in. None if no value was missing.
-        covariates: `(n, k)` in float64, with categories as their codes. None if there are none.
+        covariates: `(n, k)` in float64, with categories as their codes, and `GAP` for missing ones. Or None.
         scikit_learn: As in `Schema`.
     """
 
@@ -45,6 +46,12 @@ class PathData:
 
     def __len__(self) -> int:
         return len(self.paths)
+
+    def with_open_gaps(self) -> "PathData":
+        """With `GAP` in place of each value that was filled in."""
+        if self.gaps is None:
+            return self
+        return replace(self, paths=self.paths.with_points(self.paths.points.masked_fill(self.gaps, GAP)))
 
     def targets(self, targets: Numbers, names: list[Hashable] | None = None, *, allow_missing: bool = True) -> Targets:
         """The arguments are as in `read_targets`."""
@@ -76,6 +83,7 @@ def read_paths(
     column_names: Sequence[Hashable] | None = None,
     step_names: Sequence[Hashable] | None = None,
     static_positions: Sequence[int] = (),
+    allow_unknown: bool = False,
 ) -> PathData:
     """Read anything that `gpsig.pack` takes, in memory that is in proportion to its points.
 
@@ -87,6 +95,7 @@ def read_paths(
         column_names: Those of earlier paths, whose order tables are to follow.
         step_names: Those of an earlier wide table, likewise.
         static_positions: Channels that hold a constant, which may run on through a path's padding.
+        allow_unknown: Whether a path may have no value at all in some channels.
     """
     time_name = times if isinstance(times, str) else None
     timed = times is not None or time_position is not None
@@ -103,25 +112,26 @@ def read_paths(
         points = with_clock(points, found.times.values, first=True)
     dated = None if found.times is None else found.times.dated
     reading = PathData(found.paths.with_points(points), found.ids, found.channel_names, found.step_names, dated)
-    return replace(completed(reading), column_names=column_names)
+    reading = completed(reading, allow_unknown=allow_unknown, rows_have_times=found.rows_have_times)
+    return replace(reading, column_names=column_names)
 
 
-def completed(reading: PathData) -> PathData:
+def completed(reading: PathData, *, allow_unknown: bool, rows_have_times: bool = False) -> PathData:
     """Paths in which NaN stands for what is missing, without their padding and with their gaps filled."""
     paths = reading.paths
     is_timed = reading.dated is not None
     values = paths.with_points(paths.points[:, int(is_timed) :])
     is_complete = bool(values.points.isfinite().all())
-    names = reading.column_names
-    lengths = paths.lengths if is_complete else _observed_lengths(values, reading.ids, names)
-    if not torch.equal(lengths, paths.lengths):
-        paths = _truncated(paths, lengths)
+    if not is_complete:
+        _check_values(values, reading.ids, reading.column_names, allow_unknown)
+        counted = paths if rows_have_times else values
+        paths = paths.prefixes(_lengths_to_last(paths, ~counted.points.isnan().all(1)))
     if is_timed:
         _check_clock(paths, reading.ids)
     if is_complete:
         return replace(reading, paths=paths, gaps=None)
-    filled = _fill_gaps(paths, paths.points[:, 0] if is_timed else paths.steps().double())
-    return replace(reading, paths=filled, gaps=paths.points.isnan())
+    gaps = paths.points.isnan()
+    return replace(reading, paths=filled(paths, timed=is_timed, gaps=gaps), gaps=gaps)
 
 
 def _with_blank_padding(paths: RaggedPaths, static: Sequence[int], time_position: int | None) -> RaggedPaths:
@@ -169,21 +179,23 @@ def _refuse_first(faults: Tensor, paths: RaggedPaths, ids: Ids, complaint: str) 
         raise ValueError(f"Path {ids.name(path)} {complaint.format(point)}")
 
 
-def _observed_lengths(paths: RaggedPaths, ids: Ids, channel_names: Sequence[Hashable] | None) -> Tensor:
-    """`(n,)`: each path's length without the missing rows at its end. Paths that cannot be filled are refused."""
+def _check_values(paths: RaggedPaths, ids: Ids, channel_names: Sequence[Hashable] | None, allow_unknown: bool) -> None:
+    """Refuse paths that cannot be filled."""
     _refuse_first(
         paths.points.isinf(), paths, ids, "is infinite at point {}. Replace the value, with NaN if it is missing."
     )
     present = ~paths.points.isnan()
     owners = paths.owners()
     counts = owners.new_zeros(len(paths), paths.channels).index_add_(0, owners, present.long())
-    if not counts.all():
+    for path in (counts == 0).all(1).nonzero()[:1, 0].tolist():
+        raise ValueError(f"Path {ids.name(path)} is empty: all its values are missing. Drop it.")
+    if not (allow_unknown or counts.all()):
         path, channel = (counts == 0).nonzero()[0].tolist()
-        if not counts[path].any():
-            raise ValueError(f"Path {ids.name(path)} is empty: all its values are missing. Drop it.")
         name = repr(channel_names[channel]) if channel_names else channel
-        raise ValueError(f"Path {ids.name(path)} has no value in channel {name}. Fill that channel, or drop the path.")
-    return _lengths_to_last(paths, present.any(1))
+        raise ValueError(
+            f"Path {ids.name(path)} has no value in channel {name}. Fill that channel, or drop the path. The models "
+            "and the estimators take such a path as it is, with their default kernel and no transform."
+        )
 
 
 def _lengths_to_last(paths: RaggedPaths, is_present: Tensor) -> Tensor:
@@ -191,32 +203,3 @@ def _lengths_to_last(paths: RaggedPaths, is_present: Tensor) -> Tensor:
     owners = paths.owners()
     lengths_so_far = (paths.steps() + 1) * is_present
     return owners.new_zeros(len(paths)).scatter_reduce_(0, owners, lengths_so_far, "amax").cpu()
-
-
-def _truncated(paths: RaggedPaths, lengths: Tensor) -> RaggedPaths:
-    """The first `lengths` points of each path."""
-    keep = paths.steps() < lengths.to(paths.points.device)[paths.owners()]
-    return RaggedPaths(paths.points[keep], lengths)
-
-
-def _fill_gaps(paths: RaggedPaths, clock: Tensor) -> RaggedPaths:
-    """Interpolate each gap linearly in `clock`, within its own path and channel. Beyond the last value, hold that."""
-    points = paths.points
-    missing = points.isnan()
-    row, channel = missing.nonzero(as_tuple=True)
-    if len(row) == 0:
-        return paths
-
-    # The nearest rows on either side that have a value in the gap's channel, in whichever path.
-    rows = torch.arange(len(points), device=points.device)[:, None]
-    before = rows.where(~missing, -1).cummax(0).values[missing]
-    after = rows.where(~missing, len(points)).flip(0).cummin(0).values.flip(0)[missing]
-    # Where one of them is outside the path, the other serves for both.
-    owner = paths.owners()[row]
-    before = before.where(before >= paths.starts.to(owner)[owner], after)
-    after = after.where(after <= paths.ends.to(owner)[owner], before)
-
-    span = clock[after] - clock[before]
-    fraction = (clock[row] - clock[before]) / span.where(span > 0, 1.0)
-    filled = torch.lerp(points[before, channel], points[after, channel], fraction.where(span > 0, 0.0))
-    return paths.with_points(points.index_put((row, channel), filled))

@@ -5,6 +5,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from gpsig.data.gaps import is_gap
+
 ROUNDING = 1e-14  # a column whose spread is under this fraction of its size is constant
 
 # A value is wild if it lies this many widths beyond the range that all but a fraction of the paths keep to.
@@ -77,16 +79,20 @@ def evenly_spaced(count: int, most: int) -> Tensor:
 def moments_without_wild_values(points: Tensor, owners: Tensor | None = None) -> Moments:
     """The moments of paths' points, leaving out values far beyond the range that nearly all the paths keep to.
 
-    That range is set by paths and not by points, so a spike that most paths have is within it.
+    That range is set by paths and not by points, so a spike that most paths have is within it. Gaps are left out.
 
     Args:
         points: `(all points, channels)`.
         owners: `(all points,)`, the number of each one's path. Every path has a point. By default, just one.
     """
     points = points.detach()
-    found = moments(points)
     if owners is None:
         owners = torch.arange(len(points), device=points.device)
+    gaps = is_gap(points)
+    if gaps.any():
+        each = [_of_measured(column, owners, ~own) for column, own in zip(points.T, gaps.T, strict=True)]
+        return Moments(*map(torch.cat, zip(*each, strict=True)))
+    found = moments(points)
     count = int(owners.max()) + 1
     if count < FEWEST_PATHS_TO_JUDGE:
         return found
@@ -103,3 +109,9 @@ def moments_without_wild_values(points: Tensor, owners: Tensor | None = None) ->
     for channel in is_wild.any(0).nonzero().flatten().tolist():
         found.mean[channel], found.spread[channel] = moments(points[~is_wild[:, channel], channel])
     return found
+
+
+def _of_measured(column: Tensor, owners: Tensor, is_measured: Tensor) -> Moments:
+    if not is_measured.any():
+        return moments(column.new_zeros(1, 1))
+    return moments_without_wild_values(column[is_measured, None], owners[is_measured].unique(return_inverse=True)[1])

@@ -78,6 +78,7 @@ class Schema:
         static_channels: object = None,
         channels: int | None = None,
         scikit_learn: bool = False,
+        allow_unknown: bool = False,
     ) -> tuple[Schema, PathData]:
         """Read training paths.
 
@@ -90,6 +91,7 @@ class Schema:
             static_channels: In place of `covariates`, a list of the names or the positions of those among the paths.
             channels: The number of channels that the user says there are, counting any time.
             scikit_learn: Whether to read for an estimator.
+            allow_unknown: Whether a path may lack a whole channel, or a covariate.
         """
         static = check_static_channels(static_channels, time_channel)
         if channels is not None:
@@ -111,7 +113,7 @@ class Schema:
             data = _read_rows(paths, channels, step_names=None)
         else:
             schema = replace(schema, time_channel=_time_channel(times, time_channel))
-            data = schema._read_paths(paths, times, covariates)
+            data = schema._read_paths(paths, times, covariates, allow_unknown)
         schema = replace(
             schema,
             channels=channels or data.paths.channels,
@@ -128,9 +130,10 @@ class Schema:
             )
         data, covariates = schema._without_static_channels(data, covariates)
         if covariates is None:
-            return schema, schema._finished(data, None)
+            return schema, schema._finished(data, None, allow_unknown)
         known, values = CovariateSchema.learn(covariates, len(data), data.ids, scikit_learn=scikit_learn)
-        return replace(schema, covariates=known), schema._finished(data, values)
+        schema = replace(schema, covariates=known)
+        return schema, schema._finished(data, values, allow_unknown)
 
     @property
     def timed(self) -> bool:
@@ -157,6 +160,7 @@ class Schema:
         covariates: CovariatesLike | None = None,
         *,
         or_rows: bool = False,
+        allow_unknown: bool = False,
     ) -> PathData:
         """Read later paths, of any lengths.
 
@@ -169,7 +173,7 @@ class Schema:
         if or_rows and times is None and not self.timed and _can_only_be_rows(paths, self.channels):
             data = _read_rows(paths, self.channels, self.step_names)
         else:
-            data = self._read_paths(paths, times, covariates)
+            data = self._read_paths(paths, times, covariates, allow_unknown)
         if self.dated is not None and data.dated != self.dated:
             raise ValueError(
                 f"These times are {TIME_FORMS[not self.dated]}, but the earlier paths' were {TIME_FORMS[self.dated]}, "
@@ -177,7 +181,7 @@ class Schema:
             )
         self._check_channels(data.paths)
         data, covariates = self._without_static_channels(data, covariates)
-        return self._finished(data, self._read_covariates(covariates, data))
+        return self._finished(data, self._read_covariates(covariates, data), allow_unknown)
 
     def for_model(self, data: PathData) -> Schema:
         """For a model of paths that this has read. It is given their covariates, and any unnamed times, apart."""
@@ -241,7 +245,9 @@ class Schema:
             raise ValueError(f"The time is found by its name, {time_name!r}, so give static_channels by name too.")
         return split_columns(paths, self.static, time_name)
 
-    def _read_paths(self, paths: PathsLike, times: TimesLike | None, covariates: CovariatesLike | None) -> PathData:
+    def _read_paths(
+        self, paths: PathsLike, times: TimesLike | None, covariates: CovariatesLike | None, allow_unknown: bool
+    ) -> PathData:
         return read_paths(
             paths,
             self.time_name(None) if times is None else times,
@@ -250,6 +256,7 @@ class Schema:
             column_names=self.column_names,
             step_names=self.step_names,
             static_positions=[int(position) for position in self.static] if covariates is None else [],
+            allow_unknown=allow_unknown,
         )
 
     def _without_static_channels(
@@ -271,7 +278,9 @@ class Schema:
             raise ValueError(f"This model was trained with covariates{named}. Pass covariates= for these paths too.")
         return self.covariates.read(covariates, len(data), data.ids, scikit_learn=self.scikit_learn)
 
-    def _finished(self, data: PathData, covariates: Tensor | None) -> PathData:
+    def _finished(self, data: PathData, covariates: Tensor | None, allow_unknown: bool) -> PathData:
+        if self.covariates is not None and covariates is not None and not allow_unknown:
+            self.covariates.check_known(covariates, data.ids)
         if not self.scikit_learn:
             return replace(data, covariates=covariates)
         paths = data.paths.with_points(data.paths.points.detach().cpu())

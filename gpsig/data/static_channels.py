@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 import pandas as pd
+import torch
 from torch import Tensor
 
 from gpsig.data.containers import as_pandas, is_frame, is_pandas
@@ -69,7 +70,11 @@ def split_channels(
         point, column = changes[0].tolist()
         raise _not_static(static[column], reading.ids.name(paths.locate(point)[0]))
     values = paths.points[paths.starts][:, chosen]
-    gaps = None if reading.gaps is None else reading.gaps[:, others]
+    gaps = reading.gaps
+    if gaps is not None:
+        counts = torch.zeros_like(values).index_add(0, paths.owners(), (~gaps[:, chosen]).to(values))
+        values = values.where(counts > 0, torch.nan)
+        gaps = gaps[:, others]
     return replace(reading, paths=paths.with_points(paths.points[:, others]), gaps=gaps), values
 
 

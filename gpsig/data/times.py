@@ -18,6 +18,9 @@ if TYPE_CHECKING:
     import pandas as pd
 
 
+EVEN_RATIO = 1.125  # of the longest wait to the shortest, which months stay within
+
+
 class Times(NamedTuple):
     """Times as float64 numbers.
 
@@ -97,6 +100,28 @@ def check_index_order(index: pd.Index, name: str) -> None:
     """Refuse an index of times that are out of order. Any other index may be mere row labels."""
     if holds_times(index) and not index.is_monotonic_increasing:
         raise ValueError(f"{name} has unsorted times in its index. Sort the rows with sort_index().")
+
+
+def check_even(indexes: Sequence[pd.Index], owners: np.ndarray | None = None) -> None:
+    """Refuse indexes of uneven times, whose rows would be counted as evenly spaced.
+
+    Args:
+        indexes: One for each path, or one for all.
+        owners: For a single index, the position of each row's path.
+    """
+    dated = [index for index in indexes if holds_times(index)]
+    if not dated:
+        return
+    waits = np.concatenate([np.diff(as_seconds(index, "The index").values.numpy(force=True)) for index in dated])
+    waits = waits if owners is None else waits[np.diff(owners) == 0]
+    if len(waits) and waits.max() > EVEN_RATIO * waits.min():
+        name = dated[0].name
+        naming = "" if isinstance(name, str) else 'name it, as rename_axis("time") does, and '
+        raise ValueError(
+            f"These paths' index holds times that are from {waits.min():g} to {waits.max():g} seconds apart. If they "
+            f"matter, {naming}pass times={name if isinstance(name, str) else 'time'!r} (for an estimator, "
+            "time_channel=). To count the rows as evenly spaced, number them in place of those times."
+        )
 
 
 def _in_step_order(times: Any, step_names: Sequence[Hashable] | None) -> Any:

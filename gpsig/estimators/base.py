@@ -313,6 +313,7 @@ class SignatureGP(BaseEstimator):
             time_channel=self.time_channel,
             channels_first=self.channels_first,
             scikit_learn=True,
+            allow_unknown=self._model_options().keeps_gaps,
         )
 
     def _fit(self, schema: Schema, data: TrainingSet, seed: int | None = None, reading: PathData | None = None) -> None:
@@ -330,11 +331,14 @@ class SignatureGP(BaseEstimator):
             self._learn_readout(data, gp, gp.fit(relatives))
         self._remember(schema, data, settings.seed, gp, relatives)
 
-    def _check_options(self, schema: Schema, seed: int | None) -> Settings:
+    def _model_options(self) -> ModelOptions:
         views = check_view_names(self._default_views if self.views is None else self.views)
         if self.static_kernel is not None:
             views.append(PATH)
-        options = ModelOptions(static_kernel=_copy_static_kernel(self.static_kernel)).with_views(views, self.length)
+        return ModelOptions(static_kernel=_copy_static_kernel(self.static_kernel)).with_views(views, self.length)
+
+    def _check_options(self, schema: Schema, seed: int | None) -> Settings:
+        options = self._model_options()
         steps = SCALE_STEPS if self.steps is None else check_integer("steps", self.steps, least=0)
         if seed is None:
             state = self.random_state
@@ -361,11 +365,11 @@ class SignatureGP(BaseEstimator):
 
     def _read(self, X: PathsLike, times: TimesLike | None, covariates: CovariatesLike | None) -> PathData:
         check_is_fitted(self)
-        return self._schema.read(X, times, covariates)
+        return self._schema.read(X, times, covariates, allow_unknown=self._gp.keeps_gaps)
 
     def _inputs(self, read: PathData) -> Inputs:
         _warn_of_shortened_waits(read, self._gp)
-        return Inputs(read.paths, read.covariates)
+        return Inputs(read.with_open_gaps().paths, read.covariates)
 
     # What a subclass supplies. Its readout leads from the GP's outputs to its own answers.
 

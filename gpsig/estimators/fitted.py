@@ -18,9 +18,11 @@ from torch import Tensor
 from tqdm.auto import tqdm
 
 from gpsig.data.covariates import CovariateSchema
+from gpsig.data.gaps import filled
 from gpsig.data.packing import unpack
 from gpsig.data.padded import pad_paths
 from gpsig.data.plausibility import longest_believable_wait
+from gpsig.data.ragged import RaggedPaths
 from gpsig.data.relatives import Relatives
 from gpsig.data.scaling import evenly_spaced, moments
 from gpsig.data.schema import Schema
@@ -91,7 +93,9 @@ class FittedGP:
         stored: From `to_stored`, in place of a fit.
 
     Attributes:
-        channels: The positions, among those other than time, of the channels that varied. The rest are ignored.
+        channels: The positions, among those other than time, of the channels that varied, if only in when they were
+            measured. The rest are ignored.
+        keeps_gaps: As in `RowFormat`.
         longest_wait: Any longer time between two points is taken for a wrong timestamp, and counts as this.
     """
 
@@ -103,7 +107,8 @@ class FittedGP:
         self._settings = settings
         self._roots = data.relative_weights().clamp_min(LEAST_WEIGHT).sqrt().to(settings.device)
         self._is_weighted = bool((data.weights != data.weights[0]).any())
-        varying = moments(data.paths.points[:, int(data.timed) :]).spread.nonzero()[:, 0]
+        self.keeps_gaps = settings.options.keeps_gaps
+        varying = moments(self._with_gaps(data.paths).points[:, int(data.timed) :]).spread.nonzero()[:, 0]
         self.channels = varying if len(varying) else varying.new_zeros(1)
         self.longest_wait = longest_believable_wait(data.paths) if data.timed else math.inf
 
@@ -213,9 +218,12 @@ class FittedGP:
 
     # From paths to the model's rows
 
+    def _with_gaps(self, paths: RaggedPaths) -> RaggedPaths:
+        return paths if self.keeps_gaps else filled(paths, timed=self._data.timed)
+
     def _prepared(self, inputs: Inputs) -> Inputs:
         """On the device, with the channels that count, and with times from each path's own start."""
-        paths = inputs.paths
+        paths = self._with_gaps(inputs.paths)
         points = paths.points[:, self.channels + self._data.timed]
         if self._data.timed:
             clock = paths.with_points(paths.points[:, :1])

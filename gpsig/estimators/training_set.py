@@ -12,6 +12,7 @@ from torch import Tensor
 from torch.nn.functional import one_hot
 
 from gpsig.data.copies import find_originals, first_occurrences
+from gpsig.data.gaps import filled
 from gpsig.data.ragged import RaggedPaths
 from gpsig.data.reading import PathData
 from gpsig.data.relatives import Relatives, find_relatives
@@ -29,7 +30,7 @@ class TrainingSet:
     """Paths, and what comes with each. All is on the CPU.
 
     Attributes:
-        paths: In their own units.
+        paths: In their own units, with `GAP` for each value that was not measured.
         timed: Whether channel 0 of the paths is the time.
         targets: `(n,)` integers, the positions of classes; or `(n, outputs)` real targets, with NaN for missing ones.
         weights: `(n,)`, all above 0.
@@ -49,7 +50,9 @@ class TrainingSet:
         """The paths whose weight is not 0, and all that comes with them."""
         relative = torch.from_numpy(weights / weights.max())
         covariates = read.paths.points.new_zeros(len(read), 0) if read.covariates is None else read.covariates
-        data = cls(read.paths, read.dated is not None, targets, relative, covariates, read.groups(groups))
+        data = cls(
+            read.with_open_gaps().paths, read.dated is not None, targets, relative, covariates, read.groups(groups)
+        )
         return data[relative.nonzero()[:, 0]]
 
     def __len__(self) -> int:
@@ -145,4 +148,5 @@ class TrainingSet:
         return results
 
     def _without_time(self) -> RaggedPaths:
-        return self.paths.with_points(self.paths.points[:, 1:]) if self.timed else self.paths
+        paths = filled(self.paths, timed=self.timed)
+        return paths.with_points(paths.points[:, int(self.timed) :])

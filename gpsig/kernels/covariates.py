@@ -9,11 +9,16 @@ from gpytorch.kernels.kernel import sq_dist
 from linear_operator import to_dense
 from torch import Tensor, nn
 
+from gpsig.data.gaps import is_gap, may_have
 from gpsig.data.packing import unpack
+from gpsig.gp.priors import register_normal_prior
 from gpsig.kernels.base import PathKernel
+from gpsig.kernels.unknown import own_variance
 from gpsig.runtime.constants import indices
 
 MOST_CATEGORIES = 16  # of a covariate that joins the running totals, where each category is a channel
+LINE_START = 0.1  # the variance of the lines in all the covariates together
+LINE_PRIOR_STD = 1.5  # of each effect on a line's logarithm
 
 
 class Covariates(nn.Module):
@@ -40,8 +45,14 @@ class Covariates(nn.Module):
         return len(self.categories)
 
     def standardised(self, covariates: Tensor) -> Tensor:
-        """Categories' codes stay as distinct as they were."""
-        return (covariates - self.centre) / self.scale
+        """Categories' codes stay as distinct as they were. A missing covariate is 0, which is no category's."""
+        return ((covariates - self.centre) / self.scale).masked_fill(is_gap(covariates), 0)
+
+    @property
+    def owners(self) -> list[int]:
+        """For each column that `forward` gives, the covariate that it comes from."""
+        counts = ((column, self.categories[column]) for column in self.categorical)
+        return self.numeric + [column for column, count in counts if count <= MOST_CATEGORIES for _ in range(count)]
 
     def forward(self, covariates: Tensor) -> Tensor:
         """The numbers, and for each category an indicator that is centred, and is ±1 where there are two."""
@@ -50,7 +61,9 @@ class Covariates(nn.Module):
             count = self.categories[column]
             if count <= MOST_CATEGORIES:
                 is_category = covariates[..., column, None] == torch.arange(count, device=covariates.device)
-                parts.append(2 * (is_category.to(covariates) - 1 / count))
+                parts.append(
+                    2 * (is_category.to(covariates) - is_category.any(-1, keepdim=True).to(covariates) / count)
+                )
         return torch.cat(parts, dim=-1)
 
 
@@ -136,6 +149,9 @@ class PathAndCovariateKernel(Kernel):
     def forward(self, x1: Tensor, x2: Tensor, diag: bool = False, **params: Any) -> Tensor:
         first = self._parts(x1)
         second = first if x2 is x1 else self._parts(x2)
+        return self._of_parts(first, second, diag)
+
+    def _of_parts(self, first: list[Tensor], second: list[Tensor], diag: bool) -> Tensor:
         on_paths = to_dense(self.on_paths.forward(first[0], second[0], diag=diag))
         product = on_paths * self._on_covariates(first[1], second[1], diag)
         if self.on_totals is None:
@@ -156,6 +172,38 @@ class PathAndCovariateKernel(Kernel):
     def _on_covariates(self, first: Tensor, second: Tensor, diag: bool) -> Tensor:
         first, second = map(self.covariates.standardised, (first, second))
         return covariate_rbf(first, second, self.lengthscale[0], self.covariates.categorical, diag=diag)
+
+
+class ViewsAndCovariateKernel(PathAndCovariateKernel):
+    """For a sum of views. It adds a line in each covariate, and takes covariates that are missing.
+
+    A missing one counts as its mean. That it is missing has a line of its own, and the path's variance rises by what
+    the covariate is worth. The arguments are those of `PathAndCovariateKernel`.
+    """
+
+    def __init__(self, *arguments: Any, **lengthscale_options: Any) -> None:
+        super().__init__(*arguments, **lengthscale_options)
+        # For the values and for their absence: an effect that all share, and then one of each covariate.
+        self.register_parameter("raw_lines", nn.Parameter(torch.zeros(2, 1 + len(self.covariates))))
+        register_normal_prior(self, "raw_lines", std=1.0)
+
+    def _of_parts(self, first: list[Tensor], second: list[Tensor], diag: bool) -> Tensor:
+        effects = LINE_PRIOR_STD * self.raw_lines
+        of_values, of_absence = (effects[:, :1] + effects[:, 1:]).exp() * (LINE_START / len(self.covariates))
+        owners = indices(self.covariates.owners, like=effects)
+        weights = torch.cat([of_values[owners], of_absence])
+        gaps = [is_gap(parts[1]) for parts in (first, second)]
+        u, v = (
+            torch.cat([self.covariates(parts[1]), own], -1) for parts, own in zip((first, second), gaps, strict=True)
+        )
+        total = super()._of_parts(first, second, diag) + ((u * weights * v).sum(-1) if diag else u * weights @ v.mT)
+        if not all(map(may_have, gaps)):
+            return total
+        worth = of_values + 1 / (1 + self.lengthscale[0].square())
+        width = min(parts[0].shape[-1] for parts in (first, second))
+        keys = [torch.cat([parts[0][..., :width], own], -1) for parts, own in ((first, u), (second, v))]
+        own = own_variance(*keys, *(each.to(worth) @ worth[:, None] for each in gaps), paired=diag)
+        return total + (own[..., 0] if diag else own)
 
 
 def covariate_rbf(

@@ -15,15 +15,17 @@ from torch import Tensor, nn
 from torch.nn.functional import pad
 from torch.utils.checkpoint import checkpoint
 
+from gpsig.data.gaps import may_have
 from gpsig.data.padded import PaddedPaths
 from gpsig.gp.constraints import register_prior
 from gpsig.kernels.base import PathKernel
 from gpsig.kernels.checks import check_finite
+from gpsig.kernels.unknown import own_variance
 from gpsig.runtime.constants import indices
 from gpsig.runtime.memo import Memo
 from gpsig.runtime.postponing import checking_at_once
 from gpsig.views.curves import LAST_POINT
-from gpsig.views.table import PATH, Family, families_of, points_in_header
+from gpsig.views.table import PATH, Family, families_of, header_widths, points_in_header
 
 KINDS = 2  # of part: linear and smooth
 PATH_SHARE = 12.0  # the signature kernel's starting weight, over that of another part
@@ -64,7 +66,7 @@ class _Learned(NamedTuple):
         shares: `(..., views, groups)`, each group's in the parts for all.
         rates: `(..., views, members)`, the factors on the sums of squared differences.
         weights: `(..., KINDS, views, members)`, with the linear ones for sums of products.
-        variances: `(..., views)`, that each view would give a path whose numbers are all 1.
+        variances: `(..., views, groups)`, that each would give a path whose numbers are all 1.
     """
 
     gains: Tensor | None
@@ -74,6 +76,24 @@ class _Learned(NamedTuple):
     variances: Tensor
 
 
+class _Described(NamedTuple):
+    """The parts of `n` paths' descriptions.
+
+    Attributes:
+        beyond: `(..., n, 1 + views)`, the shortfall and each view's excess.
+        unknown: `(..., n, 1 + parts)`, the share that is unknown of the path, and of each view of each group.
+        numbers: `(..., n, width)`, those of all the views.
+        by_family: The same, as each family's `(..., groups, n, numbers in a group)`.
+        paths: `(..., n, width)`, the rows for the signature kernel.
+    """
+
+    beyond: Tensor
+    unknown: Tensor
+    numbers: Tensor
+    by_family: list[Tensor]
+    paths: Tensor
+
+
 class SumOfViews(PathKernel):
     """A weighted sum of a signature kernel and of many simple kernels, each on one view of the path.
 
@@ -81,8 +101,8 @@ class SumOfViews(PathKernel):
 
     u and u' are view v of the two paths. Member m is all their channels together, or one alone. The logarithm of a
     weight is a sum of effects: of its view, its kind, both, and its member. So a few dozen paths are enough to weigh
-    some hundred parts. The weights start with a sum of 1. A last term makes a path unknown if it is much shorter than
-    any in training, or if a weighty view lies far beyond the training paths'.
+    some hundred parts. The weights start with a sum of 1. Two last terms raise a path's variance: if it is much shorter
+    than any in training, or a weighty view lies far beyond theirs; and by the worth of whatever was not measured.
 
     Args:
         names: The views'.
@@ -179,7 +199,7 @@ class SumOfViews(PathKernel):
     @torch.no_grad()
     def variances_by_view(self, descriptions: Tensor) -> dict[str, float]:
         """How much of the variance between `(n, length, channels)` described paths each view brings."""
-        _, numbers, paths = self._unpacked_views(descriptions)
+        *_, numbers, paths = self._unpacked_views(descriptions)
         path_weight, learned = self._learned()
         grams = {} if self.signature is None else {PATH: path_weight * self._path_part(paths, None, paired=False)}
         for position, family in enumerate(self._families):
@@ -197,34 +217,39 @@ class SumOfViews(PathKernel):
         return super()._transformed(given, find_padding=False)  # the signature kernel finds its own
 
     def _covariance(self, x: PaddedPaths, y: PaddedPaths | None, *, paired: bool) -> Tensor:
-        x_beyond, x_numbers, x_paths = self._unpacked_views(x.points)
-        y_beyond, y_numbers, y_paths = (x_beyond, None, None) if y is None else self._unpacked_views(y.points)
+        u = self._unpacked_views(x.points)
+        v = u if y is None else self._unpacked_views(y.points)
+        other_paths = None if y is None else v.paths
         if self._is_path_alone:
-            return self._path_part(x_paths, y_paths, paired=False)
+            return self._path_part(u.paths, other_paths, paired=False)
         path_weight, learned = self._learned()
-        of_views = torch.cat([each.variances for each in learned], -1)
-        weighted = x_beyond * pad(of_views, (1, 0), value=SHORTFALL_REACH**-2)[..., None, :]
-        total = (weighted * y_beyond).sum(-1, keepdim=True) if paired else weighted @ y_beyond.mT
+        of_views = torch.cat([each.variances.sum(-1) for each in learned], -1)
+        weighted = u.beyond * pad(of_views, (1, 0), value=SHORTFALL_REACH**-2)[..., None, :]
+        total = (weighted * v.beyond).sum(-1, keepdim=True) if paired else weighted @ v.beyond.mT
+        if may_have(u.unknown > 0) and may_have(v.unknown > 0):
+            of_path = path_weight[..., 0] * (self.signature is not None)
+            worth = torch.cat([of_path, *(each.variances.flatten(-2) for each in learned)], -1)[..., None]
+            total = total + own_variance(u.numbers, v.numbers, u.unknown @ worth, v.unknown @ worth, paired=paired)
         if self.signature is not None:
-            total = total.addcmul(path_weight, self._path_part(x_paths, y_paths, paired=paired))
+            total = total.addcmul(path_weight, self._path_part(u.paths, other_paths, paired=paired))
         for position, own in enumerate(learned):
-            others = None if y_numbers is None else y_numbers[position]
-            total = total + self._family_sum(position, x_numbers[position], others, own, paired=paired)
+            others = None if y is None else v.by_family[position]
+            total = total + self._family_sum(position, u.by_family[position], others, own, paired=paired)
         return (total[..., 0] if paired else total).to(x.points.dtype)
 
-    def _unpacked_views(self, descriptions: Tensor) -> tuple[Tensor, list[Tensor], Tensor]:
-        """The `(..., n, 1 + views)` shortfall and excesses, each family's numbers by group, and the paths' rows."""
+    def _unpacked_views(self, descriptions: Tensor) -> _Described:
         channels = descriptions.shape[-1]
         rows = descriptions.flatten(-2)
-        widths = [1 + sum(len(family.names) for family in self._families), *(each.width for each in self._families)]
         paths = rows[..., points_in_header(self._families, channels) * channels :]
         check_finite(paths.unflatten(-1, (-1, channels)), "x")
-        beyond, *parts = rows[..., : sum(widths)].double().split(widths, -1)
-        numbers = [
+        widths = header_widths(self._families)
+        beyond, unknown, numbers = rows[..., : sum(widths)].double().split(widths, -1)
+        parts = numbers.split([family.width for family in self._families], -1)
+        by_family = [
             part.unflatten(-1, (family.groups, -1)).transpose(-3, -2)
             for part, family in zip(parts, self._families, strict=True)
         ]
-        return beyond, numbers, paths
+        return _Described(beyond, unknown, numbers, by_family, paths)
 
     def _learned(self) -> tuple[Tensor, list[_Learned]]:
         """The signature kernel's weight, and the rest for each family."""
@@ -326,7 +351,9 @@ def _on_scales(family: Family, position: int, weights: Tensor, scales: dict[tupl
         of_numbers = scales["number", position].repeat_interleave(family.channels_in_group, -1)
         gains = (of_numbers + scales["band", position][..., _bands(family, like=weights)]).exp()[..., None, :]
         squares = gains[..., 0, 0, :].square() @ _owners(family, like=weights)
-    variances = squares * (linear[..., 0] * shares.sum(-1) + linear[..., 1:].sum(-1)) + smooth.sum(-1)
+    variances = shares * (squares[..., None] * linear[..., :1] + smooth[..., :1] / shares.sum(-1, keepdim=True))
+    if _count_members(family) > 1:
+        variances = variances + squares[..., None] * linear[..., 1:] + smooth[..., 1:]
     return _Learned(gains, shares, rates, torch.stack([linear, smooth], -3), variances)
 
 

@@ -10,7 +10,7 @@ from gpsig.data.covariates import CovariateSchema
 from gpsig.data.scaling import evenly_spaced, moments_without_wild_values
 from gpsig.gp.priors import log_normal, register_normal_prior
 from gpsig.kernels.base import PathKernel
-from gpsig.kernels.covariates import Covariates, PathAndCovariateKernel, RunningTotals
+from gpsig.kernels.covariates import Covariates, PathAndCovariateKernel, RunningTotals, ViewsAndCovariateKernel
 from gpsig.kernels.parameters import AMPLITUDE_SAMPLE
 from gpsig.models.defaults import LIFT_PRIOR_STD, DefaultParts, started_kernel
 from gpsig.models.inputs.row_format import RowFormat
@@ -18,6 +18,7 @@ from gpsig.models.inputs.rows import Inputs
 from gpsig.models.options import ModelOptions
 from gpsig.transforms.features import ChannelScaler
 
+TOTALS = True
 LENGTHSCALE = 2.0  # for one standardised covariate; that of several grows as their distances do
 TOTALS_SAMPLE = 512  # paths from which the totals are standardised
 WEIGHT_PRIOR_STD = 3.0  # of the weight's logit, wide enough for either part to take over
@@ -33,10 +34,11 @@ def kernel_on_rows(
     covariates = covariate_scales(training.covariates, row_format.covariates)
     totals = None
     on_totals = None
-    if parts.time_channel is not None:
+    if parts.time_channel is not None and (TOTALS or not options.sums_views):
         totals = RunningTotals(parts.time_channel, parts.header).to(training.paths.points)
         on_totals = _start_totals(totals, parts.features, covariates, training, options)
-    kernel = PathAndCovariateKernel(
+    kind = ViewsAndCovariateKernel if options.sums_views else PathAndCovariateKernel
+    kernel = kind(
         parts.features if applies_features else nn.Identity(),
         parts.given_channels if applies_features else parts.kernel.channels,
         covariates,
@@ -55,6 +57,7 @@ def covariate_scales(values: Tensor, schema: CovariateSchema) -> Covariates:
     found = moments_without_wild_values(values)
     scale = found.scale
     scale[schema.categorical] = 1
+    found.mean[schema.categorical] = -1
     return Covariates(found.mean, scale, [len(labels or ()) for labels in schema.categories])
 
 

@@ -12,6 +12,7 @@ import torch
 from gpytorch.kernels import AdditiveKernel, Kernel, LinearKernel, RBFKernel, ScaleKernel
 from torch import Tensor, nn
 
+from gpsig.data.gaps import filled
 from gpsig.data.padded import PaddedPaths, pad_paths
 from gpsig.data.ragged import RaggedPaths
 from gpsig.data.scaling import evenly_spaced
@@ -234,7 +235,7 @@ def default_parts(paths: RaggedPaths, row_format: RowFormat, options: ModelOptio
     given = [chunk.points for chunk in sample_chunks]
     learn_units(features, given)
     chunks = [features(points) for points in given]
-    features.append(ChannelScaler.of(*chunks))
+    features.append(ChannelScaler.of(*chunks, keeps_gaps=options.keeps_gaps))
     scaled = sample_chunks.join_paths(
         [RaggedPaths.from_padded(PaddedPaths.from_repeats(features[-1](chunk))) for chunk in chunks]
     )
@@ -244,7 +245,7 @@ def default_parts(paths: RaggedPaths, row_format: RowFormat, options: ModelOptio
     kernel = None
     if PATH in options.views:
         kernel = started_kernel(
-            _of_all_sizes(scaled, AMPLITUDE_SAMPLE, options.length),
+            _of_all_sizes(filled(scaled, timed=row_format.schema.timed), AMPLITUDE_SAMPLE, options.length),
             static_kernel=static_kernel,
             clock_added=adds_clock,
             order=options.order,

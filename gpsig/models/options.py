@@ -4,11 +4,12 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
+from types import NoneType
 from typing import Literal, TypeAlias
 
 from gpytorch.kernels import Kernel
 from gpytorch.likelihoods import Likelihood
-from gpytorch.means import Mean
+from gpytorch.means import ConstantMean, Mean, ZeroMean
 from torch import nn
 
 from gpsig.kernels.lifts import StaticKernel
@@ -40,6 +41,13 @@ class ModelOptions:
     def sums_views(self) -> bool:
         """Whether the default kernel is more than one signature kernel."""
         return list(self.views) != [PATH]
+
+    @property
+    def keeps_gaps(self) -> bool:
+        """Whether only the sum of views reads the rows, which knows what to make of values that were not measured."""
+        return (
+            self.sums_views and self.transform is None and type(self.mean_module) in (NoneType, ConstantMean, ZeroMean)
+        )
 
     def with_views(self, views: Iterable[str] | None, length: Length) -> ModelOptions:
         """The options with these two as the user gave them, checked, and with their defaults filled in."""

@@ -146,7 +146,9 @@ def _check_data(model: PathGP, entry: Tensor) -> None:
 
 
 def _observed(model: PathGP) -> Observed:
-    return Observed((*model._format.split(rows), targets) for rows, targets in model._observed_pairs())
+    row_format = model._format
+    pairs = model._observed_pairs()
+    return Observed((*row_format.split(row_format.filled_rows(rows)), targets) for rows, targets in pairs)
 
 
 def _spelled(labels: Sequence[Hashable] | None) -> list[str] | None:

@@ -9,6 +9,7 @@ from torch import Tensor, nn
 
 from gpsig.data.clocks import step_clock, with_clock
 from gpsig.data.ends import without_marks
+from gpsig.data.gaps import GAP, is_gap
 from gpsig.data.padded import PaddedPaths
 from gpsig.data.ragged import RaggedPaths
 from gpsig.data.scaling import moments_without_wild_values
@@ -47,6 +48,7 @@ class ChannelScaler(nn.Module):
     Args:
         centre: `(channels,)`, kept as a buffer.
         scale: `(channels,)`, likewise.
+        keeps_gaps: Whether the paths may hold gaps, which then stay as they are.
 
     Examples:
         >>> import torch
@@ -59,17 +61,19 @@ class ChannelScaler(nn.Module):
     centre: Tensor
     scale: Tensor
 
-    def __init__(self, centre: Tensor, scale: Tensor) -> None:
+    def __init__(self, centre: Tensor, scale: Tensor, keeps_gaps: bool = False) -> None:
         super().__init__()
+        self.keeps_gaps = keeps_gaps
         self.register_buffer("centre", centre)
         self.register_buffer("scale", scale)
 
     @classmethod
-    def of(cls, *chunks: Tensor) -> ChannelScaler:
+    def of(cls, *chunks: Tensor, keeps_gaps: bool = False) -> ChannelScaler:
         """The scaler that gives the points of these paths mean 0 and standard deviation 1, apart from wild values.
 
         Args:
             *chunks: Each `(n, length, channels)`, of any length. A point that is repeated, as in padding, counts once.
+            keeps_gaps: As above.
 
         Returns:
             The scaler. A constant channel is divided by its own size.
@@ -78,7 +82,7 @@ class ChannelScaler(nn.Module):
         is_new = paths.increments().any(-1)
         is_new[paths.starts] = True
         found = moments_without_wild_values(paths.points[is_new], paths.owners()[is_new])
-        return cls(found.mean, found.scale)
+        return cls(found.mean, found.scale, keeps_gaps)
 
     def forward(self, paths: Tensor) -> Tensor:
         """Standardise the paths.
@@ -89,7 +93,8 @@ class ChannelScaler(nn.Module):
         Returns:
             The same shape.
         """
-        return (paths - self.centre) / self.scale
+        scaled = (paths - self.centre) / self.scale
+        return scaled.masked_fill(is_gap(paths), GAP) if self.keeps_gaps else scaled
 
 
 class Thinning(nn.Module):

@@ -5,6 +5,7 @@ does not change if the path is padded.
 """
 
 from collections.abc import Callable
+from enum import IntEnum
 from functools import cache, cached_property
 from typing import NamedTuple
 
@@ -21,6 +22,7 @@ TOTALS = 8
 QUARTERS = 4
 QUANTILE_BINS = 6
 SPANS = 5
+LEAST_SHARE = 1e-4  # of the time, under a root
 
 # Of a standardised channel. They keep the logarithm of a constant finite and smooth.
 LEAST_SPREAD = 0.01
@@ -33,19 +35,55 @@ def spans_between(step: Tensor, duration: Tensor) -> Tensor:
     return step * ratio ** _fractions(SPANS - 1, like=ratio)
 
 
+def with_ties_spread(times: Tensor, lengths: Tensor, step: Tensor) -> Tensor:
+    """`(n, length)` times, with those that are tied spread towards the next, but over no more than the usual `step`.
+
+    A coarse clock gives many samples one time, and the curve would pass through all but two of them in no time. Those
+    two are a jump, as when a set point changes, so a pair stays as it is.
+    """
+    knots = times.detach().contiguous()
+    last = times.shape[1] - 1
+    first = torch.searchsorted(knots, knots)
+    stop = torch.searchsorted(knots, knots, right=True)
+    tied = (stop.minimum(lengths[:, None]) - first).clamp_min(2)
+    place = torch.arange(last + 1, device=times.device).minimum(lengths[:, None] - 1) - first
+    wait = (times.gather(1, stop.clamp_max(last)) - times).where(stop <= last, step).minimum(step)
+    return times + wait * (place * (tied - 2)) / (tied * (tied - 1))
+
+
 class Curves:
     """Paths of `(..., length, channels)` values, at `(..., length)` times that never fall.
 
     Args:
         spans: The lengths of time over which moving means are taken, from `spans_between`.
+        probes: At how many equal times a curve's values are summarised, so that it does not matter how densely it was
+            logged. By default, at its own points.
+        gaps: True for each value that was not measured, if any was not.
     """
 
-    def __init__(self, values: Tensor, times: Tensor, spans: Tensor | None = None) -> None:
+    def __init__(
+        self,
+        values: Tensor,
+        times: Tensor,
+        spans: Tensor | None = None,
+        probes: int | None = None,
+        gaps: Tensor | None = None,
+    ) -> None:
         length = max(2, values.shape[-2])
         self.values = pad_paths(values, length)
         self.times = pad_paths((times - times[..., :1])[..., None], length)[..., 0]
         self.duration = self.times[..., -1:]
         self.spans = times.new_ones(1) if spans is None else spans
+        self.gaps = None if gaps is None else pad_paths(gaps, length)
+        self._probes = probes
+
+    @cached_property
+    def probed(self) -> "Curves":
+        """The curves at the times at which their values are summarised."""
+        if self._probes is None:
+            return self
+        times = self.duration * _fractions(self._probes - 1, like=self.times)
+        return Curves(self._at(times)[2], times)
 
     @cached_property
     def shares(self) -> Tensor:
@@ -71,10 +109,12 @@ class Curves:
 
     @cached_property
     def moving_means(self) -> tuple[Tensor, Tensor]:
-        """Each `(..., length, spans, channels)`: the mean over each span before each point, and that after it."""
+        """Each `(..., probes, spans, channels)`: the mean over each span before each probe, and that after it."""
+        times = self.probed.times
         reaches = torch.cat([-self.spans, self.spans])
-        totals = self._integral((self.times[..., None] + reaches).flatten(-2)).unflatten(-2, (-1, len(reaches)))
-        before, after = ((totals - self._areas[..., None, :]) / reaches[:, None]).chunk(2, -2)
+        totals = self._integral((times[..., None] + reaches).flatten(-2)).unflatten(-2, (-1, len(reaches)))
+        so_far = self._areas if self._probes is None else self._integral(times)
+        before, after = ((totals - so_far[..., None, :]) / reaches[:, None]).chunk(2, -2)
         return before, after
 
     def means(self, edges: Tensor) -> Tensor:
@@ -99,13 +139,17 @@ class Curves:
     def _integral(self, until: Tensor) -> Tensor:
         """`(..., count, channels)`: from the start to `(..., count)` times. Beyond its ends a curve stands still."""
         inside = until.clamp_min(0).minimum(self.duration)
-        before, fraction = _locate(self.times, inside)
-        index = before[..., None].expand(*before.shape, self.values.shape[-1])
-        start = self.values.gather(-2, index)
-        value = start.lerp(self.values[..., 1:, :].gather(-2, index), fraction[..., None])
-        half_elapsed = ((inside - self.times.gather(-1, before)) / 2)[..., None]
+        index, start, value = self._at(inside)
+        half_elapsed = ((inside - self.times.gather(-1, index[..., 0])) / 2)[..., None]
         beyond = (until - inside)[..., None]
         return self._areas.gather(-2, index).addcmul(half_elapsed, start).addcmul(half_elapsed + beyond, value)
+
+    def _at(self, times: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        """Each `(..., count, channels)`: the step of the point before each time, its value, and the curve's value."""
+        before, fraction = _locate(self.times, times)
+        index = before[..., None].expand(*before.shape, self.values.shape[-1])
+        start = self.values.gather(-2, index)
+        return index, start, start.lerp(self.values[..., 1:, :].gather(-2, index), fraction[..., None])
 
 
 def profile(curves: Curves) -> Tensor:
@@ -153,13 +197,14 @@ def last_point(curves: Curves) -> Tensor:
 
 def quantiles(curves: Curves) -> Tensor:
     """The least value, the greatest, and the mean in each band between two quantiles."""
-    values, order = curves.values.mT.sort(dim=-1)
-    shares = curves.shares.mT.expand_as(values).gather(-1, order)
+    values, order = curves.probed.values.mT.sort(dim=-1)
+    shares = curves.probed.shares.mT.expand_as(values).gather(-1, order)
     share_below = pad(shares.cumsum(-1), (1, 0))
     total_below = pad((shares * values).cumsum(-1), (1, 0))
     before, fraction = _locate(share_below, _fractions(QUANTILE_BINS, like=values).expand(*values.shape[:-1], -1))
     totals = total_below.gather(-1, before).lerp(total_below.gather(-1, before + 1), fraction)
-    return torch.cat([values[..., :1], totals.diff(dim=-1) * QUANTILE_BINS, values[..., -1:]], -1).mT
+    least, greatest = (extreme(-2, keepdim=True) for extreme in (curves.values.amin, curves.values.amax))
+    return torch.cat([least, totals.diff(dim=-1).mT * QUANTILE_BINS, greatest], -2)
 
 
 def peaks(curves: Curves) -> Tensor:
@@ -171,14 +216,14 @@ def peaks(curves: Curves) -> Tensor:
 def roughness(curves: Curves) -> Tensor:
     """As logarithms: the spread, and the usual change from one stretch to the next, for ever longer stretches."""
     before, after = curves.moving_means
-    deviations = torch.cat([(curves.values - curves.level)[..., None, :], after - before], -2)
+    deviations = torch.cat([(curves.probed.values - curves.level)[..., None, :], after - before], -2)
     sizes = (deviations.square() + LEAST_SPREAD**2).sqrt()
-    return (curves.shares.mT @ sizes.flatten(-2)).view(*sizes.shape[:-3], *sizes.shape[-2:]).log()
+    return (curves.probed.shares.mT @ sizes.flatten(-2)).view(*sizes.shape[:-3], *sizes.shape[-2:]).log()
 
 
 def size(curves: Curves) -> Tensor:
     """As logarithms: the level, the spread, the range and the duration."""
-    variance = curves.shares.mT @ (curves.values - curves.level).square()
+    variance = curves.probed.shares.mT @ (curves.probed.values - curves.level).square()
     extent = curves.values.amax(-2, keepdim=True) - curves.values.amin(-2, keepdim=True)
     sizes = (torch.cat([variance, extent.square()], -2) + LEAST_SIZE**2).log() / 2
     return torch.cat([curves.level.asinh(), sizes, duration(curves)], -2)
@@ -189,16 +234,42 @@ def duration(curves: Curves) -> Tensor:
     return (curves.duration / curves.spans[0]).log1p()[..., None].expand_as(last_point(curves))
 
 
+def sampling(curves: Curves) -> Tensor:
+    """When a channel was measured: if ever, how early and how late, and in what share of the time and of each quarter.
+
+    Each is 0 for a path with no gaps, however densely it was logged.
+    """
+    if curves.gaps is None:
+        return last_point(curves).new_zeros(*curves.values.shape[:-2], 4 + QUARTERS, curves.values.shape[-1])
+    known = Curves((~curves.gaps).to(curves.values), curves.times)
+    progress = (curves.times / curves.duration.where(curves.duration > 0, 1))[..., None]
+    reaches = [(each * known.values).amax(-2, keepdim=True) for each in (1, 1 - progress, progress)]
+    reaches[2] = reaches[2].where(curves.duration[..., None] > 0, reaches[0])
+    shares = torch.cat([known.level, known.means(_fractions(QUARTERS, like=progress))], -2)
+    return torch.cat([*reaches, torch.lerp(shares, shares.new_ones(()), LEAST_SHARE).sqrt()], -2) - 1
+
+
+class Place(IntEnum):
+    """Which of a channel's values a view rests on."""
+
+    ALL = 0
+    FIRST = 1
+    LAST = 2
+    NONE = 3
+
+
 class CurveView(NamedTuple):
     """A way to make `(..., numbers, channels)` from curves.
 
     Attributes:
         read: Makes them.
         numbers: How many there are for each channel.
+        place: Where they come from. They are as unknown as the values there.
     """
 
     read: Callable[[Curves], Tensor]
     numbers: int
+    place: Place = Place.ALL
 
 
 CURVE_VIEWS = {
@@ -208,14 +279,15 @@ CURVE_VIEWS = {
     "shape": CurveView(shape, COARSE_WINDOWS),
     "totals": CurveView(totals, TOTALS),
     "quarters": CurveView(quarters, QUARTERS),
-    "start": CurveView(start, 1 + SPANS),
-    "ending": CurveView(ending, 1 + SPANS),
-    LAST_POINT: CurveView(last_point, 1),
+    "start": CurveView(start, 1 + SPANS, Place.FIRST),
+    "ending": CurveView(ending, 1 + SPANS, Place.LAST),
+    LAST_POINT: CurveView(last_point, 1, Place.LAST),
     "quantiles": CurveView(quantiles, QUANTILE_BINS + 2),
     "peaks": CurveView(peaks, 2 * SPANS),
     "roughness": CurveView(roughness, 1 + SPANS),
     "size": CurveView(size, 4),
-    "duration": CurveView(duration, 1),
+    "duration": CurveView(duration, 1, Place.NONE),
+    "sampling": CurveView(sampling, 4 + QUARTERS, Place.NONE),
 }
 
 

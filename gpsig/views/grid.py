@@ -1,4 +1,4 @@
-"""The even grid onto which paths with times of their own are brought, in such a way that every sample counts."""
+"""The even grid onto which paths with times of their own are brought, for the views that need a series."""
 
 from __future__ import annotations
 
@@ -13,7 +13,6 @@ from gpsig.data.plausibility import longest_believable_wait
 from gpsig.data.ragged import RaggedPaths
 from gpsig.data.resampling import at_times
 
-SHORT_WAIT = 0.5  # of the spacing; training paths with a shorter one come in bursts
 USUAL_GROWTH = 4  # long waits are shortened until the training paths have at most so many points for each sample
 MOST_GROWTH = 16  # the grid gives any path at most this many times its own, or the mean, number of points
 
@@ -24,13 +23,11 @@ class Grid:
 
     Attributes:
         spacing: The time between two points of the grid.
-        has_bursts: Whether a wait below the spacing is lengthened to it, as a wait of 0 always is.
         long_wait: Beyond this, a wait grows only as its logarithm.
         mean_length: The mean number of samples in a path.
     """
 
     spacing: float
-    has_bursts: bool
     long_wait: float
     mean_length: float
 
@@ -41,11 +38,11 @@ class Grid:
         waits = waits[waits > 0].sort().values
         mean_length = float(timed.lengths.double().mean())
         if len(waits) == 0:
-            return cls(1.0, False, 1.0, mean_length)
+            return cls(1.0, 1.0, mean_length)
         lower_quartile = float(waits[len(waits) // 4])
         median = float(waits[(len(waits) - 1) // 2])
         spacing = max(lower_quartile, median / 2)
-        grid = cls(spacing, bool(waits[0] < SHORT_WAIT * spacing), longest_believable_wait(timed), mean_length)
+        grid = cls(spacing, longest_believable_wait(timed), mean_length)
         affordable = USUAL_GROWTH * len(timed.points) * spacing
         while grid.long_wait > spacing and grid._shortened(waits).sum() > affordable:
             grid = replace(grid, long_wait=max(spacing, grid.long_wait / 2))
@@ -57,7 +54,7 @@ class Grid:
         return chunks.join_paths([self._resample_chunk(chunk) for chunk in chunks])
 
     def _resample_chunk(self, timed: PaddedPaths) -> RaggedPaths:
-        clock = self._clock(timed)
+        clock = pad(self._shortened(timed.points[..., 0].diff(dim=1)).cumsum(1), (1, 0))
         durations = clock[:, -1:]
         steps, step, times = self._ticks(clock, timed.lengths)
         values = timed.points[..., 1:]
@@ -70,18 +67,6 @@ class Grid:
         widths = edges.diff(dim=1)[..., None]
         points = points + missed / widths.where(widths > 0, 1.0)
         return RaggedPaths.from_padded(PaddedPaths(points, steps[:, 0] + 1))
-
-    def _clock(self, timed: PaddedPaths) -> Tensor:
-        """`(n, length)` times since each path's start, with ties and bursts spread out and long waits shortened."""
-        waits = timed.points[..., 0].diff(dim=1)
-        if waits.shape[1]:
-            # A path that is sampled densely throughout is no burst, and keeps its pace.
-            own_median = waits.where(waits > 0, torch.nan).nanmedian(1, keepdim=True).values
-            least = own_median.nan_to_num(self.spacing).clamp(max=self.spacing)
-            is_short = waits < least if self.has_bursts else waits == 0
-            is_own = timed.steps()[1:] < timed.lengths[:, None]
-            waits = self._shortened(torch.where(is_short & is_own, least, waits))
-        return pad(waits.cumsum(1), (1, 0))
 
     def _shortened(self, waits: Tensor) -> Tensor:
         return waits.where(waits <= self.long_wait, self.long_wait * (1 + (waits / self.long_wait).log()))

@@ -25,7 +25,7 @@ _OF_SERIES = (
 # A real target can depend on just how large a response is, and on where.
 REGRESSOR_VIEWS = (*MODEL_VIEWS, *_OF_SERIES, "running peaks", "coarse slope energy")
 CLASSIFIER_VIEWS = (
-    *(PATH, "profile", "slopes", "shape", "ending", LAST_POINT, "quantiles", "peaks", "roughness", "size"),
+    *(PATH, "profile", "slopes", "shape", "ending", LAST_POINT, "quantiles", "peaks", "roughness", "size", "sampling"),
     *_OF_SERIES,
 )
 
@@ -65,9 +65,20 @@ def families_of(names: Sequence[str], channels: int) -> tuple[Family, Family]:
     )
 
 
-def points_in_header(families: Iterable[Family], channels: int) -> int:
-    """How many points of so many channels hold a description's numbers, after its shortfall and each view's excess."""
-    return math.ceil((1 + sum(len(family.names) + family.width for family in families)) / channels)
+def header_widths(families: Sequence[Family]) -> list[int]:
+    """How many numbers a description has of each kind, in their order.
+
+    They are how far the path falls short, each view's excess, how unknown the path is, how unknown each view of each
+    group is, and the views' own.
+    """
+    views = sum(len(family.names) for family in families)
+    parts = sum(len(family.names) * family.groups for family in families)
+    return [1 + views, 1 + parts, sum(family.width for family in families)]
+
+
+def points_in_header(families: Sequence[Family], channels: int) -> int:
+    """How many points of so many channels hold them all."""
+    return math.ceil(sum(header_widths(families)) / channels)
 
 
 def check_view_names(views: Iterable[str]) -> list[str]:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import operator
 from collections.abc import Callable, Iterable
+from dataclasses import replace
 from datetime import timedelta
 from typing import Any, Self
 
@@ -16,6 +17,7 @@ from gpytorch.means import Mean
 from gpytorch.models import ExactGP
 from torch import Tensor, nn
 
+from gpsig.data.gaps import filled
 from gpsig.data.prefixes import gap_positions
 from gpsig.data.ragged import RaggedPaths
 from gpsig.data.relatives import Relatives, find_relatives
@@ -135,6 +137,9 @@ class ExactPathGP(PathGP, ExactGP):  # type: ignore[misc]
         likelihood: GaussianLikelihood | FixedNoiseGaussianLikelihood | None = None,
         standardize: bool = True,
     ) -> None:
+        options = ModelOptions(
+            static_kernel, transform, add_time, order, covar_module, mean_module, likelihood, standardize, depth
+        ).with_views(views, length)
         row_format, reading, training = RowFormat.learn(
             paths,
             times,
@@ -143,6 +148,7 @@ class ExactPathGP(PathGP, ExactGP):  # type: ignore[misc]
             transform=transform,
             add_time=add_time,
             covar_module=covar_module,
+            keeps_gaps=options.keeps_gaps,
         )
         count = len(training)
         values, target_names = reading.targets(targets)
@@ -150,9 +156,6 @@ class ExactPathGP(PathGP, ExactGP):  # type: ignore[misc]
         groups = reading.groups(groups)
         if isinstance(likelihood, FixedNoiseGaussianLikelihood) and likelihood.noise.shape != (count,):
             raise ValueError(f"Expected {count} fixed noise variances, got shape {tuple(likelihood.noise.shape)}.")
-        options = ModelOptions(
-            static_kernel, transform, add_time, order, covar_module, mean_module, likelihood, standardize, depth
-        ).with_views(views, length)
         self._build(row_format, training, Targets(values, target_names), options)
         self.groups = groups
         self._gaps = gap_positions(reading)
@@ -395,7 +398,7 @@ class ExactPathGP(PathGP, ExactGP):  # type: ignore[misc]
         if self.batch_shape or rows.ndim > 2:
             return None if self.groups is None else Relatives.of_first_groups(self.groups, rows.shape[-2])
         if self._found is None or not self._has_found_relatives():
-            paths = self._unmarked_training().map(Tensor.cpu).paths
+            paths = filled(self._unmarked_training().map(Tensor.cpu).paths, timed=self.schema.timed)
             self._found = (self._related_data(), find_relatives(paths, self.train_targets, groups=self.groups))
         return self._found[1]
 
@@ -566,10 +569,22 @@ class ExactPathGP(PathGP, ExactGP):  # type: ignore[misc]
         self._gaps = data["gaps"]
 
     def _rebuild_kernel(self, row_format: RowFormat, options: ModelOptions, windows_term: bool) -> DefaultParts:
+        if not options.keeps_gaps:
+            self._fill_gaps()
         training = self._training_inputs()
         parts = default_parts(training.paths, row_format, options)
         parts.whole = _default_kernel(parts, training, row_format, options, windows_term)
         return parts
+
+    def _fill_gaps(self) -> None:
+        """For good, since something other than the sum of views is to read the rows."""
+        self.train_inputs = (self._format.filled_rows(self.train_inputs[0]),)
+        self._format = replace(self._format, keeps_gaps=False)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name == "input_transform":
+            self._fill_gaps()
+        super().__setattr__(name, value)
 
     def _apply(self, fn: Callable[[Tensor], Tensor]) -> Self:  # type: ignore[override]
         (before,) = self.train_inputs

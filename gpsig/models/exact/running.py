@@ -39,10 +39,10 @@ def training_until(
     ends_are_unknown = bool(row_format.matrices_are_rows) and not row_format.ends_stand_still
     padded = PaddedPaths(points) if ends_are_unknown else without_marks(points)
     whole = PathData(RaggedPaths.from_padded(padded), NO_IDS, schema.channel_names, dated=schema.dated)
-    horizon, seen = Horizon.learn(time, with_gaps(whole, gaps))
+    horizon, seen = Horizon.learn(time, with_gaps(whole, gaps), row_format.keeps_gaps)
     if row_format.horizon is not None and horizon.time > row_format.horizon.time:
         raise ValueError("This model holds its paths only up to an earlier time. Call until on the full model.")
-    training = Inputs(row_format.marked(seen.paths, are_rows=ends_are_unknown), covariates)
+    training = Inputs(row_format.marked(row_format.paths_of(seen), are_rows=ends_are_unknown), covariates)
     return replace(row_format, schema=replace(schema, longest=seen.paths.longest), horizon=horizon), seen, training
 
 

@@ -13,6 +13,7 @@ from torch import Tensor, nn
 
 from gpsig.data import plausibility
 from gpsig.data.covariates import CovariateSchema
+from gpsig.data.gaps import is_gap
 from gpsig.data.padded import pad_paths
 from gpsig.data.ragged import RaggedPaths
 from gpsig.data.reading import PathData
@@ -47,6 +48,14 @@ def warn_of_slips(training: PathData, *, channels_confirmed: bool) -> None:
         plausibility.warn_of_long_waits(training, longest, "They are used as they are.")
 
 
+def check_channels_are_measured(training: PathData) -> None:
+    """Refuse a channel of which nothing can be learned."""
+    if training.gaps is not None and training.gaps.all(0).any():
+        channel = int(training.gaps.all(0).nonzero()[0, 0]) - (training.dated is not None)
+        name = repr(training.column_names[channel]) if training.column_names else channel
+        raise ValueError(f"No training path has a value in channel {name}. Drop that channel.")
+
+
 def check_mixed_width(schema: Schema, width: int | None) -> None:
     """Refuse another width, if the training rows mixed a path with other columns and so were read as single points."""
     if schema.packed and schema.longest == 1 and width is not None and width % schema.channels:
@@ -68,7 +77,7 @@ def check_rows_with_covariates(rows: Tensor, schema: Schema, covariates: Covaria
     for column in covariates.categorical:
         codes = rows.detach()[..., path_width + column]
         count = len(covariates.categories[column] or ())
-        if not passes((codes == codes.round().clamp(0, count - 1)).all(), all):
+        if not passes(((codes == codes.round().clamp(0, count - 1)) | is_gap(codes)).all(), all):
             raise ValueError(
                 f"Column {path_width + column} of these rows is a category, so it must hold whole numbers from 0 "
                 f"to {count - 1}. Make rows with the model's pack, and optimise them with optimize_acqf_mixed."

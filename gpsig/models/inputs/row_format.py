@@ -13,6 +13,7 @@ from gpsig.data import ends
 from gpsig.data.clean import on_default_card
 from gpsig.data.containers import as_pandas
 from gpsig.data.covariates import CovariateSchema
+from gpsig.data.gaps import filled, is_gap
 from gpsig.data.ids import NO_IDS
 from gpsig.data.long_tables import is_long
 from gpsig.data.packing import pad_rows, unpack
@@ -25,6 +26,7 @@ from gpsig.data.typing import CovariatesLike, PathsLike, TimesLike
 from gpsig.kernels.base import PathKernel
 from gpsig.kernels.dense import takes_any_width
 from gpsig.models.inputs.checks import (
+    check_channels_are_measured,
     check_lengths,
     check_mixed_width,
     check_rows_with_covariates,
@@ -46,6 +48,7 @@ class RowFormat:
         ends_stand_still: Whether repeats at the end of a row of the training length stand still, and are not padding.
             That is so if the training paths all had that length, and a step clock is all that could tell.
         horizon: The time up to which paths are seen, for a model that `until` made.
+        keeps_gaps: Whether the kernel is shown what was not measured, as `data.gaps` describes. If not, gaps are filled.
     """
 
     schema: Schema
@@ -53,6 +56,7 @@ class RowFormat:
     matrices_are_rows: bool | None = None
     ends_stand_still: bool = False
     horizon: Horizon | None = None
+    keeps_gaps: bool = False
 
     @classmethod
     def learn(
@@ -65,12 +69,14 @@ class RowFormat:
         transform: nn.Module | None,
         add_time: bool | None,
         covar_module: Kernel | None = None,
+        keeps_gaps: bool = False,
     ) -> tuple[RowFormat, PathData, Inputs]:
         """Read training paths. The options are those of `ExactPathGP`."""
         width = _matrix_width(paths) if times is None else None
         if width is not None and covar_module is not None and _holds_other_columns(width, channels, covar_module):
             channels = width  # as single points, such rows are never padded or filled
-        schema, data = Schema.learn(paths, times, covariates, channels=channels)
+        schema, data = Schema.learn(paths, times, covariates, channels=channels, allow_unknown=keeps_gaps)
+        check_channels_are_measured(data)
         warn_of_slips(data, channels_confirmed=channels is not None)
         says_if_rows = width is not None and (channels is not None or isinstance(paths, Tensor))
         row_format, training = cls.of(
@@ -80,6 +86,7 @@ class RowFormat:
             add_time=add_time,
             covar_module=covar_module,
             are_rows=channels is not None if says_if_rows else None,
+            keeps_gaps=keeps_gaps,
         )
         return row_format, data, replace(training, paths=on_default_card(training.paths, paths))
 
@@ -93,17 +100,21 @@ class RowFormat:
         add_time: bool | None = None,
         covar_module: Kernel | None = None,
         are_rows: bool | None = None,
+        keeps_gaps: bool = False,
     ) -> tuple[RowFormat, Inputs]:
         """For training paths that `schema` has read. `are_rows` says whether they came as packed rows, if known."""
         check_lengths(data, transform, covar_module)
         # Without a clock, a signature cannot see speed, nor an excursion that is retraced. Only the user can say that
         # there is one already: a channel that rises may be an odometer.
         adds_clock = not (schema.timed or adds_time(transform)) if add_time is None else add_time
-        row_format = cls(schema.for_model(data), covar_module is None and bool(adds_clock), are_rows)
-        marked = row_format.marked(data.paths, are_rows=bool(are_rows))
+        row_format = cls(
+            schema.for_model(data), covar_module is None and bool(adds_clock), are_rows, keeps_gaps=keeps_gaps
+        )
+        paths = row_format.paths_of(data)
+        marked = row_format.marked(paths, are_rows=bool(are_rows))
         if row_format.has_step_clock and not schema.timed and ends.have_one_length(marked):
             row_format = replace(row_format, ends_stand_still=True)
-        if marked.equally_long and not torch.equal(marked.points, data.paths.points):
+        if marked.equally_long and not torch.equal(marked.points, paths.points):
             row_format = replace(row_format, matrices_are_rows=False)
         return row_format, Inputs(marked, data.covariates, data.ids)
 
@@ -124,17 +135,29 @@ class RowFormat:
         if times is None and covariates is None and self._are_own_rows(paths):
             return self.as_inputs(self.tensor_as_rows(cast(Tensor, paths)).to(dtype))
         check_mixed_width(self.schema, _matrix_width(paths))
-        data = self.schema.read(paths, times, covariates, or_rows=True)
+        data = self.schema.read(paths, times, covariates, or_rows=True, allow_unknown=self.keeps_gaps)
         return self.inputs(data, dtype, *modules, are_rows=self._are_rows(paths, times))
 
     def inputs(self, data: PathData, dtype: torch.dtype, *modules: object, are_rows: bool = False) -> Inputs:
         """As `read`, for later paths that have been read already."""
         if self.horizon is not None:
-            data = self.horizon.cut(data)
+            data = self.horizon.cut(data, self.keeps_gaps)
         check_lengths(data, *modules)
         # A mark is too small to survive a later change of dtype.
-        rounded = data.paths.with_points(data.paths.points.to(dtype))
+        rounded = data.paths.with_points(self.paths_of(data).points.to(dtype))
         return Inputs(self.marked(rounded, are_rows=are_rows), data.covariates, data.ids)
+
+    def paths_of(self, data: PathData) -> RaggedPaths:
+        """Paths that have been read, with their gaps as the kernel takes them."""
+        return data.with_open_gaps().paths if self.keeps_gaps else data.paths
+
+    def filled_rows(self, rows: Tensor) -> Tensor:
+        """`(n, width)` rows as they would be if they kept no gaps."""
+        if not (self.keeps_gaps and is_gap(rows).any()):
+            return rows
+        inputs = self.unmarked(self.as_inputs(rows))
+        paths = self.marked(filled(inputs.paths, timed=self.schema.timed))
+        return Inputs(paths, inputs.covariates).rows(self.split(rows)[0].shape[-2])
 
     def length_for(self, paths: RaggedPaths) -> int:
         """The length to pad to. Rows with covariates are never narrower than in training, so a lack shows."""
@@ -160,7 +183,7 @@ class RowFormat:
         points, covariates = self.split(rows)
         paths = RaggedPaths.from_padded(PaddedPaths(points.flatten(0, -3)))
         if self.horizon is not None:
-            paths = self.horizon.cut(PathData(paths, NO_IDS, dated=self.schema.dated)).paths
+            paths = self.horizon.cut(PathData(paths, NO_IDS, dated=self.schema.dated), self.keeps_gaps).paths
         padded = self.marked(paths, are_rows=not holds_paths).padded(self.length_for(paths)).points
         return joined(padded.unflatten(0, points.shape[:-2]), covariates)
 
@@ -229,6 +252,7 @@ class RowFormat:
             "matrices_are_rows": self.matrices_are_rows,
             "ends_stand_still": self.ends_stand_still,
             "horizon": None if self.horizon is None else asdict(self.horizon),
+            "keeps_gaps": self.keeps_gaps,
         }
 
     @classmethod
@@ -240,6 +264,7 @@ class RowFormat:
             stored["matrices_are_rows"],
             stored["ends_stand_still"],
             None if stored["horizon"] is None else Horizon(**stored["horizon"]),
+            stored["keeps_gaps"],
         )
 
     def _are_rows(self, paths: PathsLike, times: TimesLike | None) -> bool:
