@@ -27,7 +27,7 @@ from gpsig.estimators.fitted import FittedGP, HeldOut, Settings
 from gpsig.estimators.training_set import TrainingSet
 from gpsig.kernels.lifts import StaticKernel
 from gpsig.models.exact.training import SCALE_STEPS
-from gpsig.models.explaining import without_each_stretch
+from gpsig.models.explaining import effects_of_stretches
 from gpsig.models.inputs.rows import Inputs
 from gpsig.models.options import Length, ModelOptions
 from gpsig.runtime.devices import cpu_by_default, read_device
@@ -175,24 +175,26 @@ class SignatureGP(BaseEstimator):
         X: PathsLike,
         *,
         stretches: int = 12,
+        by_channel: bool = False,
         times: TimesLike | None = None,
         covariates: CovariatesLike | None = None,
     ) -> np.ndarray:
         """How much each stretch of each path drove its prediction.
 
-        Each stretch in turn is replaced by that of the average training path, tilted to join up at both ends. The
-        effects need not add up to the prediction.
+        The average training path is turned into the path by degrees, and each stretch is credited with the changes
+        that it makes. So the effects add up to the difference between the two predictions.
 
         Args:
             X: The paths, of any lengths.
             stretches: The number of equal parts into which each path's duration is cut. Make one about as wide as
                 the event that you look for.
+            by_channel: Whether to give each channel's effect within each stretch.
             times: As in `fit`.
             covariates: As in `fit`.
 
         Returns:
-            `(n, stretches)`, with a further axis for several targets: what the prediction loses without that
-            stretch. For a classifier it is in log-odds of the predicted class, and otherwise in the targets' units.
+            `(n, stretches)` or `(n, stretches, channels)`, with a last axis for several targets. For a classifier it is
+            the log-odds that the predicted class would lose, and otherwise it is in the targets' units.
 
         Examples:
             Half of these paths have a bump in the third of their four quarters.
@@ -208,8 +210,45 @@ class SignatureGP(BaseEstimator):
         """
         stretches = check_integer("stretches", stretches, least=1)
         inputs = self._inputs(self._read(X, times, covariates))
-        changed = without_each_stretch(inputs, self._data.paths, self._gp.means, stretches, timed=self._data.timed)
-        return self._effects(self._gp.means(inputs), changed).numpy()
+        effects = effects_of_stretches(
+            inputs, self._data.paths, self._gp.means, stretches, timed=self._data.timed, by_channel=by_channel
+        )
+        whole = self._gp.means(inputs)
+        effects = self._effects(whole, whole[:, None] - effects.flatten(1, 2))
+        return (effects.unflatten(1, (stretches, -1)) if by_channel else effects).numpy()
+
+    @cpu_by_default
+    def novelty(
+        self,
+        X: PathsLike,
+        *,
+        times: TimesLike | None = None,
+        covariates: CovariatesLike | None = None,
+        by_channel: bool = False,
+    ) -> np.ndarray:
+        """A p-value for how unlike the training paths each path is, as from `ExactPathGP.novelty`.
+
+        Args:
+            X: The paths, of any lengths.
+            times: As in `fit`.
+            covariates: As in `fit`.
+            by_channel: Whether to give one for each channel. The least names the channel, and is the path's own.
+
+        Returns:
+            `(n,)`, or `(n, channels)` without the time and static ones.
+
+        Examples:
+            >>> import numpy as np
+            >>> from gpsig import SignatureGPRegressor
+            >>> paths = np.random.default_rng(0).normal(size=(42, 20))
+            >>> paths[41] += np.linspace(0, 4, 20)  # a sensor drifts
+            >>> regressor = SignatureGPRegressor(views=["start"], steps=0).fit(paths[:40], paths[:40, 0])
+            >>> regressor.novelty(paths[40:]) < 0.05
+            array([False,  True])
+        """
+        inputs = self._inputs(self._read(X, times, covariates))
+        values = self._gp.novelty(inputs, self.relatives_)
+        return (values if by_channel else values.amin(1)).numpy()
 
     def save(self, file: FileName) -> None:
         """Write the fitted estimator to a file that holds no code.

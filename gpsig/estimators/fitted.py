@@ -15,12 +15,12 @@ from gpytorch.kernels import Kernel
 from gpytorch.likelihoods import GaussianLikelihood
 from gpytorch.means import ZeroMean
 from torch import Tensor
+from torch.nn.functional import pad
 from tqdm.auto import tqdm
 
 from gpsig.data.covariates import CovariateSchema
 from gpsig.data.gaps import filled
 from gpsig.data.packing import unpack
-from gpsig.data.padded import pad_paths
 from gpsig.data.plausibility import longest_believable_wait
 from gpsig.data.ragged import RaggedPaths
 from gpsig.data.relatives import Relatives
@@ -46,13 +46,13 @@ from gpsig.models.covariates import kernel_on_rows
 from gpsig.models.defaults import default_parts, with_outputscale
 from gpsig.models.exact.training import FitOptions, train
 from gpsig.models.inputs.row_format import RowFormat
-from gpsig.models.inputs.rows import Inputs, joined
+from gpsig.models.inputs.rows import PATHS_AT_ONCE, Inputs
+from gpsig.models.novelty import Novelty, Sensors
 from gpsig.models.options import ModelOptions
 from gpsig.transforms.features import Thinning
 
 MOST_EXACT = 8000  # paths; with more, the posterior goes through inducing ones
 INDUCING = 1024
-PATHS_AT_ONCE = 1024
 MOST_FOLDS = 64  # that are held out to calibrate that posterior
 
 LEAST_WEIGHT = 1e-8  # of a usual path's; a lighter path's held-out error would be lost in rounding
@@ -127,6 +127,7 @@ class FittedGP:
             self._parts.features.append(Thinning(settings.options.length))
 
         self._factor = 1.0
+        self._novelty: Novelty | None = None
         self._inducing: tuple[Tensor, Tensor] | None = None  # the mean and the root, as `inducing_block` takes them
         if stored is None:
             self._basis = _choose_basis(data, outputs, settings.seed)
@@ -203,6 +204,15 @@ class FittedGP:
             0, self.channels, shares[self.channels] / shares[self.channels].sum()
         )
 
+    @torch.no_grad()
+    def novelty(self, inputs: Inputs, relatives: Relatives | None) -> Tensor:
+        """`(n, channels)`, on the CPU, for all the channels, even those that never varied."""
+        row_format = self._format
+        if self._novelty is None:
+            training = row_format.marked(self._from_start(self._data.paths))
+            self._novelty = Novelty(Sensors(training, row_format), training, relatives)
+        return self._novelty.p_values(row_format.marked(self._from_start(inputs.paths)))
+
     def to_stored(self) -> dict[str, Any]:
         """All that was learned. An exact posterior is far larger than the paths, and is left to be computed again."""
         return {
@@ -221,24 +231,24 @@ class FittedGP:
     def _with_gaps(self, paths: RaggedPaths) -> RaggedPaths:
         return paths if self.keeps_gaps else filled(paths, timed=self._data.timed)
 
+    def _from_start(self, paths: RaggedPaths) -> RaggedPaths:
+        """With any times counted from each path's own start, and with wrong timestamps brought near."""
+        if not self._data.timed:
+            return paths
+        clock = paths.with_points(paths.points[:, :1])
+        times = clock.points - (clock.increments() - self.longest_wait).clamp_min(0).cumsum(0)
+        return paths.with_points(torch.cat([times - times[paths.starts][paths.owners()], paths.points[:, 1:]], 1))
+
     def _prepared(self, inputs: Inputs) -> Inputs:
-        """On the device, with the channels that count, and with times from each path's own start."""
-        paths = self._with_gaps(inputs.paths)
-        points = paths.points[:, self.channels + self._data.timed]
-        if self._data.timed:
-            clock = paths.with_points(paths.points[:, :1])
-            times = clock.points - (clock.increments() - self.longest_wait).clamp_min(0).cumsum(0)
-            points = torch.cat([times - times[paths.starts][paths.owners()], points], 1)
-        marked = self._format.marked(paths.with_points(points))
+        """On the device, and with only the channels that count."""
+        paths = self._from_start(self._with_gaps(inputs.paths))
+        columns = pad(self.channels + 1, (1, 0)) if self._data.timed else self.channels
+        marked = self._format.marked(paths.with_points(paths.points[:, columns]))
         return Inputs(marked, inputs.covariates).map(lambda values: values.to(self._settings.device))
 
     def _rows(self, inputs: Inputs) -> Tensor:
         """`(n, width)`: the paths' descriptions, and then any covariates."""
-        inputs = self._prepared(inputs)
-        chunks = inputs.paths.chunks(most_paths=PATHS_AT_ONCE)
-        described = [self._parts.features(chunk.points) for chunk in chunks]
-        length = max(each.shape[-2] for each in described)
-        return joined(chunks.join([pad_paths(each, length) for each in described]), inputs.covariates)
+        return self._prepared(inputs).described(self._parts.features)
 
     def _observed(self, positions: Tensor) -> tuple[Tensor, Tensor]:
         """The rows and the targets of some training paths, as `WeightedKernel` needs them if they have weights."""
@@ -255,11 +265,8 @@ class FittedGP:
         parts: dict[str, Any] = {"mean_module": WeightedMean()} if self._is_weighted else {}
         if self._data.has_classes:
             parts = {"mean_module": ZeroMean(), "likelihood": GaussianLikelihood(**noise_options())}
-        model = ExactPathGP(
-            rows, targets, channels=rows.shape[1], covar_module=with_outputscale(kernel), standardize=False, **parts
-        )
-        model._default_parts = self._parts  # so that it is fitted as its own default kernel would be
-        return model
+        options = ModelOptions(covar_module=with_outputscale(kernel), standardize=False, **parts)
+        return ExactPathGP._of_descriptions(rows, targets, options, self._parts)
 
     # The posterior
 

@@ -4,11 +4,6 @@ The hyperparameters have seen every target, so held-out errors are smaller than 
 the number of hyperparameters over that of independent paths.
 """
 
-from torch import Tensor
-
-from gpsig.data.relatives import Relatives
-from gpsig.gp.held_out import design_effect
-
 # Of one kernel. That is more than it has, since new paths also reach beyond the few seen.
 EFFECTIVE_PARAMETERS = 15
 
@@ -23,9 +18,3 @@ def optimism(independent_paths: float, kernels: int = 1, moved: float = 0) -> fl
             targets have decided, and each counts twice, as in Akaike's criterion.
     """
     return 1 + (kernels * EFFECTIVE_PARAMETERS + 2 * moved) / independent_paths
-
-
-def variance_factor(errors: Tensor, relatives: Relatives | None, kernels: int, moved: float = 0) -> float:
-    """From `(n, outputs)` held-out errors in standard deviations, of which NaN are missing. It is at least 1."""
-    independent_paths = len(errors) / design_effect(errors, relatives)
-    return max(1.0, float(errors.square().nanmean()) * optimism(independent_paths, kernels, moved))

@@ -1,6 +1,7 @@
 """A kernel on rows that hold a packed path, and after it some covariates."""
 
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 import torch
@@ -14,9 +15,11 @@ from gpsig.data.packing import unpack
 from gpsig.gp.priors import register_normal_prior
 from gpsig.kernels.base import PathKernel
 from gpsig.kernels.unknown import own_variance
+from gpsig.kernels.views import SumOfViews
 from gpsig.runtime.constants import indices
 
 MOST_CATEGORIES = 16  # of a covariate that joins the running totals, where each category is a channel
+INTERACTION_PRIOR_STD = 2.0  # of the logit of ρ
 LINE_START = 0.1  # the variance of the lines in all the covariates together
 LINE_PRIOR_STD = 1.5  # of each effect on a line's logarithm
 
@@ -152,12 +155,17 @@ class PathAndCovariateKernel(Kernel):
         return self._of_parts(first, second, diag)
 
     def _of_parts(self, first: list[Tensor], second: list[Tensor], diag: bool) -> Tensor:
-        on_paths = to_dense(self.on_paths.forward(first[0], second[0], diag=diag))
-        product = on_paths * self._on_covariates(first[1], second[1], diag)
+        product = self._product(first, second, diag)
         if self.on_totals is None:
             return product
-        on_totals = to_dense(self.on_totals.forward(first[2], second[2], diag=diag))
-        return torch.lerp(on_totals, product, self.weight.to(product))
+        return torch.lerp(self._solved(self.on_totals, first[2], second[2], diag), product, self.weight.to(product))
+
+    def _product(self, first: list[Tensor], second: list[Tensor], diag: bool) -> Tensor:
+        on_paths = to_dense(self.on_paths.forward(first[0], second[0], diag=diag))
+        return on_paths * self._on_covariates(first[1], second[1], diag)
+
+    def _solved(self, kernel: PathKernel, x: Tensor, y: Tensor, diag: bool) -> Tensor:
+        return to_dense(kernel.forward(x, y, diag=diag))
 
     def _parts(self, rows: Tensor) -> list[Tensor]:
         """The rows of the features, the covariates, and the rows of any totals."""
@@ -177,15 +185,49 @@ class PathAndCovariateKernel(Kernel):
 class ViewsAndCovariateKernel(PathAndCovariateKernel):
     """For a sum of views. It adds a line in each covariate, and takes covariates that are missing.
 
-    A missing one counts as its mean. That it is missing has a line of its own, and the path's variance rises by what
+    In place of s r it has (1 − ρ) s + ρ ŝ r, where ŝ is s normalised. Under short lengthscales, s r itself would be a
+    noise that grows with a path's size, and a fit would give up the signal for that.
+
+    A missing covariate counts as its mean. That it is missing has a line of its own, and the path's variance rises by what
     the covariate is worth. The arguments are those of `PathAndCovariateKernel`.
     """
+
+    on_paths: SumOfViews
 
     def __init__(self, *arguments: Any, **lengthscale_options: Any) -> None:
         super().__init__(*arguments, **lengthscale_options)
         # For the values and for their absence: an effect that all share, and then one of each covariate.
         self.register_parameter("raw_lines", nn.Parameter(torch.zeros(2, 1 + len(self.covariates))))
         register_normal_prior(self, "raw_lines", std=1.0)
+        self.register_parameter("raw_interaction", nn.Parameter(torch.zeros(())))
+        register_normal_prior(self, "raw_interaction", std=1.0)
+
+    @property
+    def interaction(self) -> Tensor:
+        """ρ."""
+        return (INTERACTION_PRIOR_STD * self.raw_interaction).sigmoid()
+
+    @property
+    def path_share(self) -> float:
+        """The two signature kernels' share of the weights."""
+        of_views = 1.0 if self.on_totals is None else self.weight.item()
+        return 1 - of_views * (1 - self.on_paths.path_share)
+
+    def _product(self, first: list[Tensor], second: list[Tensor], diag: bool) -> Tensor:
+        on_paths = to_dense(self.on_paths.forward(first[0], second[0], diag=diag))
+        if first is second:
+            own = [on_paths if diag else on_paths.diagonal(dim1=-2, dim2=-1)] * 2
+        else:
+            own = [self.on_paths.forward(parts[0], parts[0], diag=True) for parts in (first, second)]
+        norms = own[0] * own[1] if diag else own[0][..., :, None] * own[1][..., None, :]
+        together = on_paths * norms.rsqrt() * self._on_covariates(first[1], second[1], diag)
+        return torch.lerp(on_paths, together, self.interaction.to(together))
+
+    def _parts(self, rows: Tensor) -> list[Tensor]:
+        return self.on_paths.once(self, partial(super()._parts, rows))
+
+    def _solved(self, kernel: PathKernel, x: Tensor, y: Tensor, diag: bool) -> Tensor:
+        return self.on_paths.solved(kernel, x, y, diag=diag)
 
     def _of_parts(self, first: list[Tensor], second: list[Tensor], diag: bool) -> Tensor:
         effects = LINE_PRIOR_STD * self.raw_lines
@@ -199,7 +241,7 @@ class ViewsAndCovariateKernel(PathAndCovariateKernel):
         total = super()._of_parts(first, second, diag) + ((u * weights * v).sum(-1) if diag else u * weights @ v.mT)
         if not all(map(may_have, gaps)):
             return total
-        worth = of_values + 1 / (1 + self.lengthscale[0].square())
+        worth = of_values + self.interaction / (1 + self.lengthscale[0].square())
         width = min(parts[0].shape[-1] for parts in (first, second))
         keys = [torch.cat([parts[0][..., :width], own], -1) for parts, own in ((first, u), (second, v))]
         own = own_variance(*keys, *(each.to(worth) @ worth[:, None] for each in gaps), paired=diag)

@@ -285,16 +285,19 @@ class SumOfViews(PathKernel):
         return effects["path", 0].exp() * (PATH_SHARE * unit), weights
 
     def _path_part(self, x: Tensor, y: Tensor | None, *, paired: bool) -> Tensor:
-        signature = self.signature
-        assert signature is not None
+        assert self.signature is not None
+        values = self.solved(self.signature, x, x if y is None else y, diag=paired)
+        return values[..., None] if paired else values
+
+    def solved(self, kernel: PathKernel, x: Tensor, y: Tensor, *, diag: bool) -> Tensor:
+        """A signature kernel's values, which are kept while `fitting` if they need no gradient."""
 
         def solve() -> Tensor:
-            is_kept = self._kept is not None and not any(each.requires_grad for each in (x, *signature.parameters()))
+            is_kept = self._kept is not None and not any(each.requires_grad for each in (x, *kernel.parameters()))
             with checking_at_once() if is_kept else nullcontext():
-                values = to_dense(signature.forward(x, x if y is None else y, diag=paired))
-            return values[..., None] if paired else values
+                return to_dense(kernel.forward(x, y, diag=diag))
 
-        return self._once(PATH, solve)
+        return self.once(kernel, solve)
 
     def _family_sum(self, position: int, x: Tensor, y: Tensor | None, learned: _Learned, *, paired: bool) -> Tensor:
         """`(..., n, m)`: the weighted sum of one family's parts. If `paired`, m is 1."""
@@ -308,12 +311,12 @@ class SumOfViews(PathKernel):
         def tile(u: _Side, v: _Side, place: str) -> Tensor:
             products = partial(_products, u.numbers, v.numbers, family, paired=paired)
             squares = (u.squares.movedim(-1, -3)[..., None], v.squares.movedim(-1, -3).unsqueeze(-1 if paired else -2))
-            parts = self._once(
-                (position, place), lambda: _parts(self._once((position, place, 0), products), *squares, shares, rates)
+            parts = self.once(
+                (position, place), lambda: _parts(self.once((position, place, 0), products), *squares, shares, rates)
             )
             return _weighted(weights, parts)
 
-        u = self._once((position, 0), lambda: side(x))
+        u = self.once((position, 0), lambda: side(x))
         v = None if y is None else side(y)
         if paired:
             return tile(u, v or u, "")
@@ -321,7 +324,7 @@ class SumOfViews(PathKernel):
         recompute = self._kept is None and torch.is_grad_enabled()
         return _in_tiles(tile, u, v, "", recompute=recompute)
 
-    def _once(self, key: Hashable, compute: Callable[[], Kept]) -> Kept:
+    def once(self, key: Hashable, compute: Callable[[], Kept]) -> Kept:
         """While `fitting`, a tensor or a sequence of them that needs no gradient is kept for the next step."""
         if self._kept is None:
             return compute()

@@ -4,6 +4,7 @@ from gpsig.gp.correlations import OutputCovariance
 from gpsig.gp.likelihoods.classes import MulticlassLikelihood
 from gpsig.gp.likelihoods.noise import CorrelatedGaussianLikelihood, ScaledGaussianLikelihood
 from gpsig.models.exact.model import ExactPathGP
+from gpsig.models.running.model import RunningPathGP
 from gpsig.models.variational.model import VariationalPathGP
 
 __all__ = [
@@ -11,6 +12,7 @@ __all__ = [
     "ExactPathGP",
     "MulticlassLikelihood",
     "OutputCovariance",
+    "RunningPathGP",
     "ScaledGaussianLikelihood",
     "VariationalPathGP",
 ]

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Hashable, Iterator, Mapping
 from contextlib import AbstractContextManager, nullcontext
 from copy import deepcopy
+from dataclasses import replace
 from functools import partial
 from typing import Any, ClassVar, NamedTuple, Self, TypeAlias
 
@@ -26,6 +27,7 @@ from torch import Tensor, nn
 
 from gpsig.data.ids import NO_IDS, Ids
 from gpsig.data.ragged import Chunks, RaggedPaths
+from gpsig.data.relatives import Relatives
 from gpsig.data.scaling import evenly_spaced
 from gpsig.data.schema import Schema
 from gpsig.data.typing import CovariatesLike, Numbers, PathsLike, TimesLike
@@ -44,6 +46,7 @@ from gpsig.models.hosts import like_training_rows, subset_of, untransformed
 from gpsig.models.inputs.checks import check_fits_in
 from gpsig.models.inputs.row_format import RowFormat
 from gpsig.models.inputs.rows import Inputs
+from gpsig.models.novelty import Novelty, Sensors
 from gpsig.models.observations import read_new_noise, read_new_targets
 from gpsig.models.options import ModelOptions
 from gpsig.models.outputs import Units
@@ -322,23 +325,25 @@ class PathGP(GPyTorchModel, FantasizeMixin):  # type: ignore[misc]
         paths: PathsLike,
         *,
         stretches: int = 6,
+        by_channel: bool = False,
         times: TimesLike | None = None,
         covariates: CovariatesLike | None = None,
     ) -> Tensor:
         """How much each stretch of each path drove its prediction.
 
-        Each stretch in turn is replaced by that of the average training path, tilted to join up at both ends. The
-        effects need not add up to the prediction.
+        The average training path is turned into the path by degrees, and each stretch is credited with the changes
+        that it makes. So the effects add up to the difference between the two predictions.
 
         Args:
             paths: Paths of any lengths.
             stretches: The number of equal parts into which each path's duration is cut. Make one about as wide as
                 the event that you look for.
+            by_channel: Whether to give each channel's effect within each stretch.
             times: As in `predict`.
             covariates: As in `predict`.
 
         Returns:
-            `(n, stretches)`, with a further axis for several outputs: what the mean loses without that stretch.
+            `(n, stretches)` or `(n, stretches, channels)`, in the targets' units, with a last axis for several outputs.
 
         Examples:
             >>> import numpy as np
@@ -357,8 +362,53 @@ class PathGP(GPyTorchModel, FantasizeMixin):  # type: ignore[misc]
         self._leave_training_mode()
         predict = partial(self._means, self._factorised())
         training = self._unmarked_training().paths
-        changed = explaining.without_each_stretch(inputs, training, predict, stretches, timed=self.schema.timed)
-        return self._like_targets((self.target_scale * (predict(inputs)[:, None] - changed)).squeeze(-1))
+        effects = explaining.effects_of_stretches(
+            inputs, training, predict, stretches, timed=self.schema.timed, by_channel=by_channel
+        )
+        return self._like_targets((self.target_scale * (effects if by_channel else effects[:, :, 0])).squeeze(-1))
+
+    @torch.no_grad()
+    def novelty(
+        self,
+        paths: PathsLike,
+        *,
+        times: TimesLike | None = None,
+        covariates: CovariatesLike | None = None,
+        by_channel: bool = False,
+    ) -> Tensor:
+        """A p-value for how unlike the training paths each path is. About 5 % of paths like those fall under 0.05.
+
+        It does not depend on the targets, the covariates or the kernel, so it finds a dead or drifting sensor whether
+        or not that matters to the prediction. It needs no fit.
+
+        Args:
+            paths: Paths of any lengths.
+            times: As in `predict`.
+            covariates: As in `predict`.
+            by_channel: Whether to give one for each channel. The least names the channel, and is the path's own.
+
+        Returns:
+            `(n,)`, or `(n, channels)` without any time.
+
+        Raises:
+            ValueError: If there are fewer than three unrelated training paths.
+
+        Examples:
+            >>> import numpy as np
+            >>> from gpsig.models import ExactPathGP
+            >>> paths = np.random.default_rng(0).normal(size=(41, 20, 3))
+            >>> paths[40, 8:, 2] = 0  # a sensor dies
+            >>> values = ExactPathGP(paths[:40], paths[:40, 0, 0]).novelty(paths[40:], by_channel=True)
+            >>> (values < 0.05).tolist()
+            [[False, False, True]]
+        """
+        row_format = replace(self._format, has_step_clock=not self.schema.timed, keeps_gaps=True)
+        training = row_format.marked(self._unmarked_training().paths)
+        relatives = self.relatives
+        novelty = Novelty(Sensors(training, row_format), training[: len(relatives or training)], relatives)
+        given = row_format.read(paths, times, covariates, self.target_scale.dtype).paths
+        values = novelty.p_values(given.with_points(given.points.to(self.target_scale))).to(self.target_scale)
+        return values if by_channel else values.amin(1)
 
     # Being told of more
 
@@ -580,6 +630,10 @@ class PathGP(GPyTorchModel, FantasizeMixin):  # type: ignore[misc]
         return nn.Module.load_state_dict(self, state_dict, strict, assign)
 
     # What each kind of model supplies
+
+    @property
+    def relatives(self) -> Relatives | None:
+        raise NotImplementedError
 
     def _latent(self, rows: Tensor) -> MultivariateNormal:
         """The posterior over the function at these rows."""

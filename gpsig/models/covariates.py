@@ -17,8 +17,8 @@ from gpsig.models.inputs.row_format import RowFormat
 from gpsig.models.inputs.rows import Inputs
 from gpsig.models.options import ModelOptions
 from gpsig.transforms.features import ChannelScaler
+from gpsig.views.table import PATH
 
-TOTALS = True
 LENGTHSCALE = 2.0  # for one standardised covariate; that of several grows as their distances do
 TOTALS_SAMPLE = 512  # paths from which the totals are standardised
 WEIGHT_PRIOR_STD = 3.0  # of the weight's logit, wide enough for either part to take over
@@ -34,7 +34,7 @@ def kernel_on_rows(
     covariates = covariate_scales(training.covariates, row_format.covariates)
     totals = None
     on_totals = None
-    if parts.time_channel is not None and (TOTALS or not options.sums_views):
+    if parts.time_channel is not None and PATH in options.views:
         totals = RunningTotals(parts.time_channel, parts.header).to(training.paths.points)
         on_totals = _start_totals(totals, parts.features, covariates, training, options)
     kind = ViewsAndCovariateKernel if options.sums_views else PathAndCovariateKernel

@@ -8,7 +8,7 @@ from gpytorch.kernels import Kernel
 from torch import Tensor
 
 from gpsig.data.clocks import step_clock
-from gpsig.data.padded import PaddedPaths
+from gpsig.data.gaps import GAP, bridge, filled, is_gap
 from gpsig.data.ragged import RaggedPaths
 from gpsig.data.resampling import interpolate, stretch
 from gpsig.data.scaling import evenly_spaced, without_wild_reach
@@ -33,7 +33,7 @@ LEAST_CHANGE = 1e-30  # so that channels that all change nothing are equally rel
 
 # Stretches.
 AVERAGED_PATHS = 512
-MARGIN = 0.25  # of a stretch: each end is joined to the mean over this much beyond it, and not to one noisy point
+ROUNDS = 4
 
 
 def weigh_views(kernel: Kernel, rows: Tensor, descriptions: Tensor) -> dict[str, float]:
@@ -76,32 +76,54 @@ def weigh_channels(training: Inputs, without: Callable[[Tensor], Predict], *, ti
     positions = training.paths.own_order(timed)[drawn]
     positions = positions[training.paths.lengths[positions].argsort(stable=True)]
     probes = training[positions]
-    partners = stretch(probes.paths[torch.arange(2 * pairs, device="cpu") ^ 1], probes.paths.lengths)
+    partners = probes.paths[torch.arange(2 * pairs, device="cpu") ^ 1]
+    values = stretch(filled(partners, timed=timed), probes.paths.lengths).points
+    gaps = stretch(partners.with_points(is_gap(partners.points).to(values)), probes.paths.lengths).points == 1
+    values = values.masked_fill(gaps, GAP)
 
     predict = without(positions)
     unchanged = predict(probes)
     changes = []
     for channel in channels:
         swapped = probes.paths.points.clone()
-        swapped[:, channel] = partners.points[:, channel]
+        swapped[:, channel] = values[:, channel]
         changed = predict(Inputs(probes.paths.with_points(swapped), probes.covariates))
         changes.append((changed - unchanged).square().sum() + LEAST_CHANGE)
     return torch.stack(changes) / sum(changes)
 
 
-def without_each_stretch(
-    inputs: Inputs, training: RaggedPaths, predict: Predict, stretches: int, *, timed: bool
+def effects_of_stretches(
+    inputs: Inputs, training: RaggedPaths, predict: Predict, stretches: int, *, timed: bool, by_channel: bool
 ) -> Tensor:
-    """`(n, stretches, outputs)`: the means when each equal stretch in turn follows the average training path."""
-    sample = training[training.own_order(timed)[evenly_spaced(len(training), AVERAGED_PATHS)]]
-    profiles = torch.cat([_curves(chunk, timed).profile for chunk in sample.chunks()])
-    average = without_wild_reach(profiles, least_reach=0).mean(0)
-    chunks = inputs.paths.chunks()
-    means = []
-    for number in range(stretches):
-        changed = [_without_stretch(chunk, average, number, stretches, timed) for chunk in chunks]
-        means.append(predict(Inputs(chunks.join_paths(changed), inputs.covariates)))
-    return torch.stack(means, 1)
+    """`(n, stretches, channels or 1, outputs)`: what each equal stretch adds to the average training path's prediction.
+
+    The average path is turned into each path one stretch after another, and each is credited with the change that it
+    makes. That is done in a few rounds, to and fro, so that the path has only small jumps on the way.
+    """
+    usual = _average_at(inputs.paths, training, timed)
+    points = inputs.paths.points
+    clock = _elapsed(inputs.paths, timed)
+    duration = clock[inputs.paths.ends][inputs.paths.owners()]
+    stretch_of = (clock / duration.where(duration > 0, 1) * stretches).long().clamp_max(stretches - 1)
+    channels = points.shape[1] - timed
+    parts = channels if by_channel else 1
+    cell_of = stretch_of[:, None] * parts + torch.arange(channels, device=points.device) % parts
+    gaps = is_gap(points[:, timed:])
+
+    def predict_at(shares: Tensor) -> Tensor:
+        values = usual.lerp(points[:, timed:], shares[cell_of]).masked_fill(gaps, GAP)
+        return predict(Inputs(inputs.paths.with_points(torch.cat([points[:, :timed], values], 1)), inputs.covariates))
+
+    shares = points.new_zeros(stretches * parts)
+    before = predict_at(shares)
+    effects = before.new_zeros(len(before), len(shares), before.shape[1])
+    for number in range(1, ROUNDS + 1):
+        for cell in range(len(shares))[:: 1 if number % 2 else -1]:
+            shares[cell] = number / ROUNDS
+            after = predict_at(shares)
+            effects[:, cell] += after - before
+            before = after
+    return effects.unflatten(1, (stretches, parts))
 
 
 def _shares(variances: dict[str, float]) -> dict[str, float]:
@@ -109,27 +131,24 @@ def _shares(variances: dict[str, float]) -> dict[str, float]:
     return {name: variance / total if total > 0 else 1 / len(variances) for name, variance in variances.items()}
 
 
-def _curves(paths: PaddedPaths, timed: bool) -> Curves:
-    if timed:
-        return Curves(paths.points[..., 1:], paths.points[..., 0])
-    return Curves(paths.points, step_clock(paths).expand(paths.points.shape[:-1]))
+def _elapsed(paths: RaggedPaths, timed: bool) -> Tensor:
+    clock = paths.points[:, 0] if timed else paths.steps().to(paths.points)
+    return clock - clock[paths.starts][paths.owners()]
 
 
-def _without_stretch(paths: PaddedPaths, average: Tensor, number: int, stretches: int, timed: bool) -> RaggedPaths:
-    """The paths following the `average` profile through one stretch, tilted so that neither end has a jump."""
-    curves = _curves(paths, timed)
-    progress = curves.times / curves.duration.where(curves.duration > 0, 1)
-    usual = interpolate(average.expand(len(paths), -1, -1), progress * len(average) - 0.5)
-    edges = (number + progress.new_tensor([-MARGIN, 0, 1, 1 + MARGIN])) / stretches
-    before, _, after = Curves(curves.values - usual, curves.times).means(edges).split(1, 1)
-    # At an end of the path there is nothing to join up with.
-    if stretches == 1:
-        before = after = torch.zeros_like(before)
-    elif number == 0:
-        before = after
-    elif number == stretches - 1:
-        after = before
-    replacement = usual + before.lerp(after, (progress * stretches - number)[..., None])
-    is_inside = ((progress * stretches).floor().clamp_max(stretches - 1) == number)[..., None]
-    values = replacement.where(is_inside, curves.values)[:, : paths.points.shape[1]]
-    return RaggedPaths.from_padded(paths.with_points(torch.cat([paths.points[..., : int(timed)], values], -1)))
+def _average_at(paths: RaggedPaths, training: RaggedPaths, timed: bool) -> Tensor:
+    """`(all points, channels)`, without the time: the training paths' mean at the same share of their duration."""
+    sample = training[training.own_order(timed)[evenly_spaced(len(training), AVERAGED_PATHS)]]
+    profiles = []
+    for chunk in sample.chunks():
+        clock = chunk.points[..., 0] if timed else step_clock(chunk).expand(chunk.points.shape[:-1])
+        values = chunk.points[..., timed:]
+        gaps = is_gap(values)
+        line = bridge(values, gaps, clock, 0, clock.shape[1] - 1).line
+        profiles.append(Curves(line, clock).profile.masked_fill(gaps.all(1, keepdim=True), torch.nan))
+    known = torch.cat(profiles)
+    known = known.where(~known.isnan(), known.nanmedian(0).values.nan_to_num())
+    average = without_wild_reach(known, least_reach=0).mean(0)
+    clock = _elapsed(paths, timed)
+    duration = clock[paths.ends][paths.owners()]
+    return interpolate(average[None], clock[None] / duration.where(duration > 0, 1) * len(average) - 0.5)[0]

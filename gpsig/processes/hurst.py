@@ -59,8 +59,8 @@ def estimate_hurst(series: Numbers, *, kind: Kind | None = None, check: bool = T
     Fractional Gaussian noise has the autocorrelation `(|k + 1|²ᴴ − 2|k|²ᴴ + |k − 1|²ᴴ) / 2` at lag k. Its mean, or
     the drift of the motion, and its variance are unknown. Up to 4,096 values the likelihood is exact, and restricted
     so that the unknown mean does not bias H. Beyond that it is the debiased Whittle approximation. The standard error
-    comes from the likelihood's curvature. Both hold only if the model is right, so a series with a cycle, a trend, or
-    another roughness at other scales is refused.
+    comes from the likelihood's curvature. Both hold only if the model is right, so a series with a spike, a cycle,
+    a trend, or another roughness at other scales is refused.
 
     Args:
         series: `(n,)` finite numbers, at least 16 and not all equal: a list, an array, a Series or a tensor. An index

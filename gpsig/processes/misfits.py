@@ -1,4 +1,4 @@
-"""Looks for what fractional noise does not have: a cycle, a trend, or another roughness at other scales.
+"""Looks for what fractional noise does not have: a spike, a cycle, a trend, or another roughness at other scales.
 
 Each is a likelihood-ratio test against the fitted noise. A series of increments stands for its motion.
 """
@@ -10,6 +10,7 @@ import numpy as np
 from numpy.polynomial import legendre
 from scipy import fft
 from scipy.special import chdtrc
+from scipy.stats import t as student_t
 
 from gpsig.processes.noise_likelihoods import Fit, exact_cost, expected_periodogram, fit_hurst, whittle_cost
 
@@ -49,6 +50,8 @@ class Misfit(NamedTuple):
 
 def find_misfit(noise: np.ndarray, fit: Fit) -> Misfit | None:
     """The plainest sign that `(n,)` values are not the fractional noise that was fitted to them, if there is one."""
+    if spike := _spike(noise):
+        return spike
     if len(noise) <= MOST_BLOCKS:
         found = find_pattern(noise, fit, fit.cost)
     else:
@@ -89,6 +92,22 @@ def find_pattern(noise: np.ndarray, fit: Fit, rival_cost: float, block: int = 1)
                 finding = "a trend. Subtract a fitted line or curve from the series first"
                 found.append(Misfit(finding, _log_p(rival_cost - with_trend.cost, degree, count)))
     return _plainest(found)
+
+
+def _spike(noise: np.ndarray) -> Misfit | None:
+    """One value, or one point of a motion, whose removal would change the correlation of neighbours, and so H."""
+    position = int(np.abs(noise - np.median(noise)).argmax())
+    is_near = np.abs(np.arange(len(noise)) - position) <= 1
+    others = noise[~is_near]
+    if others.min() == others.max():
+        return None
+    ratio = abs(noise[position] - others.mean()) / others.std(ddof=1)
+    log_p = math.log(2 * len(noise)) + student_t.logsf(ratio, len(others) - 1)
+    without = np.where(is_near, others.mean(), noise)
+    with_it, without_it = (np.corrcoef(each[1:], each[:-1])[0, 1] for each in (noise, without))
+    if abs(with_it - without_it) < TOLERATED_SHIFT:
+        return None
+    return _plainest([Misfit(f"a spike near position {position}. Replace it, as by its neighbours' mean", log_p)])
 
 
 def _pattern_in_blocks(noise: np.ndarray) -> Misfit | None:

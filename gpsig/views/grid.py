@@ -35,13 +35,11 @@ class Grid:
     def learn(cls, timed: RaggedPaths) -> Grid:
         """From paths whose channel 0 is the time."""
         waits = timed.with_points(timed.points[:, :1]).increments()
-        waits = waits[waits > 0].sort().values
+        waits = waits[waits > 0]
         mean_length = float(timed.lengths.double().mean())
         if len(waits) == 0:
             return cls(1.0, 1.0, mean_length)
-        lower_quartile = float(waits[len(waits) // 4])
-        median = float(waits[(len(waits) - 1) // 2])
-        spacing = max(lower_quartile, median / 2)
+        spacing = float(waits.median())
         grid = cls(spacing, longest_believable_wait(timed), mean_length)
         affordable = USUAL_GROWTH * len(timed.points) * spacing
         while grid.long_wait > spacing and grid._shortened(waits).sum() > affordable:

@@ -22,6 +22,7 @@ from gpsig.data.prefixes import gap_positions
 from gpsig.data.ragged import RaggedPaths
 from gpsig.data.relatives import Relatives, find_relatives
 from gpsig.data.scaling import evenly_spaced
+from gpsig.data.schema import Schema
 from gpsig.data.targets import Targets, check_outputs_are_observed
 from gpsig.data.typing import CovariatesLike, LabelsLike, Numbers, PathsLike, TimesLike
 from gpsig.gp.gaussian import LeaveOneOut
@@ -31,7 +32,7 @@ from gpsig.models.base import Factorised, PathGP
 from gpsig.models.covariates import kernel_on_rows
 from gpsig.models.defaults import DefaultParts, default_parts, with_outputscale
 from gpsig.models.exact.footprints import FITTING, PREDICTING, growth_of, require_room
-from gpsig.models.exact.running import check_takes_prefixes, options_for_prefixes, training_until
+from gpsig.models.exact.until import check_takes_prefixes, options_for_prefixes, training_until
 from gpsig.models.exact.sharing import join_processes
 from gpsig.models.exact.training import SCALE_STEPS, STEPS, FitOptions, train
 from gpsig.models.exact.windows import needs_term, with_term
@@ -186,6 +187,17 @@ class ExactPathGP(PathGP, ExactGP):  # type: ignore[misc]
         self._growth = growth
         self._default_parts = parts
         self.to(rows)
+
+    @classmethod
+    def _of_descriptions(cls, rows: Tensor, targets: Tensor, options: ModelOptions, parts: DefaultParts) -> Self:
+        """A model of rows that `parts.features` has made. Its `covar_module` is fitted as a default kernel is."""
+        # As single points, the rows reach the kernel untouched.
+        points = Inputs(RaggedPaths(rows, torch.ones(len(rows), dtype=torch.long, device="cpu")))
+        model = cls.__new__(cls)
+        model._build(RowFormat(Schema(rows.shape[1], 1)), points, Targets(targets, None), options)
+        model.groups = None
+        model._default_parts = parts
+        return model
 
     def fit(
         self,

@@ -16,6 +16,7 @@ from gpsig.data.scaling import evenly_spaced
 from gpsig.gp.fit import Search, log_likelihood
 from gpsig.gp.priors import LogPrior
 from gpsig.kernels.base import rows_held_fixed
+from gpsig.kernels.covariates import ViewsAndCovariateKernel
 from gpsig.kernels.views import SumOfViews
 from gpsig.models.calibration import widen
 from gpsig.models.exact.scarcity import correlate_like, has_too_few_paths, uncorrelated
@@ -34,6 +35,7 @@ CALIBRATING_PATHS = 2048  # enough for the errors' mean square to be within a fe
 SCALE_STEPS = 20  # by default
 PATH_STEPS = 1.5  # on the signature kernel alone, for each of those
 WEIGHT_STEPS = 20  # they cost little, since every Gram is kept
+NOISE_STEPS = 12
 MOST_PATHS = 512  # from which the weights are learned
 # The scales are learned from so many, or from a share of all the paths if that is more.
 SCALE_PATHS = 160
@@ -70,14 +72,22 @@ def train(model: ExactPathGP, relatives: Relatives | None, options: FitOptions) 
     return 1.0
 
 
-def sample_of(targets: Tensor, most: int) -> Tensor | slice:
-    """At most so many of the paths with `(..., n, outputs)` targets, spread over the range of those."""
+def sample_of(targets: Tensor, most: int, *, balanced: bool = False) -> Tensor | slice:
+    """At most so many of the paths with `(..., n, outputs)` targets, spread over the range of those.
+
+    Each class, or other target that many paths have, gets its share of the paths. If `balanced`, all get equal shares.
+    """
     count = targets.shape[-2]
     if count <= most:
         return slice(None)
-    # Sorting makes the choice the same for any order of the paths, and gives each class its share.
-    order = torch.from_numpy(np.lexsort(targets.reshape(-1, *targets.shape[-2:])[0].T.numpy(force=True)))
-    return order[evenly_spaced(count, most)].sort().values
+    # Sorting makes the choice the same for any order of the paths.
+    values = targets.reshape(-1, *targets.shape[-2:])[0].numpy(force=True)
+    order = torch.from_numpy(np.lexsort(values.T))
+    if balanced:
+        sizes = torch.from_numpy(np.nan_to_num(values))[order].unique_consecutive(dim=0, return_counts=True)[1]
+        limit = next(limit for limit in range(1, count) if sizes.clamp_max(limit).sum() >= most)
+        order = torch.cat([same[evenly_spaced(len(same), limit)] for same in order.split(sizes.tolist())])
+    return order[evenly_spaced(len(order), most)].sort().values
 
 
 def _held_out_errors(model: ExactPathGP, relatives: Relatives | None) -> tuple[Tensor, Relatives | None]:
@@ -113,27 +123,34 @@ def _climb_in_rounds(model: ExactPathGP, kernel: SumOfViews, relatives: Relative
     )
     if relatives is not None and relatives.are_windows:
         kernel.expect_windows()
-    of_path = [] if kernel.signature is None else [*kernel.signature.parameters()]
+    beside = next((part for part in model.covar_module.modules() if isinstance(part, ViewsAndCovariateKernel)), None)
+    on_totals = None if beside is None else beside.on_totals
+    of_path = [
+        parameter for each in (kernel.signature, on_totals) if each is not None for parameter in each.parameters()
+    ]
     scales = [kernel.raw_scales, *of_path]
     scaled = min(weighed, max(SCALE_PATHS, int(SCALE_SHARE * count)))
 
     def search(
-        paths: int, fixed: list[nn.Parameter], steps: int, *, alone: bool = False, verbose: bool = False
+        sample: Tensor | slice, fixed: list[nn.Parameter], steps: int, *, alone: bool = False, verbose: bool = False
     ) -> None:
         with kernel.fitting(path_alone=alone), frozen(fixed):
-            _search(model, sample_of(targets, paths), relatives, options._replace(steps=steps, verbose=verbose))
+            _search(model, sample, relatives, options._replace(steps=steps, verbose=verbose))
 
-    if options.steps and any(parameter.requires_grad for parameter in of_path):
-        # At its starting scales the signature kernel may seem worth little, and would then never be improved. The
-        # noise is found first, or the kernel would roughen to stand in for it.
+    # The noise is always found first, or the kernel would roughen to stand in for it.
+    few = sample_of(targets, scaled, balanced=True)
+    if options.steps and kernel.signature is not None and any(parameter.requires_grad for parameter in of_path):
+        # At its starting scales the signature kernel may seem worth little, and would then never be improved.
         with restored(set(model.parameters()) - set(of_path)):
-            search(scaled, of_path, WEIGHT_STEPS, alone=True)
-            search(scaled, [], int(PATH_STEPS * options.steps), alone=True)
+            search(few, of_path, WEIGHT_STEPS, alone=True)
+            search(few, [], int(PATH_STEPS * options.steps), alone=True)
+    search(few, [*(beside or kernel).parameters()], NOISE_STEPS)
     if options.steps:
-        search(scaled, scales, WEIGHT_STEPS)
-        search(scaled, of_path if kernel.path_share < LEAST_PATH_SHARE else [], options.steps, verbose=options.verbose)
-    if not options.steps or scaled < weighed:
-        search(weighed, scales, WEIGHT_STEPS, verbose=options.verbose)
+        search(few, scales, WEIGHT_STEPS)
+        share = kernel.path_share if beside is None else beside.path_share
+        search(few, of_path if share < LEAST_PATH_SHARE else [], options.steps, verbose=options.verbose)
+    if not options.steps or scaled < count:
+        search(sample_of(targets, weighed), scales, WEIGHT_STEPS, verbose=options.verbose)
 
 
 @torch.no_grad()

@@ -9,7 +9,10 @@ import torch
 from torch import Tensor
 
 from gpsig.data.ids import NO_IDS, Ids
+from gpsig.data.padded import pad_paths
 from gpsig.data.ragged import Chunks, RaggedPaths
+
+PATHS_AT_ONCE = 1024
 
 
 @dataclass(frozen=True)
@@ -40,6 +43,13 @@ class Inputs:
         """The rows of each of some chunks of these paths."""
         for positions, chunk in zip(chunks.positions, chunks, strict=True):
             yield joined(chunk.points, None if self.covariates is None else self.covariates[positions])
+
+    def described(self, features: Callable[[Tensor], Tensor]) -> Tensor:
+        """`(n, width)`: the rows of what `features` makes of the paths. None is padded to a far longer one first."""
+        chunks = self.paths.chunks(most_paths=PATHS_AT_ONCE)
+        parts = [features(chunk.points) for chunk in chunks]
+        length = max(part.shape[-2] for part in parts)
+        return joined(chunks.join([pad_paths(part, length) for part in parts]), self.covariates)
 
     def map(self, function: Callable[[Tensor], Tensor]) -> Inputs:
         """With `function` applied to the points and to the covariates."""

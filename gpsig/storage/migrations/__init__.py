@@ -16,6 +16,7 @@ MIGRATIONS: dict[str, list[Callable[[dict[str, Any]], dict[str, Any]]]] = {
     "exact model": model.STEPS,
     "optimizer": optimizer.STEPS,
     "regressor": estimator.STEPS,
+    "running model": [],
     "variational model": model.STEPS,
 }
 

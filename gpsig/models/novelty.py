@@ -1,0 +1,128 @@
+"""How unlike the training paths a path is, as a p-value. No target plays a part, so every channel counts.
+
+A path's views are scored for each channel in two ways: by their distance from the training paths' mean, which shows a
+level or a roughness out of range, and by what is left of them once all the views have been fitted by a mixture of the
+training paths, which shows a channel that no longer moves with the others. The worst of these scores is then ranked
+among those that the training paths get when they are held out.
+"""
+
+from __future__ import annotations
+
+import torch
+from torch import Tensor
+
+from gpsig.data.ragged import RaggedPaths
+from gpsig.data.relatives import Relatives
+from gpsig.data.scaling import evenly_spaced, without_wild_reach
+from gpsig.models.defaults import default_parts
+from gpsig.models.inputs.row_format import RowFormat
+from gpsig.models.options import ModelOptions
+from gpsig.transforms.describing import Describing
+from gpsig.views.curves import CURVE_VIEWS
+
+# Each view, and the spread below which its numbers' changes do not count.
+LEAST_SPREADS = dict.fromkeys(["quarters", "slopes", "start", "ending", "quantiles", "roughness", "size"], 0.01) | {
+    "sampling": 0.1
+}
+MOST_PATHS = 1000  # with which a path is compared
+FOLDS = 20
+RIDGE = 0.1  # of the numbers' variance
+USUAL_ENERGY = 0.1  # added to a mean square, so that one near 0 has no extreme logarithm
+LEAST_SCORE_SPREAD = 0.1
+NUMBERS_AT_ONCE = 2**16
+
+
+class Sensors:
+    """Reads the views of each channel.
+
+    Args:
+        training: Paths as rows hold them, from which the channels are standardised.
+        row_format: That of the rows, which have a clock.
+    """
+
+    def __init__(self, training: RaggedPaths, row_format: RowFormat) -> None:
+        options = ModelOptions(views=["last point"], length=2)
+        self._features = default_parts(training, row_format, options).features
+
+    def read(self, paths: RaggedPaths) -> Tensor:
+        """`(n, numbers, channels)`, without any time."""
+        *steps, describing = self._features
+        assert isinstance(describing, Describing)
+        chunks = paths.chunks(most_numbers=NUMBERS_AT_ONCE)
+        each = []
+        for chunk in chunks:
+            points = chunk.points
+            for step in steps:
+                points = step(points)
+            curves = describing.see(points).curves
+            each.append(torch.cat([CURVE_VIEWS[name].read(curves) for name in LEAST_SPREADS], 1))
+        return chunks.join(each)
+
+
+class Novelty:
+    """Ranks paths among some usual ones.
+
+    Args:
+        sensors: For paths like these.
+        usual: The usual paths.
+        relatives: Among those.
+    """
+
+    def __init__(self, sensors: Sensors, usual: RaggedPaths, relatives: Relatives | None) -> None:
+        chosen = evenly_spaced(len(usual), MOST_PATHS)
+        groups = chosen if relatives is None else relatives[chosen].groups
+        folds = groups.unique(return_inverse=True)[1] % FOLDS
+        if int(folds.max()) < 2:
+            raise ValueError("novelty needs at least three training paths that are not related to each other.")
+        numbers = sensors.read(usual[chosen])
+        self._sensors = sensors
+        self._fit = _Fit(numbers)
+
+        scores = numbers.new_empty(len(chosen), 2 * len(LEAST_SPREADS), numbers.shape[2])
+        for fold in folds.unique():
+            scores[folds == fold] = _Fit(numbers[folds != fold]).scores(numbers[folds == fold])
+        self._spreads, self._means = _spreads_and_means(scores)
+        # A usual path is standardised without itself too, as a new one is.
+        worst = scores.new_empty(len(chosen), numbers.shape[2])
+        for fold in folds.unique():
+            spreads, means = _spreads_and_means(scores[folds != fold])
+            worst[folds == fold] = ((scores[folds == fold] - means) / spreads).amax(1)
+        self._ranked = worst.amax(1).sort().values
+
+    def p_values(self, paths: RaggedPaths) -> Tensor:
+        """`(n, channels)`. A path's own is the least of its channels'."""
+        scores = self._fit.scores(self._sensors.read(paths))
+        worst = ((scores - self._means) / self._spreads).amax(1)
+        count = len(self._ranked)
+        as_bad = count - torch.searchsorted(self._ranked, worst.contiguous())
+        # Beyond the worst usual path, the share falls on by a factor e for each standard deviation.
+        return (1 + as_bad) / (1 + count) * (self._ranked[-1] - worst).clamp_max(0).exp()
+
+
+class _Fit:
+    """A normal distribution of `(n, numbers, channels)` views."""
+
+    def __init__(self, numbers: Tensor) -> None:
+        self._sizes = [CURVE_VIEWS[name].numbers for name in LEAST_SPREADS]
+        least = torch.cat(
+            [numbers.new_full((size, 1), each) for size, each in zip(self._sizes, LEAST_SPREADS.values(), strict=True)]
+        )
+        numbers = without_wild_reach(numbers)
+        spreads, self._means = torch.std_mean(numbers, dim=0, correction=0)
+        self._spreads = spreads.hypot(least)
+        self._usual = ((numbers - self._means) / self._spreads).flatten(1)
+        ridge = RIDGE * self._usual.shape[1] * torch.eye(len(numbers)).to(numbers)
+        self._root = torch.linalg.cholesky(self._usual @ self._usual.T + ridge)
+
+    def scores(self, numbers: Tensor) -> Tensor:
+        """`(n, 2 views, channels)`: the logarithm of the mean square of each view, and of what is left of it."""
+        deviations = (numbers - self._means) / self._spreads
+        mixtures = torch.cholesky_solve(self._usual @ deviations.flatten(1).T, self._root)
+        left = deviations - (mixtures.T @ self._usual).view_as(deviations)
+        energies = [view.square().mean(1) for each in (deviations, left) for view in each.split(self._sizes, 1)]
+        return (torch.stack(energies, 1) + USUAL_ENERGY).log()
+
+
+def _spreads_and_means(scores: Tensor) -> tuple[Tensor, Tensor]:
+    spreads, means = torch.std_mean(scores, dim=0)
+    return spreads.clamp_min(LEAST_SCORE_SPREAD), means

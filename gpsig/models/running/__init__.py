@@ -1,0 +1,1 @@
+"""The GP that predicts at every step of a path."""
