@@ -44,7 +44,7 @@ from gpsig.models.base import CHUNK_ENTRIES, AnyQuery, Factorised
 from gpsig.models.calibration import factor_for
 from gpsig.models.covariates import kernel_on_rows
 from gpsig.models.defaults import default_parts, with_outputscale
-from gpsig.models.exact.training import FitOptions, train
+from gpsig.models.exact.training import FitOptions, floor_noise_of_labels, train
 from gpsig.models.inputs.row_format import RowFormat
 from gpsig.models.inputs.rows import PATHS_AT_ONCE, Inputs
 from gpsig.models.novelty import Novelty, Sensors
@@ -156,7 +156,10 @@ class FittedGP:
         is_exact = len(self._basis) == len(self._data)
         calibrate = is_exact and not self._data.has_classes
         options = FitOptions(self._settings.steps, calibrate=calibrate, verbose=self._settings.verbose)
-        train(self._model, None if relatives is None else relatives[self._basis], options)
+        among_basis = None if relatives is None else relatives[self._basis]
+        if self._data.has_classes:
+            floor_noise_of_labels(self._model, among_basis)
+        train(self._model, among_basis, options)
         if calibrate:
             return None
         with torch.no_grad():

@@ -41,6 +41,7 @@ MOST_PATHS = 512  # from which the weights are learned
 SCALE_PATHS = 160
 SCALE_SHARE = 1 / 8
 LEAST_PATH_SHARE = 0.5  # of the weights; with less, the signature kernel's costly gradient would change little
+LABEL_NOISE_SHARE = 0.5
 COPIES_OF_PARTS = 2  # that the gradients of their scales need
 
 
@@ -70,6 +71,19 @@ def train(model: ExactPathGP, relatives: Relatives | None, options: FitOptions) 
     if options.calibrate and may_be_too_sure and not model.batch_shape:
         return widen(model, *_held_out_errors(model, relatives))
     return 1.0
+
+
+@torch.no_grad()
+def floor_noise_of_labels(model: ExactPathGP, relatives: Relatives | None) -> None:
+    """Before a fit to classes' indicators, keep their noise above a share of what the starting kernel leaves open.
+
+    Many indicators are exactly equal. With no floor, a fit gains more by making some of them noiseless than by telling
+    the classes apart.
+    """
+    sample = sample_of(model._with_output_axis(model.train_targets), SCALE_PATHS)
+    errors, _ = model._held_out(None if relatives is None else relatives[sample], sample)
+    noise = model.likelihood.noise_covar
+    noise.raw_noise_constraint.lower_bound += LABEL_NOISE_SHARE * errors.square().nanmean().clamp_max(1)
 
 
 def sample_of(targets: Tensor, most: int, *, balanced: bool = False) -> Tensor | slice:
