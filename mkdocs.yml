@@ -35,7 +35,9 @@ nav:
       - Kernel gallery: gallery.md
       - Classifier and regressor: estimators.md
       - Exact and variational models: models.md
-      - Covariates and running paths: covariates.md
+      - Covariates: covariates.md
+      - Gaps, faults and causes: records.md
+      - A path that is still running: running.md
       - Groups, windows and calibration: related-paths.md
       - GPUs: gpu.md
       - Several machines: distributed.md

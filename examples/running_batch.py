@@ -12,8 +12,10 @@ import numpy as np
 import pandas as pd
 from scipy.stats import norm
 
-from gpsig.models import ExactPathGP
+from gpsig import plots
+from gpsig.models import ExactPathGP, RunningPathGP
 
+CHANNELS = ["feed", "temperature", "biomass", "glucose"]
 HOURS = 24
 STEPS_IN_HOUR = 10
 STRAINS = pd.DataFrame({"growth": [0.22, 0.30], "production": [0.06, 0.04]}, index=["A", "B"])  # rates, per hour
@@ -49,36 +51,32 @@ def run_batches(count: int, rng: np.random.Generator, knots: int = 5) -> tuple[n
     return paths, facts, product * rng.lognormal(0, 0.05, count)
 
 
-def main(output: Path, batches: int, every: int) -> None:
+def main(output: Path, batches: int) -> None:
     rng = np.random.default_rng(0)
     paths, facts, titres = run_batches(batches, rng)
-    new_paths, new_facts, truth = run_batches(300, rng)
-    model = ExactPathGP(paths, np.log(titres), covariates=facts)  # a titre's errors grow with it
+    new_paths, new_facts, truth = run_batches(100, rng)
 
-    hours = np.arange(every, HOURS + 1, every)
-    predictions = []
-    for hour in hours:
-        so_far = new_paths[:, : hour + 1]
-        mean, variance = model.until(hour, verbose=False).predict(so_far, covariates=new_facts, observation_noise=True)
-        predictions.append(np.exp(norm.ppf([[0.05], [0.5], [0.95]], mean.cpu(), variance.sqrt().cpu())))
-    lows, medians, highs = np.stack(predictions, axis=1)
-    errors = np.sqrt(np.mean((medians - truth) ** 2, axis=1))
-    covered = np.mean((lows <= truth) & (truth <= highs), axis=1)
-    for hour, error, share in zip(hours, errors, covered, strict=True):
-        print(f"Hour {hour:2}: RMSE {error:.3f} g/L, with {share:.0%} of the titres inside their 90 % intervals")
+    # One fit serves every hour. A titre's errors grow with it, so the target is its logarithm.
+    running = RunningPathGP(paths, np.log(titres), covariates=facts).fit(verbose=False)
+    mean, variance = (each.numpy(force=True) for each in running.predict(new_paths, covariates=new_facts))
+    errors = mean - np.log(truth)[:, None]
+    is_inside = np.abs(errors) < norm.ppf(0.95) * np.sqrt(variance)
+    for hour in range(0, HOURS + 1, 6):
+        error = np.sqrt(np.mean(errors[:, hour] ** 2))
+        print(f"Hour {hour:2}: RMSE {error:.3f}, with {is_inside[:, hour].mean():.0%} inside their 90 % intervals")
 
-    figure, (left, right) = plt.subplots(1, 2, figsize=(11, 3.8), layout="constrained")
-    for name, batch in zip(("a poor", "a middling", "a good"), truth.argsort()[[30, 165, 280]], strict=True):
-        (line,) = left.plot(hours, medians[:, batch], ".-", label=f"{name} batch")
-        left.fill_between(hours, lows[:, batch], highs[:, batch], color=line.get_color(), alpha=0.15, linewidth=0)
-        left.plot(HOURS + 1, truth[batch], "*", color=line.get_color(), markersize=11)
-    left.set(xlabel="hours run", ylabel="final titre (g/L)", title="Predictions, 90 % intervals and true titres (★)")
-    left.set_ylim(0, 1.2 * left.get_ylim()[1])  # room for the legend
-    left.legend(loc="upper left", ncols=3, fontsize="small")
-    right.plot(hours, errors, ".-", color="black", label="RMSE")
-    right.axhline(truth.std(), color="grey", linewidth=1, label="spread of the titres")
-    right.set(xlabel="hours run", ylabel="g/L", ylim=(0, None), title=f"300 new batches, from {batches} earlier ones")
-    right.legend(loc="lower left")
+    figure, (left, middle, right) = plt.subplots(1, 3, figsize=(15, 4), layout="constrained")
+    faulty = new_paths[0].copy()
+    faulty[14:, 1] += 0.8 * np.arange(HOURS + 1 - 14)  # the thermometer drifts from hour 14
+    plots.plot_running(running, faulty, covariates=new_facts[:1], truth=np.log(truth[0]), names=CHANNELS, ax=left)
+    left.set(xlabel="hours run", ylabel="log of the final titre", title="A batch whose thermometer drifts")
+
+    finished = ExactPathGP(paths, np.log(titres), covariates=facts).fit(verbose=False)
+    plots.plot_predictions(finished, new_paths[:40], np.log(truth[:40]), covariates=new_facts[:40], ax=middle)
+    worst = truth.argmin()
+    plots.plot_effects(finished, new_paths[worst], covariates=new_facts.iloc[[worst]], names=CHANNELS, ax=right)
+    right.set_title("Why the poorest batch was predicted poor")
+
     output.mkdir(parents=True, exist_ok=True)
     figure.savefig(output / "running_batch.png", dpi=80)
     plt.close(figure)
@@ -89,5 +87,4 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--output", type=Path, default=Path("output"), help="the folder for the picture")
     parser.add_argument("--batches", type=int, default=80, help="the number of earlier batches")
-    parser.add_argument("--every", type=int, default=3, help="the hours between predictions")
     main(**vars(parser.parse_args()))

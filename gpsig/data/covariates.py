@@ -196,8 +196,8 @@ def _codes(column: pd.Series, labels: list[Hashable], name: Hashable, ids: Ids) 
         codes < 0,
         name,
         ids,
-        f"is {values[(codes < 0).argmax()]!r}, which is not one of {labels[:CLASSES_SHOWN]}. To allow a category that no "
-        "training path has, train with a pd.Categorical that lists it",
+        f"is {values[(codes < 0).argmax()]!r}, which is not one of {labels[:CLASSES_SHOWN]}. To allow a category "
+        "that no training path has, train with a pd.Categorical that lists it",
     )
     return torch.from_numpy(codes)
 

@@ -1,6 +1,6 @@
 """The one way from paths as users hold them to finite points: collect, time, trim, check and fill.
 
-Rows of missing values at a path's end are padding, unless a table gives each its own time. Other missing values are gaps.
+Rows of missing values at a path's end are padding, unless a table gives each its own time. Any others are gaps.
 """
 
 from collections.abc import Hashable, Sequence

@@ -188,8 +188,8 @@ class ViewsAndCovariateKernel(PathAndCovariateKernel):
     In place of s r it has (1 − ρ) s + ρ ŝ r, where ŝ is s normalised. Under short lengthscales, s r itself would be a
     noise that grows with a path's size, and a fit would give up the signal for that.
 
-    A missing covariate counts as its mean. That it is missing has a line of its own, and the path's variance rises by what
-    the covariate is worth. The arguments are those of `PathAndCovariateKernel`.
+    A missing covariate counts as its mean. That it is missing has a line of its own, and the path's variance rises
+    by what the covariate is worth. The arguments are those of `PathAndCovariateKernel`.
     """
 
     on_paths: SumOfViews

@@ -18,15 +18,11 @@ MOST_OF_BOUND = 0.999  # of the upper bound of a user's constraint, which itself
 
 def factor_for(model: PathGP, errors: Tensor, relatives: Relatives | None) -> float:
     """From `(n, outputs)` held-out errors in standard deviations, of which NaN are missing. It is at least 1."""
-    return max(1.0, float(errors.square().nanmean()) * optimism_of(model, errors, relatives))
-
-
-def optimism_of(model: PathGP, errors: Tensor, relatives: Relatives | None) -> float:
-    """`optimism`, for a kernel as flexible as this model's, and for as many paths as those errors amount to."""
     parts = list(model.covar_module.modules())
     moved = sum(part.moved for part in parts if isinstance(part, SumOfViews))
     has_covariates = model._format.covariates is not None or any(isinstance(part, Covariates) for part in parts)
-    return optimism(len(errors) / design_effect(errors, relatives), 1 + has_covariates, moved)
+    independent_paths = len(errors) / design_effect(errors, relatives)
+    return max(1.0, float(errors.square().nanmean()) * optimism(independent_paths, 1 + has_covariates, moved))
 
 
 @torch.no_grad()

@@ -17,7 +17,8 @@ from scipy.stats import binomtest
 
 from gpsig.data.targets import are_correct, read_labels
 from gpsig.data.typing import CovariatesLike, LabelsLike, Numbers, PathsLike, TimesLike
-from gpsig.plots.axes import one_axes
+from gpsig.plots.axes import one_axes, time_axis
+from gpsig.plots.predictions import channel_labels, reach_of_colours
 from gpsig.runtime.options import check_integer
 
 if TYPE_CHECKING:
@@ -28,8 +29,6 @@ if TYPE_CHECKING:
 
     Estimator: TypeAlias = SignatureGPClassifier | SignatureGPRegressor
 
-SECONDS_IN = {"days": 86400, "hours": 3600, "minutes": 60}
-LEAST_UNITS = 3  # a time axis is in the largest unit of which it spans this many
 LINE_STYLES = ["-", "--", ":", "-.", (0, (5, 1, 1, 1, 1, 1))]  # one for each channel that is drawn
 CONFIDENCE_LEVEL = 0.9  # of the reliability diagram's intervals
 PROBABILITY_LIMITS = (0, 1.02)  # so that a marker at 1 shows whole
@@ -61,11 +60,7 @@ def plot_relevance(
     """
     top = check_integer("top", top, least=1)
     relevance = estimator.channel_relevance_
-    if names is None:
-        names = estimator.channel_names_ or range(len(relevance))
-    labels = [str(name) for name in names]
-    if len(labels) != len(relevance):
-        raise ValueError(f"There are {len(relevance)} channels, but {len(labels)} names. Give one for each channel.")
+    labels = channel_labels(names, estimator.channel_names_, len(relevance))
     shown = _greatest_first(relevance)[:top]
     bars = range(len(shown))
 
@@ -131,11 +126,12 @@ def plot_explanation(
         quantity = "predicted target"
 
     seen = as_seen(estimator, path, times, covariates)
-    clock, xlabel = _time_axis(seen)
+    clock, xlabel = time_axis(seen.times, len(seen.values), seen.dated)
     edges = np.linspace(0, clock[-1] or 1, stretches + 1)
 
     ax = one_axes(ax)
-    colours = _shade_stretches(ax, edges, all_effects[:, output])
+    effects = all_effects[:, output]
+    colours = _shade_stretches(ax, edges, effects, reach_of_colours(estimator, effects, output))
     _draw_channels(ax, estimator, seen, clock)
     ax.figure.colorbar(colours, ax=ax, label=f"effect on the {quantity}")
     ax.set(xlabel=xlabel, ylabel="standardised value", xlim=(edges[0], edges[-1]))
@@ -217,10 +213,9 @@ def _greatest_first(values: np.ndarray) -> np.ndarray:
     return np.argsort(-values, kind="stable")
 
 
-def _shade_stretches(ax: Axes, edges: np.ndarray, effects: np.ndarray) -> ScalarMappable:
+def _shade_stretches(ax: Axes, edges: np.ndarray, effects: np.ndarray, reach: float) -> ScalarMappable:
     """Shade from each edge to the next, and return the scale of the colours."""
-    largest = np.abs(effects).max() if effects.any() else 1
-    colours = ScalarMappable(Normalize(-largest, largest), colormaps["coolwarm"])
+    colours = ScalarMappable(Normalize(-reach, reach), colormaps["coolwarm"])
     for start, end, effect in zip(edges[:-1], edges[1:], effects, strict=True):
         ax.axvspan(start, end, color=colours.to_rgba(effect), linewidth=0)
     return colours
@@ -239,18 +234,6 @@ def _draw_channels(ax: Axes, estimator: Estimator, seen: SeenPath, clock: np.nda
     if len(lines) > 1:
         for text in ax.legend(lines, labels, fontsize="small").get_texts():
             text.set_parse_math(False)
-
-
-def _time_axis(seen: SeenPath) -> tuple[np.ndarray, str]:
-    """Where the points are drawn, and the axis' label."""
-    if seen.times is None:
-        return np.arange(len(seen.values)), "step"
-    if not seen.dated:
-        return seen.times, "time since the start"
-    for unit, seconds in SECONDS_IN.items():
-        if seen.times[-1] >= LEAST_UNITS * seconds:
-            return seen.times / seconds, f"{unit} since the start"
-    return seen.times, "seconds since the start"
 
 
 def _predicted_class(classes: np.ndarray, probabilities: np.ndarray) -> str:

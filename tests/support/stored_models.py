@@ -7,7 +7,7 @@ from gpytorch.kernels import LinearKernel
 from gpytorch.priors import GammaPrior
 
 from gpsig import MaternKernel
-from gpsig.models import ExactPathGP, VariationalPathGP
+from gpsig.models import ExactPathGP, RunningPathGP, VariationalPathGP
 from gpsig.storage.migrations import current_version
 from gpsig.transforms import Lags
 from gpsig.views.table import MODEL_VIEWS
@@ -35,6 +35,13 @@ def variational():
     return model.fit(epochs=3, verbose=False)
 
 
+def running_sample():
+    """A running model, and what to pass to its `predict`."""
+    options = {"views": ["path", "totals", "ending"], "length": 4}
+    model = RunningPathGP(PATHS[:12], ENDS["u"][:12], covariates=FACTS[:12], **options).fit(steps=1, verbose=False)
+    return model, {"paths": [PATHS[0], PATHS[0] + 1], "covariates": FACTS[13:15]}
+
+
 def predictions(model):
     return model.predict(PATHS[13:], covariates=FACTS[13:])
 
@@ -49,3 +56,7 @@ if __name__ == "__main__":
         file = sample(make.__name__, current_version(f"{make.__name__} model"))
         model.save(file)
         torch.save(predictions(model), file.with_suffix(".predictions.pt"))
+    model, new = running_sample()
+    file = sample("running", current_version("running model"))
+    model.save(file)
+    torch.save(model.predict(**new), file.with_suffix(".predictions.pt"))

@@ -64,6 +64,7 @@ EXPECTED = {  # with the error that taking each point's share of the time allows
     "quantiles": (lambda: [VALUES.min(0), *np.sort(between(3, 35), 0).reshape(6, -1, 2).mean(1), VALUES.max(0)], 3e-3),
     "roughness": (roughness, 1e-2),
     "duration": (lambda: np.log([[33, 33]]), 1e-12),
+    "sampling": (lambda: np.zeros((8, 2)), 0),
 }
 
 
@@ -72,6 +73,13 @@ def test_a_view_is_what_it_says(name):
     expected, tolerance = EXPECTED[name]
     assert view(name).shape == (CURVE_VIEWS[name].numbers, 2)
     np.testing.assert_allclose(view(name), expected(), rtol=0, atol=tolerance)
+
+
+def test_sampling_says_when_each_channel_was_measured():
+    gaps = torch.tensor([[False] * 9, [True] * 9, [True] * 2 + [False] * 3 + [True] * 4]).T
+    found = CURVE_VIEWS["sampling"].read(Curves(torch.zeros(9, 3).double(), torch.arange(9.0).double(), gaps=gaps)) + 1
+    expected = [[1] * 8, [0] * 8, [1, 3 / 4, 1 / 2, *np.sqrt([3 / 8, 1 / 4, 1, 1 / 4, 0])]]
+    np.testing.assert_allclose(found.T, expected, rtol=0, atol=0.011)
 
 
 @pytest.mark.parametrize("points", [1, 2, 7, 200])

@@ -32,9 +32,9 @@ from gpsig.models.base import Factorised, PathGP
 from gpsig.models.covariates import kernel_on_rows
 from gpsig.models.defaults import DefaultParts, default_parts, with_outputscale
 from gpsig.models.exact.footprints import FITTING, PREDICTING, growth_of, require_room
-from gpsig.models.exact.until import check_takes_prefixes, options_for_prefixes, training_until
 from gpsig.models.exact.sharing import join_processes
 from gpsig.models.exact.training import SCALE_STEPS, STEPS, FitOptions, train
+from gpsig.models.exact.until import check_takes_prefixes, options_for_prefixes, training_until
 from gpsig.models.exact.windows import needs_term, with_term
 from gpsig.models.inputs.checks import check_own_kernel
 from gpsig.models.inputs.row_format import RowFormat

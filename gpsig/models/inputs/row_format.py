@@ -48,7 +48,7 @@ class RowFormat:
         ends_stand_still: Whether repeats at the end of a row of the training length stand still, and are not padding.
             That is so if the training paths all had that length, and a step clock is all that could tell.
         horizon: The time up to which paths are seen, for a model that `until` made.
-        keeps_gaps: Whether the kernel is shown what was not measured, as `data.gaps` describes. If not, gaps are filled.
+        keeps_gaps: Whether the kernel is shown what was not measured, as `data.gaps` describes.
     """
 
     schema: Schema
@@ -153,11 +153,15 @@ class RowFormat:
 
     def filled_rows(self, rows: Tensor) -> Tensor:
         """`(n, width)` rows as they would be if they kept no gaps."""
-        if not (self.keeps_gaps and is_gap(rows).any()):
+        if not (self.keeps_gaps and is_gap(self.split(rows)[0]).any()):
             return rows
-        inputs = self.unmarked(self.as_inputs(rows))
-        paths = self.marked(filled(inputs.paths, timed=self.schema.timed))
-        return Inputs(paths, inputs.covariates).rows(self.split(rows)[0].shape[-2])
+        return self.filled(self.as_inputs(rows)).rows(self.split(rows)[0].shape[-2])
+
+    def filled(self, inputs: Inputs) -> Inputs:
+        """Likewise for paths whose ends are marked."""
+        if not is_gap(inputs.paths.points).any():
+            return inputs
+        return replace(inputs, paths=self.marked(filled(self.unmarked(inputs).paths, timed=self.schema.timed)))
 
     def length_for(self, paths: RaggedPaths) -> int:
         """The length to pad to. Rows with covariates are never narrower than in training, so a lack shows."""

@@ -16,8 +16,9 @@ from gpsig.data.ragged import RaggedPaths
 from gpsig.data.relatives import Relatives
 from gpsig.data.scaling import moments
 from gpsig.data.typing import CovariatesLike, LabelsLike, Numbers, PathsLike, TimesLike
+from gpsig.gp.calibration import optimism
+from gpsig.gp.held_out import design_effect
 from gpsig.models.base import CHUNK_ENTRIES
-from gpsig.models.calibration import optimism_of
 from gpsig.models.covariates import kernel_on_rows
 from gpsig.models.defaults import default_parts, with_outputscale
 from gpsig.models.exact.model import ExactPathGP
@@ -55,6 +56,9 @@ class RunningPathGP:
         views: As in `default_kernel`.
         length: As in `default_kernel`.
         prefixes: About how many to train on. Every path gives at least two.
+
+    Attributes:
+        schema: How the training paths came. Later paths are read the same way.
 
     Raises:
         ValueError: If a path or a target cannot be read, or there are fewer than three paths or groups.
@@ -105,6 +109,7 @@ class RunningPathGP:
         targets: Tensor,
     ) -> None:
         """`ends` are the prefixes' last points among all the training points, and `targets` are theirs."""
+        self.schema = row_format.schema
         self._format = row_format
         self._options = options
         self._training = training
@@ -160,7 +165,8 @@ class RunningPathGP:
         errors = errors / variances.sqrt()
         progress = model.train_inputs[0][:, -1]
         squares = local_mean_squares(errors[:, 0], progress, len(self._relatives.groups.unique()))
-        self._factors = squares * optimism_of(model, errors, self._relatives)
+        # A path's many prefixes settle the views' weights, so those add nothing to the optimism.
+        self._factors = squares * optimism(len(errors) / design_effect(errors, self._relatives))
         return self
 
     @torch.no_grad()
@@ -255,7 +261,7 @@ class RunningPathGP:
         # A path that has outlasted the training paths is compared whole, at each step.
         elapsed = self._elapsed(inputs.paths)[ends].cpu()
         latest = torch.searchsorted(checks, elapsed, right=True) - 1
-        values = inputs.paths.points.new_empty(len(ends), inputs.paths.channels - self._format.schema.timed)
+        values = inputs.paths.points.new_empty(len(ends), inputs.paths.channels - self.schema.timed)
         for check in latest.unique().tolist():
             is_due = latest == check
             lengths = inputs.paths.steps().cpu()[ends[is_due]] + 1
@@ -336,7 +342,7 @@ class RunningPathGP:
     ) -> tuple[Inputs, Tensor]:
         """The paths, and the positions among all their points of the steps from `start` on."""
         start = check_integer("start", start, least=-sys.maxsize)
-        data = self._format.schema.read(paths, times, covariates, allow_unknown=True)
+        data = self.schema.read(paths, times, covariates, allow_unknown=True)
         inputs = Inputs(self._format.paths_of(data), data.covariates).map(lambda each: each.to(self._targets))
         first = start if start >= 0 else (data.paths.lengths + start).repeat_interleave(data.paths.lengths)
         ends = (data.paths.steps().cpu() >= first).nonzero()[:, 0]
@@ -354,7 +360,7 @@ class RunningPathGP:
 
     def _elapsed(self, paths: RaggedPaths) -> Tensor:
         """`(all points,)`: the time, or the number of steps, since each one's path started."""
-        if not self._format.schema.timed:
+        if not self.schema.timed:
             return paths.steps().to(paths.points)
         return paths.points[:, 0] - paths.points[paths.starts, 0][paths.owners()]
 

@@ -13,13 +13,13 @@ from gpsig.gp.priors import register_normal_prior
 KNOTS = 8  # equally spaced in progress
 STARTING_NOISE = 0.1  # of standardised targets
 LEVEL_PRIOR_STD = 3.0  # of the logarithm of the noise
-CHANGE_PRIOR_STD = 0.7  # from one knot to the next
+CHANGE_PRIOR_STD = 1.5  # from one knot to the next
 SMOOTHING = 0.15  # in progress, for the calibration
 PATHS_OF_MEAN = 5  # as so many further paths, the errors at all times count for those at one
 
 
 class ChangingNoise(Kernel):
-    """Noise whose logarithm is a broken line in the rows' last column, their progress from 0 to 1.
+    """Noise whose variance is a broken line in the rows' last column, their progress from 0 to 1.
 
     For a final outcome, that is what the rest of the path has yet to decide. No two observations share it.
     """
@@ -35,7 +35,7 @@ class ChangingNoise(Kernel):
     def variances(self, progress: Tensor) -> Tensor:
         changes = pad(self.raw_noise[1:].cumsum(0), (1, 0))
         logarithms = LEVEL_PRIOR_STD * self.raw_noise[0] + CHANGE_PRIOR_STD * (changes - changes.mean())
-        return STARTING_NOISE * at_knots(logarithms, progress).exp()
+        return STARTING_NOISE * at_knots(logarithms.exp(), progress)
 
     def forward(self, x1: Tensor, x2: Tensor, diag: bool = False, **params: Any) -> Tensor:
         if x2 is not x1:

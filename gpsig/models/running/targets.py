@@ -1,6 +1,7 @@
 """A running model's targets, and the prefixes that it is trained on."""
 
 import math
+from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -51,6 +52,7 @@ def choose_prefixes(paths: RaggedPaths, targets: Tensor, most: int) -> Tensor:
     """The last points of about `most` prefixes that have a target, as positions among all points, on the CPU.
 
     Every path has the same share, spread over its length from its own offset, and ending in its last target.
+    Half of the paths give their first too.
     """
     has_target = ~targets.isnan().cpu()
     candidates = has_target.nonzero()[:, 0]
@@ -60,14 +62,14 @@ def choose_prefixes(paths: RaggedPaths, targets: Tensor, most: int) -> Tensor:
     counts = counts[counts > 0]
     each = max(2, most // len(counts))
     offsets = (torch.arange(len(counts), device="cpu") * GOLDEN % 1)[:, None]
-    fractions = ((torch.arange(each, device="cpu") + offsets) / (each - 1)).clamp_max(1)
+    fractions = ((torch.arange(each, device="cpu") + offsets - 0.5) / (each - 1.5)).clamp(0, 1)
     within = (fractions * (counts[:, None] - 1)).round().long()
     return candidates[(within + (counts.cumsum(0) - counts)[:, None]).unique()]
 
 
-def _are_final(targets: object) -> bool:
+def _are_final(targets: Any) -> bool:
     if is_long(targets):
         return False
     if getattr(targets, "ndim", 1) > 1:
-        return np.shape(targets)[1:] == (1,)  # type: ignore[arg-type]
-    return all(np.ndim(each) == 0 for each in targets)  # type: ignore[attr-defined]
+        return np.shape(targets)[1:] == (1,)
+    return all(np.ndim(each) == 0 for each in targets)

@@ -10,7 +10,8 @@ import torch
 from gpytorch.kernels import Kernel
 from torch import Tensor, nn
 
-from gpsig.data.padded import PaddedPaths, pad_paths
+from gpsig.data.packing import unpack
+from gpsig.data.padded import PaddedPaths
 from gpsig.data.ragged import RaggedPaths
 from gpsig.data.resampling import resample
 from gpsig.data.typing import PathsLike
@@ -120,11 +121,10 @@ def shortened(paths: RaggedPaths, features: nn.Module, length: int | None) -> Te
 
 def described(paths: RaggedPaths, features: nn.Sequential, length: int | None) -> Tensor:
     """`(n, points, channels)`: the paths' descriptions. With a `length`, the path in each has so many points."""
-    chunks = paths.chunks()
-    parts = [features(chunk.points) for chunk in chunks]
+    describing = features[-1]
+    assert isinstance(describing, Describing)
+    points = unpack(Inputs(paths).described(features), describing.channels)
     if length is None:
-        longest = max(part.shape[-2] for part in parts)
-        return chunks.join([pad_paths(part, longest) for part in parts])
-    halves = [part.tensor_split([features[-1].header], dim=-2) for part in parts]
-    joined_up = [torch.cat([header, resample(PaddedPaths.from_repeats(path), length)], -2) for header, path in halves]
-    return chunks.join(joined_up)
+        return points
+    header, path = points.tensor_split([describing.header], dim=-2)
+    return torch.cat([header, resample(PaddedPaths.from_repeats(path), length)], -2)

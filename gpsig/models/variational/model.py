@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Hashable, Iterable, Iterator
 from contextlib import nullcontext
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from numbers import Real
 from typing import Any, NamedTuple, Self
 
@@ -197,6 +197,9 @@ class VariationalPathGP(PathGP, ApproximateGP):  # type: ignore[misc]
     ) -> None:
         if inducing_length is not None:
             inducing_length = check_integer("inducing_length", inducing_length, least=SHORTEST)
+        options = ModelOptions(
+            static_kernel, transform, add_time, order, covar_module, mean_module, likelihood, standardize, depth
+        ).with_views(views, length)
         row_format, reading, training = RowFormat.learn(
             paths,
             times,
@@ -205,6 +208,7 @@ class VariationalPathGP(PathGP, ApproximateGP):  # type: ignore[misc]
             transform=transform,
             add_time=add_time,
             covar_module=covar_module,
+            keeps_gaps=options.keeps_gaps,
         )
         training = training.map(Tensor.detach)
         encoded = read_training_targets(targets, reading, likelihood, classes)
@@ -215,9 +219,6 @@ class VariationalPathGP(PathGP, ApproximateGP):  # type: ignore[misc]
             start = read_inducing(inducing, row_format, transform, covar_module)  # type: ignore[arg-type]
             start = start.map(lambda values: values.detach().to(training.paths.points))
             checksums = path_checksums(start.paths)
-        options = ModelOptions(
-            static_kernel, transform, add_time, order, covar_module, mean_module, likelihood, standardize, depth
-        ).with_views(views, length)
         inducing_options = InducingOptions(checksums, inducing_length, learn_inducing)
         self._build(row_format, training, encoded, options, start, inducing_options)
         if groups is not None and not isinstance(self.likelihood, GAUSSIAN_LIKELIHOODS):
@@ -659,6 +660,9 @@ class VariationalPathGP(PathGP, ApproximateGP):  # type: ignore[misc]
         self._observations = [Observations(*added) for added in data["observations"]]
 
     def _rebuild_kernel(self, row_format: RowFormat, options: ModelOptions, windows_term: bool) -> DefaultParts:
+        if self._format.keeps_gaps and not options.keeps_gaps:
+            self._training = self._format.filled(self._training)
+            self._format = replace(self._format, keeps_gaps=False)
         # The inducing rows take any width from the state, which also holds the variance that labels would start.
         parts = default_parts(self._training.paths, row_format, options)
         parts.whole = _default_kernel(parts, self._training, row_format, options, labels=None)

@@ -11,6 +11,7 @@ import torch
 from gpytorch.likelihoods import FixedNoiseGaussianLikelihood
 from torch import Tensor
 
+from gpsig.data.gaps import filled
 from gpsig.data.ragged import RaggedPaths
 from gpsig.data.relatives import Fold, Relatives, are_windows, find_relatives
 from gpsig.gp.inducing import NormalEquations, Projected, some_folds
@@ -48,7 +49,7 @@ def search_relatives(model: VariationalPathGP) -> Relatives | None:
     paths = model._training.paths
 
     def first(count: int) -> RaggedPaths:
-        return model._format.unmarked(model._training[:count].map(Tensor.cpu)).paths
+        return filled(model._format.unmarked(model._training[:count].map(Tensor.cpu)).paths, timed=model.schema.timed)
 
     def among_first(count: int) -> Relatives | None:
         outcomes = {"targets" if model.classes is None else "classes": model.train_targets[:count].cpu()}

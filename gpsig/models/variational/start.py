@@ -14,22 +14,17 @@ from gpytorch.means import ConstantMean, ZeroMean
 from scipy.linalg import helmert
 from torch import Tensor, nn
 
-from gpsig.data.ragged import RaggedPaths
 from gpsig.data.relatives import Relatives
 from gpsig.data.scaling import evenly_spaced
-from gpsig.data.schema import Schema
-from gpsig.data.targets import Targets
 from gpsig.gp.inducing import project_rows
 from gpsig.gp.likelihoods.noise import noise_options
 from gpsig.kernels.views import SumOfViews
 from gpsig.models.calibration import factor_for, raise_noise, raise_signal
 from gpsig.models.exact import training as exact
 from gpsig.models.exact.model import ExactPathGP
-from gpsig.models.inputs.row_format import RowFormat
-from gpsig.models.inputs.rows import Inputs, joined
 from gpsig.models.options import ModelOptions
 from gpsig.models.outputs import GAUSSIAN_LIKELIHOODS, units_of, without_lone_output_axis
-from gpsig.models.variational.inducing import choose_inducing, described
+from gpsig.models.variational.inducing import choose_inducing
 from gpsig.models.variational.logits import balanced_sample
 from gpsig.models.variational.projections import row_groups
 from gpsig.models.variational.targets import HEAVY_TAILED, start_noise, suggested_latents
@@ -154,6 +149,7 @@ def _learn_from_classes(
     contrasts = torch.from_numpy(helmert(len(classes))).to(model.target_scale).T[labels]
     centred = contrasts - contrasts.mean(0)
     sample = _exact_model(model, positions, centred / centred.square().mean().sqrt())
+    exact.floor_noise_of_labels(sample, relatives)
     exact.train(sample, relatives, options)
     errors, variances = sample._held_out(relatives)
     unexplained = float(variances.mean()) * factor_for(sample, errors / variances.sqrt(), relatives)
@@ -193,21 +189,15 @@ def _draw_in_outliers(sample: ExactPathGP, relatives: Relatives | None) -> None:
 @torch.no_grad()
 def _exact_model(model: VariationalPathGP, positions: Tensor, targets: Tensor) -> ExactPathGP:
     """One with the model's own kernel, for `(n, outputs)` standardised targets that are independent and alike."""
-    inputs = model._training[positions]
-    rows = joined(described(inputs.paths, model.features, length=None), inputs.covariates)
+    rows = model._training[positions].described(model.features)
     options = ModelOptions(
         covar_module=model.covar_module,
         mean_module=ZeroMean(),
         likelihood=GaussianLikelihood(**noise_options()),
         standardize=False,
     )
-    # As single points, the described rows reach the kernel untouched.
-    as_points = Inputs(RaggedPaths(rows, torch.ones_like(positions)))
-    sample = ExactPathGP.__new__(ExactPathGP)
-    sample._build(RowFormat(Schema(rows.shape[1], 1)), as_points, Targets(targets, None), options)
-    sample.groups = None
-    sample._default_parts = model._default_parts  # so that it is fitted as its own default kernel would be
-    return sample
+    assert model._default_parts is not None
+    return ExactPathGP._of_descriptions(rows, targets, options, model._default_parts)
 
 
 def _has_plain_mean(model: VariationalPathGP) -> bool:
