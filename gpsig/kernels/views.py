@@ -115,6 +115,7 @@ class SumOfViews(PathKernel):
     """
 
     line_share: Tensor
+    worth: Tensor  # what the views explain together, over the sum of their variances
     _is_path_alone = False
     _kept: dict[Hashable, Any] | None = None  # see `fitting`
 
@@ -138,6 +139,7 @@ class SumOfViews(PathKernel):
         self._families = [family for family in families_of(names, value_channels) if family.names]
 
         self.register_buffer("line_share", torch.tensor(0.0))
+        self.register_buffer("worth", torch.tensor(1.0))
         self._memo = Memo()
 
         self._effect_shapes: dict[tuple[str, int], tuple[int, ...]] = {("path", 0): (1, 1), ("kind", 0): (KINDS, 1, 1)}
@@ -223,12 +225,12 @@ class SumOfViews(PathKernel):
         if self._is_path_alone:
             return self._path_part(u.paths, other_paths, paired=False)
         path_weight, learned = self._learned()
-        of_views = torch.cat([each.variances.sum(-1) for each in learned], -1)
+        of_views = self.worth * torch.cat([each.variances.sum(-1) for each in learned], -1)
         weighted = u.beyond * pad(of_views, (1, 0), value=SHORTFALL_REACH**-2)[..., None, :]
         total = (weighted * v.beyond).sum(-1, keepdim=True) if paired else weighted @ v.beyond.mT
         if may_have(u.unknown > 0) and may_have(v.unknown > 0):
             of_path = path_weight[..., 0] * (self.signature is not None)
-            worth = torch.cat([of_path, *(each.variances.flatten(-2) for each in learned)], -1)[..., None]
+            worth = self.worth * torch.cat([of_path, *(each.variances.flatten(-2) for each in learned)], -1)[..., None]
             total = total + own_variance(u.numbers, v.numbers, u.unknown @ worth, v.unknown @ worth, paired=paired)
         if self.signature is not None:
             total = total.addcmul(path_weight, self._path_part(u.paths, other_paths, paired=paired))

@@ -27,6 +27,7 @@ LEAST_SPREADS = dict.fromkeys(["quarters", "slopes", "start", "ending", "quantil
 MOST_PATHS = 1000  # with which a path is compared
 FOLDS = 20
 RIDGE = 0.1  # of the numbers' variance
+FITTED_DEVIATIONS = 3.0  # beyond which a number pulls no harder on the mixture, and so on the other channels
 USUAL_ENERGY = 0.1  # added to a mean square, so that one near 0 has no extreme logarithm
 LEAST_SCORE_SPREAD = 0.1
 NUMBERS_AT_ONCE = 2**16
@@ -86,13 +87,13 @@ class Novelty:
         worst = scores.new_empty(len(chosen), numbers.shape[2])
         for fold in folds.unique():
             spreads, means = _spreads_and_means(scores[folds != fold])
-            worst[folds == fold] = ((scores[folds == fold] - means) / spreads).amax(1)
+            worst[folds == fold] = _worst((scores[folds == fold] - means) / spreads)
         self._ranked = worst.amax(1).sort().values
 
     def p_values(self, paths: RaggedPaths) -> Tensor:
         """`(n, channels)`. A path's own is the least of its channels'."""
         scores = self._fit.scores(self._sensors.read(paths))
-        worst = ((scores - self._means) / self._spreads).amax(1)
+        worst = _worst((scores - self._means) / self._spreads)
         count = len(self._ranked)
         as_bad = count - torch.searchsorted(self._ranked, worst.contiguous())
         # Beyond the worst usual path, the share falls on by a factor e for each standard deviation.
@@ -117,10 +118,18 @@ class _Fit:
     def scores(self, numbers: Tensor) -> Tensor:
         """`(n, 2 views, channels)`: the logarithm of the mean square of each view, and of what is left of it."""
         deviations = (numbers - self._means) / self._spreads
-        mixtures = torch.cholesky_solve(self._usual @ deviations.flatten(1).T, self._root)
+        mixtures = torch.cholesky_solve(
+            self._usual @ deviations.clamp(-FITTED_DEVIATIONS, FITTED_DEVIATIONS).flatten(1).T, self._root
+        )
         left = deviations - (mixtures.T @ self._usual).view_as(deviations)
         energies = [view.square().mean(1) for each in (deviations, left) for view in each.split(self._sizes, 1)]
         return (torch.stack(energies, 1) + USUAL_ENERGY).log()
+
+
+def _worst(scores: Tensor) -> Tensor:
+    """`(n, channels)`, from standardised scores. Of two channels that disagree, that also out of range is the worse."""
+    own, left = scores.chunk(2, 1)
+    return (torch.maximum(own, left) + torch.minimum(own, left).clamp_min(0)).amax(1)
 
 
 def _spreads_and_means(scores: Tensor) -> tuple[Tensor, Tensor]:

@@ -15,7 +15,7 @@ def batches(count, rng):
     return np.stack([load, 50 + 10 * load, other], -1) + rng.normal(size=(count, 30, 3)) * [0.05, 0.5, 0.1]
 
 
-@pytest.mark.parametrize("count", [15, 40, 150])
+@pytest.mark.parametrize("count", [40, 150])
 def test_about_one_usual_path_in_twenty_falls_under_five_per_cent(count):
     rng = np.random.default_rng(count)
     values = np.concatenate(

@@ -17,12 +17,13 @@ FEW = {"views": ["totals", "ending"], "prefixes": 300}
 
 
 def test_a_walks_end_is_its_latest_value_and_the_variance_is_that_of_the_steps_to_come():
-    model = RunningPathGP(WALKS[:150], WALKS[:150, -1], **FEW | {"prefixes": 600}).fit(verbose=False)
+    assays = WALKS[:, -1] + np.random.default_rng(1).normal(size=400)
+    model = RunningPathGP(WALKS[:150], assays[:150], **FEW | {"prefixes": 600}).fit(verbose=False)
     mean, variance = (each.numpy() for each in model.predict(WALKS[150:]))
     assert np.sqrt(np.mean((mean - WALKS[150:]) ** 2)) < 0.4
-    assert np.median(variance, axis=0)[[0, 4, 7]] == pytest.approx([9, 5, 2], rel=0.35)
-    inside = np.mean(abs(mean - WALKS[150:, -1:]) < 1.645 * variance**0.5, axis=0)
-    assert (inside[:-1] > 0.84).all() and (inside[:-1] < 0.96).all()
+    assert np.median(variance, axis=0)[[0, 4, 9]] == pytest.approx([10, 6, 1], rel=0.35)
+    inside = np.mean(abs(mean - assays[150:, None]) < 1.645 * variance**0.5, axis=0)
+    assert (inside > 0.84).all() and (inside < 0.96).all()
     assert (model.predict(WALKS[150:], observation_noise=False)[1][:, 0].median() < 1).item()
 
 

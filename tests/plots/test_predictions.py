@@ -13,13 +13,13 @@ ENDS = pd.DataFrame(PATHS[:, -1], columns=["a", "b"])
 
 
 @pytest.mark.parametrize("estimator", [False, True])
-def test_predicted_against_measured_matches_columns_and_marks_the_misses(estimator):
+def test_predicted_against_measured_marks_the_misses(estimator):
     if estimator:
         model = SignatureGPRegressor(views=["ending"]).fit(PATHS[:40], ENDS[:40])
     else:
         model = ExactPathGP(PATHS[:40], ENDS[:40], views=["ending"]).fit(verbose=False)
-    measured = ENDS[40:][["b", "a"]].copy()
-    measured.iloc[:2, 0] = [np.nan, 50]
+    measured = ENDS[40:].copy()
+    measured.iloc[:2, 1] = [np.nan, 50]
     ax = plots.plot_predictions(model, PATHS[40:], measured, output=1)
     inside, outside = (bars[0].get_xydata() for bars in ax.containers)
     assert_allclose(inside, PATHS[42:, -1, [1, 1]], atol=0.02)

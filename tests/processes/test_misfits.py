@@ -78,3 +78,12 @@ def test_true_noise_and_motion_pass_unchanged(hurst, n, count):
             if unchecked.kind == kind:
                 assert estimate_hurst(series) == unchecked
             assert estimate_hurst(series, kind=kind) == estimate_hurst(series, kind=kind, check=False)
+
+
+def test_a_spike_is_refused_where_it_would_bias_the_estimate():
+    series = np.random.default_rng(1).normal(size=1000).cumsum()
+    series[400] += 6
+    assert estimate_hurst(series, kind="motion")[0] == pytest.approx(0.5, abs=0.07)
+    series[400] += 19
+    with pytest.raises(ValueError, match=r"a spike near position (399|400)"):
+        estimate_hurst(series, kind="motion")

@@ -151,6 +151,7 @@ def _climb_in_rounds(model: ExactPathGP, kernel: SumOfViews, relatives: Relative
         with kernel.fitting(path_alone=alone), frozen(fixed):
             _search(model, sample, relatives, options._replace(steps=steps, verbose=verbose))
 
+    kernel.worth.fill_(1)
     # The noise is always found first, or the kernel would roughen to stand in for it.
     few = sample_of(targets, scaled, balanced=True)
     if options.steps and kernel.signature is not None and any(parameter.requires_grad for parameter in of_path):
@@ -165,6 +166,20 @@ def _climb_in_rounds(model: ExactPathGP, kernel: SumOfViews, relatives: Relative
         search(few, of_path if share < LEAST_PATH_SHARE else [], options.steps, verbose=options.verbose)
     if not options.steps or scaled < count:
         search(sample_of(targets, weighed), scales, WEIGHT_STEPS, verbose=options.verbose)
+    kernel.worth.copy_(_explained_over_prior(model, few).clamp_min(1))
+
+
+@torch.no_grad()
+def _explained_over_prior(model: ExactPathGP, sample: Tensor | slice) -> Tensor:
+    """The targets' variance less their noise, over the prior's. Views that agree explain more than their sum."""
+    targets = model._standardised(model._with_output_axis(model.train_targets))
+    spread = (targets - targets.nanmean(-2, keepdim=True)).square().nanmean()
+    signal = model._signal()
+    noise = model._standardised_noise()
+    prior = model._gram(model.transform_inputs(model.train_inputs[0][..., sample, :]), diag=True).mean()
+    if signal is None:
+        return (spread - noise.mean()) / prior
+    return (spread - noise[0].diagonal().mean()) / (prior * signal.diagonal().mean())
 
 
 @torch.no_grad()

@@ -10,11 +10,11 @@ from torch.nn.functional import pad
 from gpsig.data.resampling import interpolate
 from gpsig.gp.priors import register_normal_prior
 
-KNOTS = 8  # equally spaced in progress
+KNOTS = 13  # equally spaced in progress
 STARTING_NOISE = 0.1  # of standardised targets
 LEVEL_PRIOR_STD = 3.0  # of the logarithm of the noise
-CHANGE_PRIOR_STD = 1.5  # from one knot to the next
-SMOOTHING = 0.15  # in progress, for the calibration
+CHANGE_PRIOR_STD = 1.2  # from one knot to the next
+SMOOTHING = 0.07  # in progress, for the calibration
 PATHS_OF_MEAN = 5  # as so many further paths, the errors at all times count for those at one
 
 
