@@ -100,6 +100,7 @@ TAKE_TIMES = [
     by_mmd,
 ]
 FILL_GAPS = [*TAKE_TIMES, by_conditioning]
+SEE_GAPS = [by_exact_model, by_variational_model, by_variational_classes, by_classifier, by_regressor, by_conditioning]
 TAKE_TABLES = [*FILL_GAPS, by_optimizer]
 
 
@@ -212,7 +213,9 @@ GAP_FORMS = {
 def test_gaps(form, entry_point):
     (gappy, filled), (later_gappy, later_filled) = with_gaps(PATHS), with_gaps(LATER)
     found = entry_point(form(gappy), TARGETS, form(later_gappy))
-    assert_allclose(found, entry_point(filled, TARGETS, later_filled), rtol=1e-9)
+    assert_allclose(found, entry_point(gappy, TARGETS, later_gappy), rtol=1e-9)
+    if entry_point not in SEE_GAPS:
+        assert_allclose(found, entry_point(filled, TARGETS, later_filled), rtol=1e-9)
 
 
 @pytest.mark.parametrize(("form", "entry_point"), each(GAP_FORMS, [by_optimizer, by_functions]))

@@ -75,7 +75,7 @@ class HeldOut(NamedTuple):
     Attributes:
         positions: `(n,)`, among all the training paths.
         means: `(n, outputs)`.
-        variances: `(n, outputs)`, of a new observation.
+        variances: `(n, outputs)`, without the noise.
     """
 
     positions: Tensor
@@ -119,7 +119,7 @@ class FittedGP:
             dated=False if data.timed else None,
             covariates=settings.covariates,
         )
-        self._format = RowFormat(schema, has_step_clock=not data.timed)
+        self._format = RowFormat(schema, has_step_clock=not data.timed, keeps_gaps=self.keeps_gaps)
         training = self._prepared(data.inputs)
         self._parts = default_parts(training.paths, self._format, settings.options, settings.seed)
         self._kernel = kernel_on_rows(self._parts, training, self._format, settings.options, applies_features=False)
@@ -170,7 +170,7 @@ class FittedGP:
             roots = self._roots[:, None]
             noise = self._noise()
             means = self._outputs - errors / roots
-            variances = (variances - noise).clamp_min(0) / roots**2 + noise
+            variances = (variances - noise).clamp_min(0) / roots**2
         positions = means[:, 0].isfinite().nonzero()[:, 0]
         return HeldOut(positions.cpu(), means[positions].cpu(), variances[positions].cpu())
 
@@ -181,7 +181,7 @@ class FittedGP:
 
     @torch.no_grad()
     def moments(self, inputs: Inputs) -> tuple[Tensor, Tensor]:
-        """The `(n, outputs)` means, and the `(n, 1 or outputs)` variances of new observations, on the CPU."""
+        """The `(n, outputs)` means, and the `(n, 1 or outputs)` variances, with the noise unless for classes."""
         means, variances = self._predicted(inputs, self._posterior, with_variance=True)
         return means, variances
 
@@ -301,7 +301,7 @@ class FittedGP:
             results.append([query.mean])
             if with_variance:
                 variance = query.variance().view(len(rows), -1).clamp_min(0)
-                results[-1].append(self._factor * (variance + self._noise()))
+                results[-1].append(variance if self._data.has_classes else self._factor * (variance + self._noise()))
         return [torch.cat(parts).cpu() for parts in zip(*results, strict=True)]
 
     def _through_inducing(self, relatives: Relatives | None) -> LeaveOneOut:

@@ -242,8 +242,7 @@ class ViewsAndCovariateKernel(PathAndCovariateKernel):
         if not all(map(may_have, gaps)):
             return total
         worth = of_values + self.interaction / (1 + self.lengthscale[0].square())
-        width = min(parts[0].shape[-1] for parts in (first, second))
-        keys = [torch.cat([parts[0][..., :width], own], -1) for parts, own in ((first, u), (second, v))]
+        keys = [torch.cat([self.on_paths.header_of(parts[0]), own], -1) for parts, own in ((first, u), (second, v))]
         own = own_variance(*keys, *(each.to(worth) @ worth[:, None] for each in gaps), paired=diag)
         return total + (own[..., 0] if diag else own)
 

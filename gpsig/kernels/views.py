@@ -29,7 +29,7 @@ from gpsig.views.table import PATH, Family, families_of, header_widths, points_i
 
 KINDS = 2  # of part: linear and smooth
 PATH_SHARE = 12.0  # the signature kernel's starting weight, over that of another part
-LINE_SHARE = 0.99  # of the starting weight, for windows
+LINE_SHARE = 0.995  # of the starting weight, for windows
 BANDS = 8  # of neighbouring numbers in a view, whose scales move together
 SHORTFALL_REACH = 0.45  # in the logarithm of a duration; a path that falls so far short is as unknown as any can be
 
@@ -66,7 +66,7 @@ class _Learned(NamedTuple):
         shares: `(..., views, groups)`, each group's in the parts for all.
         rates: `(..., views, members)`, the factors on the sums of squared differences.
         weights: `(..., KINDS, views, members)`, with the linear ones for sums of products.
-        variances: `(..., views, groups)`, that each would give a path whose numbers are all 1.
+        variances: `(..., views, groups)`, what each is worth to a prediction.
     """
 
     gains: Tensor | None
@@ -115,7 +115,8 @@ class SumOfViews(PathKernel):
     """
 
     line_share: Tensor
-    worth: Tensor  # what the views explain together, over the sum of their variances
+    worth: Tensor  # the variance that each of `sources` brings to the predictions, or -1 until that is measured
+    _hidden: int | None = None  # see `without`
     _is_path_alone = False
     _kept: dict[Hashable, Any] | None = None  # see `fitting`
 
@@ -139,7 +140,7 @@ class SumOfViews(PathKernel):
         self._families = [family for family in families_of(names, value_channels) if family.names]
 
         self.register_buffer("line_share", torch.tensor(0.0))
-        self.register_buffer("worth", torch.tensor(1.0))
+        self.register_buffer("worth", -torch.ones(len(self.sources)))
         self._memo = Memo()
 
         self._effect_shapes: dict[tuple[str, int], tuple[int, ...]] = {("path", 0): (1, 1), ("kind", 0): (KINDS, 1, 1)}
@@ -168,6 +169,28 @@ class SumOfViews(PathKernel):
     def moved(self) -> float:
         """The squared distance of the weights and the scales from where they start, in their priors' deviations."""
         return float(self.raw_effects.square().sum() + self.raw_scales.square().sum())
+
+    @property
+    def sources(self) -> list[tuple[int, slice]]:
+        """What may be missing, as a family's position and its groups: each group of channels, and all the patterns."""
+        sources = []
+        for position, family in enumerate(self._families):
+            each = [slice(group, group + 1) for group in range(family.groups)]
+            sources += [(position, groups) for groups in (each if family.channels_in_group else [slice(None)])]
+        return sources
+
+    @contextmanager
+    def without(self, source: int) -> Iterator[None]:
+        """Inside, the second set of paths has the training paths' mean numbers for one of the `sources`."""
+        self._hidden = source
+        try:
+            yield
+        finally:
+            self._hidden = None
+
+    def header_of(self, rows: Tensor) -> Tensor:
+        """The first columns of descriptions' rows, which do not depend on their padding."""
+        return rows[..., : sum(header_widths(self._families))]
 
     def expect_windows(self) -> None:
         """Start with nearly all the weight on the line in the last point.
@@ -221,16 +244,20 @@ class SumOfViews(PathKernel):
     def _covariance(self, x: PaddedPaths, y: PaddedPaths | None, *, paired: bool) -> Tensor:
         u = self._unpacked_views(x.points)
         v = u if y is None else self._unpacked_views(y.points)
+        if self._hidden is not None:
+            position, groups = self.sources[self._hidden]
+            v.by_family[position] = v.by_family[position].clone()
+            v.by_family[position][..., groups, :, :] = 0
         other_paths = None if y is None else v.paths
         if self._is_path_alone:
             return self._path_part(u.paths, other_paths, paired=False)
         path_weight, learned = self._learned()
-        of_views = self.worth * torch.cat([each.variances.sum(-1) for each in learned], -1)
+        of_views = torch.cat([each.variances.sum(-1) for each in learned], -1)
         weighted = u.beyond * pad(of_views, (1, 0), value=SHORTFALL_REACH**-2)[..., None, :]
         total = (weighted * v.beyond).sum(-1, keepdim=True) if paired else weighted @ v.beyond.mT
         if may_have(u.unknown > 0) and may_have(v.unknown > 0):
             of_path = path_weight[..., 0] * (self.signature is not None)
-            worth = self.worth * torch.cat([of_path, *(each.variances.flatten(-2) for each in learned)], -1)[..., None]
+            worth = torch.cat([of_path, *(each.variances.flatten(-2) for each in learned)], -1)[..., None]
             total = total + own_variance(u.numbers, v.numbers, u.unknown @ worth, v.unknown @ worth, paired=paired)
         if self.signature is not None:
             total = total.addcmul(path_weight, self._path_part(u.paths, other_paths, paired=paired))
@@ -244,8 +271,7 @@ class SumOfViews(PathKernel):
         rows = descriptions.flatten(-2)
         paths = rows[..., points_in_header(self._families, channels) * channels :]
         check_finite(paths.unflatten(-1, (-1, channels)), "x")
-        widths = header_widths(self._families)
-        beyond, unknown, numbers = rows[..., : sum(widths)].double().split(widths, -1)
+        beyond, unknown, numbers = self.header_of(rows).double().split(header_widths(self._families), -1)
         parts = numbers.split([family.width for family in self._families], -1)
         by_family = [
             part.unflatten(-1, (family.groups, -1)).transpose(-3, -2)
@@ -259,10 +285,13 @@ class SumOfViews(PathKernel):
         def compute() -> tuple[Tensor, list[_Learned]]:
             path_weight, weights = self._weights()
             scales = _split(self.raw_scales, self._scale_shapes, SCALE_STDS)
-            families = enumerate(zip(self._families, weights, strict=True))
-            return path_weight, [_on_scales(family, position, own, scales) for position, (family, own) in families]
+            worths = self.worth.double().split(
+                [each.groups if each.channels_in_group else 1 for each in self._families]
+            )
+            families = enumerate(zip(self._families, weights, worths, strict=True))
+            return path_weight, [_on_scales(position, *family, scales) for position, family in families]
 
-        raw = (self.raw_effects, self.raw_scales, self.line_share)
+        raw = (self.raw_effects, self.raw_scales, self.line_share, self.worth)
         if (torch.is_grad_enabled() and any(each.requires_grad for each in raw)) or not self.raw_scales.is_cpu:
             return compute()
         settings = (self.raw_scales.dtype, torch.is_inference_mode_enabled())
@@ -343,8 +372,10 @@ def variance_between_paths(gram: Tensor) -> float:
     return max(0.0, float(gram.diagonal().mean() - gram.mean()))
 
 
-def _on_scales(family: Family, position: int, weights: Tensor, scales: dict[tuple[str, int], Tensor]) -> _Learned:
-    """From the weights of the family at this position, and the logarithms of all the scales."""
+def _on_scales(
+    position: int, family: Family, weights: Tensor, worth: Tensor, scales: dict[tuple[str, int], Tensor]
+) -> _Learned:
+    """From the weights and the worth of the family at this position, and the logarithms of all the scales."""
     sizes = indices(family.sizes, like=weights)[:, None]
     shares = (scales["group", position] + scales["view and group", position]).exp() / family.groups
     rates = (-2 * scales["lengthscale", position]).exp() / sizes
@@ -359,6 +390,9 @@ def _on_scales(family: Family, position: int, weights: Tensor, scales: dict[tupl
     variances = shares * (squares[..., None] * linear[..., :1] + smooth[..., :1] / shares.sum(-1, keepdim=True))
     if _count_members(family) > 1:
         variances = variances + squares[..., None] * linear[..., 1:] + smooth[..., 1:]
+    # The prior leaves an idle channel some weight, and gives views that agree less than they explain together.
+    totals = variances.sum(-2 if family.channels_in_group else (-2, -1), keepdim=True)
+    variances = variances * torch.where(worth < 0, 1, worth / totals)
     return _Learned(gains, shares, rates, torch.stack([linear, smooth], -3), variances)
 
 

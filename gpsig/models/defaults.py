@@ -235,7 +235,7 @@ def default_parts(paths: RaggedPaths, row_format: RowFormat, options: ModelOptio
     given = [chunk.points for chunk in sample_chunks]
     learn_units(features, given)
     chunks = [features(points) for points in given]
-    features.append(ChannelScaler.of(*chunks, keeps_gaps=options.keeps_gaps))
+    features.append(ChannelScaler.of(*chunks, keeps_gaps=row_format.keeps_gaps and options.keeps_gaps))
     scaled = sample_chunks.join_paths(
         [RaggedPaths.from_padded(PaddedPaths.from_repeats(features[-1](chunk))) for chunk in chunks]
     )

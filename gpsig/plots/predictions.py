@@ -65,12 +65,12 @@ def plot_predictions(
         raise ValueError("plot_predictions needs real targets. For a classifier, use plot_reliability.")
     given: dict[str, Any] = {"times": times, "covariates": covariates}
     fitted: Any = model
-    if isinstance(model, torch.nn.Module):
-        mean, variance = (each.numpy(force=True) for each in model.predict(paths, observation_noise=True, **given))
+    if hasattr(model, "schema"):
+        mean, variance = (each.numpy(force=True) for each in fitted.predict(paths, observation_noise=True, **given))
         std = np.sqrt(variance)
-        names = model.target_names
+        names = fitted.target_names
     else:
-        mean, std = model.predict(paths, return_std=True, **given)
+        mean, std = fitted.predict(paths, return_std=True, **given)
         names = fitted._target_names
     reading = _schema_of(model).read(paths, times, covariates, or_rows=True, allow_unknown=True)
     truth = reading.targets(targets, names).values.numpy(force=True).reshape(len(mean), -1)
@@ -218,7 +218,7 @@ def reach_of_colours(model: Any, effects: np.ndarray, output: int) -> float:
     if _is_classifier(model):
         large = LARGE_LOG_ODDS
     else:
-        targets = model.train_targets if isinstance(model, torch.nn.Module) else model._data.targets
+        targets = model.train_targets if hasattr(model, "schema") else model._data.targets
         large = np.nanstd(targets.numpy(force=True).reshape(len(targets), -1)[:, output])
     return float(max(large, np.abs(effects).max())) or 1.0
 
@@ -232,7 +232,7 @@ def channel_labels(names: Sequence[Hashable] | None, own: Sequence[Hashable] | N
 
 
 def _schema_of(model: Any) -> Schema:
-    return model.schema if isinstance(model, torch.nn.Module) else model._schema  # type: ignore[return-value]
+    return model.schema if hasattr(model, "schema") else model._schema
 
 
 def _is_classifier(model: object) -> bool:

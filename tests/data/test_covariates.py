@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from gpsig.data.covariates import CovariateSchema
-from gpsig.data.ids import Ids
+from gpsig.data.ids import NO_IDS, Ids
 from gpsig.data.schema import Schema
 
 COLUMNS = {"strain": ["B", "A", "B"], "dose": [0.5, 2, 1]}
@@ -85,9 +85,6 @@ def test_a_tensor_keeps_its_gradient():
         (np.ones((3, 2, 2)), r"shape \(3, k\)"),
         ("strain", r"shape \(3, k\)"),
         ({"strain": "A"}, "one value for each path"),
-        (TABLE.assign(dose=[1, None, 2]), "'dose' of path 1 is missing"),
-        (TABLE.assign(strain=["A", "B", None]), "'strain' of path 2 is missing"),
-        (np.ma.masked_equal([1, 2, 3], 1), "of path 0 is missing"),
         (TABLE.assign(dose=[1, np.inf, 2]), "'dose' of path 1 is infinite"),
         (TABLE.assign(dose=[1, "n/a", 2]), "numbers or categories"),
         (np.array([["A", 0.5]] * 3), "numbers or categories"),
@@ -97,6 +94,20 @@ def test_a_tensor_keeps_its_gradient():
 def test_bad_training_covariates(covariates, message):
     with pytest.raises(ValueError, match=message):
         CovariateSchema.learn(covariates, 3)
+
+
+@pytest.mark.parametrize(
+    ("covariates", "message"),
+    [
+        (TABLE.assign(dose=[1, None, 2]), "'dose' of path 1 is missing"),
+        (TABLE.assign(strain=["A", "B", None]), "'strain' of path 2 is missing"),
+        (np.ma.masked_equal([1, 2, 3], 1), "of path 0 is missing"),
+    ],
+)
+def test_a_missing_covariate_is_found(covariates, message):
+    schema, values = CovariateSchema.learn(covariates, 3)
+    with pytest.raises(ValueError, match=message):
+        schema.check_known(values, NO_IDS)
 
 
 @pytest.mark.parametrize(

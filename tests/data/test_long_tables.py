@@ -120,7 +120,7 @@ def test_dates_and_numbers_are_not_mixed(tmp_path, train, test):
         (lambda m: m.fit(X, pd.concat([NAMES, NAMES])), "repeats an id"),
         (lambda m: m.fit(X, NAMES.mask(NAMES.index == "p4")), "label of path 'p4' is missing"),
         (lambda m: ExactPathGP(X, SHUFFLED.mask(NAMES.index == "p4")), "target of path 'p4' is missing"),
-        (lambda m: m.predict(indexed(b=TABLE["b"].mask(TABLE["id"] == "p4"))), "Path 'p4' has no value in channel 'b'"),
+        (lambda m: pack(indexed(b=TABLE["b"].mask(TABLE["id"] == "p4"))), "Path 'p4' has no value in channel 'b'"),
         (lambda m: m.predict(X[::-1]), "Path 'p29' has unsorted times"),
         (lambda m: classifier().fit(X[::-1], Y), "Path 'p29' has unsorted times"),
         (lambda m: pack([X.loc["p2"][::-1]]), "Path 0 has unsorted times"),

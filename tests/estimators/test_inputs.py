@@ -70,10 +70,13 @@ def test_columns_are_matched_by_name():
     assert_allclose(model.predict_proba([f[["b", "a"]] for f in frames(TEST)]), model.predict_proba(TEST))
 
 
-def test_a_gap_is_the_line_between_its_neighbours(fitted):
+def test_a_gap_is_the_line_between_its_neighbours():
+    fitted = regressor().fit(X, Y)
     gappy, filled = TEST.copy(), TEST.copy()
     gappy[:, 4, 0], filled[:, 4, 0] = np.nan, (TEST[:, 3, 0] + TEST[:, 5, 0]) / 2
-    assert_allclose(fitted.predict_proba(gappy), fitted.predict_proba(filled))
+    (mean, std), (expected, least) = (fitted.predict(paths, return_std=True) for paths in (gappy, filled))
+    assert_allclose(mean, expected)
+    assert (std > least).all()
 
 
 def test_further_samples_of_the_same_curve_change_nothing(fitted):

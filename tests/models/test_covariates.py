@@ -45,7 +45,10 @@ def test_the_kernel_is_its_formula():
         integrals = cumulative_trapezoid(values, times, initial=0).T
         totals.append(np.c_[integrals, times, np.outer(times - times[0], constants)] / kernel.totals.scale.numpy())
     rows = model.train_inputs[0]
-    expected = 0.3 * plain(pack(PATHS[:20])).to_dense() * r + 0.7 * kernel.on_totals(pack(totals)).to_dense()
+    s = plain(pack(PATHS[:20])).to_dense()
+    normalised = s / s.diagonal().outer(s.diagonal()).sqrt()
+    lines = torch.tensor(np.c_[dose, 2 * (strains - 1 / 3)])
+    expected = 0.3 * (s + normalised * r) / 2 + 0.7 * kernel.on_totals(pack(totals)).to_dense() + 0.05 * lines @ lines.T
     assert_close(kernel(rows).to_dense(), expected, rtol=0, atol=1e-6)
     assert_close(kernel(rows, rows.roll(-1, 0), diag=True)[:-1], expected.diagonal(1), rtol=0, atol=1e-6)
 

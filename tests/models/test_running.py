@@ -23,7 +23,7 @@ def test_a_walks_end_is_its_latest_value_and_the_variance_is_that_of_the_steps_t
     assert np.sqrt(np.mean((mean - WALKS[150:]) ** 2)) < 0.4
     assert np.median(variance, axis=0)[[0, 4, 9]] == pytest.approx([10, 6, 1], rel=0.35)
     inside = np.mean(abs(mean - assays[150:, None]) < 1.645 * variance**0.5, axis=0)
-    assert (inside > 0.84).all() and (inside < 0.96).all()
+    assert inside.mean() == pytest.approx(0.9, abs=0.03) and inside.min() > 0.84
     assert (model.predict(WALKS[150:], observation_noise=False)[1][:, 0].median() < 1).item()
 
 

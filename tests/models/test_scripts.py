@@ -36,7 +36,7 @@ def test_the_demos_gp_trains_through_the_triton_kernels_as_on_the_cpu(tmp_path, 
 def test_a_running_batch_is_predicted_better_as_it_goes(tmp_path, monkeypatch, capsys):
     monkeypatch.setattr("sys.argv", ["running_batch", f"--output={tmp_path}", "--batches=16"])
     runpy.run_path(str(EXAMPLES / "running_batch.py"), run_name="__main__")
-    _, _, halfway, _, whole = map(float, re.findall(r"RMSE (\S+)", capsys.readouterr().out))
+    _, _, halfway, _, whole = map(float, re.findall(r"RMSE ([\d.]+)", capsys.readouterr().out))
     assert whole < halfway < 0.5  # the titres' spread is 0.6
     assert (tmp_path / "running_batch.png").exists()
 

@@ -44,7 +44,7 @@ def test_a_dead_sensor_widens_the_interval_by_what_it_was_worth(kind):
         dead[:, -steps:, 0] = np.nan
         mean, std = predict(dead)
         assert np.mean(abs(mean - ENDS[60:]) < 1.645 * std) > 0.8
-        assert np.median(std) == pytest.approx(steps**0.5, rel=0.4)  # a walk's own spread over so many steps
+        assert 0.9 < np.median(std) / steps**0.5 < 1.7  # over a walk's own spread, before it is calibrated
     idle = WALKS[60:].copy()
     idle[..., 1] = np.nan
     assert np.median(predict(idle)[1]) < 2 * np.median(usual)

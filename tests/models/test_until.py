@@ -41,7 +41,7 @@ def test_no_later_value_shows_through_a_gap():
     early = ExactPathGP(paths, Y).until(4, **QUICK)
     expected = ExactPathGP(paths[:, :5], Y).fit(**QUICK).predict(paths[:3, :5])
     assert_close(early.predict(paths[:3]), expected)
-    assert_close(early.until(3, **QUICK).train_inputs[0], pack(paths[:, :4]))
+    assert_close(early.until(3, **QUICK).train_inputs[0], ExactPathGP(paths[:, :4], Y).train_inputs[0])
 
 
 def test_times_and_dates():
@@ -80,7 +80,7 @@ def test_what_is_refused():
     late = PATHS.copy()
     late[7, :4, 1] = np.nan
     with pytest.raises(ValueError, match="Path 7 has no value in channel 1"):
-        ExactPathGP(late, Y).until(3)
+        ExactPathGP(late, Y, depth=2).until(3)
     for options in {"transform": TimeGrid(8)}, {"mean_module": LinearMean(16)}:
         with pytest.raises(ValueError, match="Cut the paths yourself"):
             ExactPathGP(PATHS, Y, **options).until(3)

@@ -17,7 +17,9 @@ from gpsig.gp.fit import Search, log_likelihood
 from gpsig.gp.priors import LogPrior
 from gpsig.kernels.base import rows_held_fixed
 from gpsig.kernels.covariates import ViewsAndCovariateKernel
+from gpsig.kernels.tree import Operation, leaves
 from gpsig.kernels.views import SumOfViews
+from gpsig.models.base import Factorised
 from gpsig.models.calibration import widen
 from gpsig.models.exact.scarcity import correlate_like, has_too_few_paths, uncorrelated
 from gpsig.models.exact.sharing import join_processes, shared_gram
@@ -41,7 +43,8 @@ MOST_PATHS = 512  # from which the weights are learned
 SCALE_PATHS = 160
 SCALE_SHARE = 1 / 8
 LEAST_PATH_SHARE = 0.5  # of the weights; with less, the signature kernel's costly gradient would change little
-LABEL_NOISE_SHARE = 0.5
+PROBED_PATHS = 48  # on which the worth of each channel is measured
+LABEL_NOISE_SHARE = 0.5  # of the held-out errors' mean square
 COPIES_OF_PARTS = 2  # that the gradients of their scales need
 
 
@@ -151,7 +154,7 @@ def _climb_in_rounds(model: ExactPathGP, kernel: SumOfViews, relatives: Relative
         with kernel.fitting(path_alone=alone), frozen(fixed):
             _search(model, sample, relatives, options._replace(steps=steps, verbose=verbose))
 
-    kernel.worth.fill_(1)
+    kernel.worth.fill_(-1)
     # The noise is always found first, or the kernel would roughen to stand in for it.
     few = sample_of(targets, scaled, balanced=True)
     if options.steps and kernel.signature is not None and any(parameter.requires_grad for parameter in of_path):
@@ -164,22 +167,43 @@ def _climb_in_rounds(model: ExactPathGP, kernel: SumOfViews, relatives: Relative
         search(few, scales, WEIGHT_STEPS)
         share = kernel.path_share if beside is None else beside.path_share
         search(few, of_path if share < LEAST_PATH_SHARE else [], options.steps, verbose=options.verbose)
+    # What the training paths lack is noise to them, so the noise is found again once its worth is known.
+    changes = _changes_without_sources(model, kernel, few)
+    kernel.worth.copy_(changes / _factor_on(model, beside))
     if not options.steps or scaled < count:
         search(sample_of(targets, weighed), scales, WEIGHT_STEPS, verbose=options.verbose)
-    kernel.worth.copy_(_explained_over_prior(model, few).clamp_min(1))
+    else:
+        search(few, [*(beside or kernel).parameters()], NOISE_STEPS)
+    kernel.worth.copy_(changes / _factor_on(model, beside))
 
 
 @torch.no_grad()
-def _explained_over_prior(model: ExactPathGP, sample: Tensor | slice) -> Tensor:
-    """The targets' variance less their noise, over the prior's. Views that agree explain more than their sum."""
-    targets = model._standardised(model._with_output_axis(model.train_targets))
-    spread = (targets - targets.nanmean(-2, keepdim=True)).square().nanmean()
+def _changes_without_sources(model: ExactPathGP, kernel: SumOfViews, sample: Tensor | slice) -> Tensor:
+    """For each of the kernel's `sources`, the mean squared change in standardised predictions without it."""
+    given = Factorised(model._gram, [model._as_one_block(model._gram, sample)])
+    rows = model.train_inputs[0][..., sample, :]
+    # Fewer than all, which the kernel would take for one set with itself.
+    rows = rows[..., evenly_spaced(rows.shape[-2], min(PROBED_PATHS, max(1, rows.shape[-2] - 1))), :]
+    means = model._query(rows, given).mean
+    changes = []
+    for source in range(len(kernel.sources)):
+        with kernel.without(source):
+            changes.append((model._query(rows, given).mean - means).square().mean())
+    return torch.stack(changes)
+
+
+@torch.no_grad()
+def _factor_on(model: ExactPathGP, beside: ViewsAndCovariateKernel | None) -> Tensor | float:
+    """That by which the sum of views enters the standardised targets' variance."""
+    factors = [
+        branch.kernel.outputscale
+        for branch in next(iter(leaves(model.covar_module)))[1]
+        if branch.operation is Operation.SCALE
+    ]
     signal = model._signal()
-    noise = model._standardised_noise()
-    prior = model._gram(model.transform_inputs(model.train_inputs[0][..., sample, :]), diag=True).mean()
-    if signal is None:
-        return (spread - noise.mean()) / prior
-    return (spread - noise[0].diagonal().mean()) / (prior * signal.diagonal().mean())
+    factors += [] if signal is None else [signal.diagonal().mean()]
+    factors += [] if beside is None or beside.on_totals is None else [beside.weight]
+    return math.prod(factors)
 
 
 @torch.no_grad()
