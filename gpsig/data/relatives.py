@@ -131,18 +131,6 @@ class Relatives:
             begin = end
         return folds
 
-    def of_each(self, positions: Tensor) -> Tensor:
-        """`(positions, n)`: for each of these paths, which paths are it or a relative of it."""
-        starts, ends = self.spans.T
-        return (starts[positions, None] < ends) & (starts < ends[positions, None])
-
-    def unrelated_to(self, positions: Tensor) -> Tensor:
-        """`(n,)`: whether each path is neither one of these, of which there is at least one, nor a relative of one."""
-        chosen = self.spans[positions]
-        starts, ends = chosen[chosen[:, 0].argsort()].T.contiguous()
-        begun = torch.searchsorted(starts, self.spans[:, 1].contiguous())
-        return (begun == 0) | (ends.cummax(0).values[begun - 1] <= self.spans[:, 0])
-
 
 def find_relatives(
     paths: RaggedPaths, targets: Tensor | None = None, *, classes: Tensor | None = None, groups: Tensor | None = None

@@ -81,7 +81,7 @@ class Probabilities(NamedTuple):
 
     def logarithms(self, means: Tensor, variances: Tensor) -> Tensor:
         """`(n, classes)`, from the GP's `(n, classes - 1)` means and `(n, 1)` variances."""
-        familiarity = (self.usual_variance / variances).clamp_max(1)
+        familiarity = (self.usual_variance / variances).clamp_max(1).square()
         return torch.lerp(self.shares.log(), self._logits(means), familiarity).log_softmax(1)
 
     def effects(self, whole: Tensor, changed: Tensor) -> Tensor:

@@ -6,6 +6,7 @@ from collections.abc import Callable
 import torch
 from linear_operator.utils.errors import NanError, NotPSDError
 from torch import Tensor, nn
+from torch.nn.functional import hardshrink
 from torch.nn.utils import parameters_to_vector, vector_to_parameters
 from tqdm.auto import trange
 
@@ -26,6 +27,7 @@ SHRINKAGE = 0.5
 # As multiples of the learning rate.
 SHORTEST_STEP = 1e-4
 LONGEST_STEP = 5
+FLAT = 1e-10  # a smaller slope is rounding, whose sign would differ from one machine to the next
 
 
 def log_likelihood(
@@ -63,7 +65,7 @@ class Rprop:
 
     def step(self, values: Tensor, slopes: Tensor) -> Tensor:
         """The next values, as a new tensor. One whose slope has changed its sign rests for this step."""
-        directions = slopes.sign()
+        directions = hardshrink(slopes, FLAT).sign()
         agreement = directions * self._directions  # 1, 0 or -1
         factors = (1 + (1 - SHRINKAGE) * agreement).clamp_max(GROWTH)
         self._lengths = (self._lengths * factors).clamp(self._lr * SHORTEST_STEP, self._lr * LONGEST_STEP)

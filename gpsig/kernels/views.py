@@ -37,6 +37,7 @@ SHORTFALL_REACH = 0.45  # in the logarithm of a duration; a path that falls so f
 EFFECT_STDS = {"path": 2.0, "view": 1.2, "kind": 1.0, "view and kind": 1.0, "member": 1.0}
 SCALE_STDS = {"number": 0.3, "band": 0.4, "group": 1.0, "view and group": 1.0, "lengthscale": 1.0}
 
+_NEXT_TO_NOTHING = 1e-12  # of variance
 _ENTRIES_AT_ONCE = 2**20  # of a family's products
 
 Kept = TypeVar("Kept")
@@ -81,7 +82,8 @@ class _Described(NamedTuple):
 
     Attributes:
         beyond: `(..., n, 1 + views)`, the shortfall and each view's excess.
-        unknown: `(..., n, 1 + parts)`, the share that is unknown of the path, and of each view of each group.
+        unknown: `(..., n, 1 + parts)`, the share that is unknown of the path, and of each view of each group of
+            channels.
         numbers: `(..., n, width)`, those of all the views.
         by_family: The same, as each family's `(..., groups, n, numbers in a group)`.
         paths: `(..., n, width)`, the rows for the signature kernel.
@@ -256,8 +258,11 @@ class SumOfViews(PathKernel):
         weighted = u.beyond * pad(of_views, (1, 0), value=SHORTFALL_REACH**-2)[..., None, :]
         total = (weighted * v.beyond).sum(-1, keepdim=True) if paired else weighted @ v.beyond.mT
         if may_have(u.unknown > 0) and may_have(v.unknown > 0):
-            of_path = path_weight[..., 0] * (self.signature is not None)
-            worth = torch.cat([of_path, *(each.variances.flatten(-2) for each in learned)], -1)[..., None]
+            # The patterns and the signature kernel read all channels, and are as unknown as those that count.
+            of_parts = learned[0].variances.flatten(-2)[..., : u.unknown.shape[-1] - 1]
+            shares = pad(of_parts, (1, 0), value=_NEXT_TO_NOTHING)
+            whole = of_views.sum(-1, keepdim=True) + path_weight[..., 0] * (self.signature is not None)
+            worth = (whole * shares / shares.sum(-1, keepdim=True))[..., None]
             total = total + own_variance(u.numbers, v.numbers, u.unknown @ worth, v.unknown @ worth, paired=paired)
         if self.signature is not None:
             total = total.addcmul(path_weight, self._path_part(u.paths, other_paths, paired=paired))

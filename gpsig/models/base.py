@@ -384,7 +384,7 @@ class PathGP(GPyTorchModel, FantasizeMixin):  # type: ignore[misc]
         Args:
             paths: Paths of any lengths.
             times: As in `predict`.
-            covariates: As in `predict`.
+            covariates: As in `predict`. They are only checked.
             by_channel: Whether to give one for each channel. The least names the channel, and is the path's own.
 
         Returns:

@@ -10,25 +10,38 @@ from __future__ import annotations
 
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 
 from gpsig.data.ragged import RaggedPaths
 from gpsig.data.relatives import Relatives
+from gpsig.data.resampling import at_times
 from gpsig.data.scaling import evenly_spaced, without_wild_reach
 from gpsig.models.defaults import default_parts
 from gpsig.models.inputs.row_format import RowFormat
 from gpsig.models.options import ModelOptions
 from gpsig.transforms.describing import Describing
-from gpsig.views.curves import CURVE_VIEWS
+from gpsig.views.curves import CURVE_VIEWS, QUARTERS, Curves, CurveView
 
-# Each view, and the spread below which its numbers' changes do not count.
-LEAST_SPREADS = dict.fromkeys(["quarters", "slopes", "start", "ending", "quantiles", "roughness", "size"], 0.01) | {
-    "sampling": 0.1
+LEAST_ACTIVITY = 1e-3  # of a standardised channel, under a logarithm
+
+
+def activity(curves: Curves) -> Tensor:
+    """The logarithm of how far a channel travels in each quarter of the path, which falls if its sensor sticks."""
+    travel = pad(curves.values.diff(dim=1).abs().cumsum(1), (0, 0, 1, 0))
+    edges = curves.duration * torch.linspace(0, 1, QUARTERS + 1, dtype=travel.dtype, device=travel.device)
+    return (at_times(travel, curves.times, edges).diff(dim=1) + LEAST_ACTIVITY).log()
+
+
+VIEWS = {
+    name: CURVE_VIEWS[name]
+    for name in ("quarters", "slopes", "start", "ending", "quantiles", "roughness", "size", "sampling")
 }
+VIEWS["activity"] = CurveView(activity, QUARTERS)
+LEAST_SPREADS = dict.fromkeys(VIEWS, 0.01) | {"sampling": 0.1}  # below which a number's changes do not count
 MOST_PATHS = 1000  # with which a path is compared
 FOLDS = 20
 RIDGE = 0.1  # of the numbers' variance
 FITTED_DEVIATIONS = 3.0  # beyond which a number pulls no harder on the mixture, and so on the other channels
-USUAL_ENERGY = 0.1  # added to a mean square, so that one near 0 has no extreme logarithm
 LEAST_SCORE_SPREAD = 0.1
 NUMBERS_AT_ONCE = 2**16
 
@@ -56,7 +69,7 @@ class Sensors:
             for step in steps:
                 points = step(points)
             curves = describing.see(points).curves
-            each.append(torch.cat([CURVE_VIEWS[name].read(curves) for name in LEAST_SPREADS], 1))
+            each.append(torch.cat([view.read(curves) for view in VIEWS.values()], 1))
         return chunks.join(each)
 
 
@@ -104,7 +117,7 @@ class _Fit:
     """A normal distribution of `(n, numbers, channels)` views."""
 
     def __init__(self, numbers: Tensor) -> None:
-        self._sizes = [CURVE_VIEWS[name].numbers for name in LEAST_SPREADS]
+        self._sizes = [view.numbers for view in VIEWS.values()]
         least = torch.cat(
             [numbers.new_full((size, 1), each) for size, each in zip(self._sizes, LEAST_SPREADS.values(), strict=True)]
         )
@@ -116,14 +129,14 @@ class _Fit:
         self._root = torch.linalg.cholesky(self._usual @ self._usual.T + ridge)
 
     def scores(self, numbers: Tensor) -> Tensor:
-        """`(n, 2 views, channels)`: the logarithm of the mean square of each view, and of what is left of it."""
+        """`(n, 2 views, channels)`: the cube root of the mean square of each view, and of what is left of it."""
         deviations = (numbers - self._means) / self._spreads
         mixtures = torch.cholesky_solve(
             self._usual @ deviations.clamp(-FITTED_DEVIATIONS, FITTED_DEVIATIONS).flatten(1).T, self._root
         )
         left = deviations - (mixtures.T @ self._usual).view_as(deviations)
         energies = [view.square().mean(1) for each in (deviations, left) for view in each.split(self._sizes, 1)]
-        return (torch.stack(energies, 1) + USUAL_ENERGY).log()
+        return torch.stack(energies, 1) ** (1 / 3)  # which makes a mean square about normal
 
 
 def _worst(scores: Tensor) -> Tensor:

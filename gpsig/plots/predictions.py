@@ -61,6 +61,7 @@ def plot_predictions(
         >>> plots.plot_predictions(model, walks[30:], walks[30:, -1]).get_xlabel()
         'measured'
     """
+    _check_takes_whole_paths(model)
     if _is_classifier(model):
         raise ValueError("plot_predictions needs real targets. For a classifier, use plot_reliability.")
     given: dict[str, Any] = {"times": times, "covariates": covariates}
@@ -127,6 +128,8 @@ def plot_running(
         >>> ax.get_legend().get_texts()[-1].get_text()
         'alarm: pH'
     """
+    if not _is_running(model):
+        raise ValueError(f"plot_running needs a RunningPathGP, not a {type(model).__name__}.")
     alarm = check_number("alarm", alarm, least=0, most=1)
     given: dict[str, Any] = {"times": times, "covariates": covariates}
     mean, variance = (each[0].numpy(force=True) for each in model.predict([path], **given))
@@ -141,7 +144,15 @@ def plot_running(
     ax.plot(clock, mean, color="C0", label="predicted")
     ax.fill_between(clock, mean - reach, mean + reach, color="C0", alpha=0.2, linewidth=0, label="90 % interval")
     if truth is not None:
-        ax.plot(clock, np.broadcast_to(np.asarray(truth, float), clock.shape), "k--", linewidth=1, label="measured")
+        measured = np.asarray(truth, float).ravel()
+        if len(measured) not in (1, len(clock)):
+            raise ValueError(
+                f"truth has {len(measured)} values. Give this path's final outcome, or one value for each of its "
+                f"{len(clock)} points, with NaN where there is none."
+            )
+        ax.plot(
+            clock, measured.repeat(len(clock) // len(measured)), "k." if len(measured) > 1 else "k--", label="measured"
+        )
     is_alarmed = values.min(1) < alarm
     edges = np.r_[clock[0], (clock[1:] + clock[:-1]) / 2, clock[-1]]
     for number, (first, stop) in enumerate(np.flatnonzero(np.diff(is_alarmed, prepend=0, append=0)).reshape(-1, 2)):
@@ -191,6 +202,7 @@ def plot_effects(
         >>> np.argwhere(effects > 0.5).tolist()
         [[1, 1]]
     """
+    _check_takes_whole_paths(model)
     found = model.explain([path], stretches=stretches, by_channel=True, times=times, covariates=covariates)[0]
     effects = torch.as_tensor(found).numpy(force=True).reshape(*found.shape[:2], -1)
     output = _check_output(output, effects.shape[2])
@@ -209,7 +221,11 @@ def plot_effects(
     ax.set_yticks(range(len(labels)), labels, parse_math=False)
     ax.set(xlabel="share of the path's duration", xticks=np.linspace(0, 1, min(stretches, 6) + 1))
     ax.xaxis.set_major_formatter(PercentFormatter(1, decimals=0))
-    ax.figure.colorbar(image, ax=ax, label="effect on the " + ("log-odds" if _is_classifier(model) else "prediction"))
+    ax.figure.colorbar(
+        image,
+        ax=ax,
+        label="effect on the " + ("log-odds of the predicted class" if _is_classifier(model) else "prediction"),
+    )
     return ax
 
 
@@ -233,6 +249,15 @@ def channel_labels(names: Sequence[Hashable] | None, own: Sequence[Hashable] | N
 
 def _schema_of(model: Any) -> Schema:
     return model.schema if hasattr(model, "schema") else model._schema
+
+
+def _is_running(model: object) -> bool:
+    return hasattr(model, "novelty") and not hasattr(model, "explain")
+
+
+def _check_takes_whole_paths(model: object) -> None:
+    if _is_running(model):
+        raise ValueError("This picture needs a model of whole paths. For a RunningPathGP, use plot_running.")
 
 
 def _is_classifier(model: object) -> bool:

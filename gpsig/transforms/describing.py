@@ -234,13 +234,13 @@ class Describing(nn.Module):
 
     def _unknown(self, seen: Seen) -> Tensor:
         """`(n, 1 + parts)`: the share that is unknown of the whole path, and of each view of each group."""
-        of_channels, of_patterns = self.families
+        of_channels, _ = self.families
         if seen.unknown is None:
             return seen.points.new_zeros(len(seen.points), header_widths(self.families)[1])
         whole = seen.unknown[:, Place.ALL].mean(1, keepdim=True)
         by_view = seen.unknown[:, indices([int(_place(name)) for name in of_channels.names], like=whole).long()]
         by_group = self._in_groups(by_view).mean(-1).mT.flatten(1)
-        return torch.cat([whole, by_group, whole.expand(-1, len(of_patterns.names) * of_patterns.groups)], 1)
+        return torch.cat([whole, by_group], 1)
 
     def _in_groups(self, values: Tensor) -> Tensor:
         """From `(n, count, channels)` to `(n, groups, count, channels in a group)`. Channel c is in c mod groups."""

@@ -69,10 +69,10 @@ def header_widths(families: Sequence[Family]) -> list[int]:
     """How many numbers a description has of each kind, in their order.
 
     They are how far the path falls short, each view's excess, how unknown the path is, how unknown each view of each
-    group is, and the views' own.
+    group of channels is, and the views' own.
     """
     views = sum(len(family.names) for family in families)
-    parts = sum(len(family.names) * family.groups for family in families)
+    parts = sum(len(family.names) * family.groups for family in families if family.channels_in_group)
     return [1 + views, 1 + parts, sum(family.width for family in families)]
 
 

@@ -295,7 +295,6 @@ def test_folds_score_each_path_once_with_all_its_relatives_removed():
     for removed, scored in folds:
         touched = expected[removed[scored].numpy()].any(0)
         assert set(np.flatnonzero(touched)) <= set(removed.tolist())
-        assert np.array_equal(relatives.unrelated_to(removed[scored]), ~touched)
 
 
 @pytest.mark.parametrize(

@@ -18,6 +18,12 @@ CLASSES = {
 }
 
 
+@pytest.fixture(autouse=True)
+def one_round_of_steps(monkeypatch):
+    """`steps` lengthens two rounds of a sum of views. These tests count those of one."""
+    monkeypatch.setattr("gpsig.models.exact.training.PATH_STEPS", 0)
+
+
 def waits_of_a_fit(problem, kind, steps):
     model = problem.model(kind).cuda()
     in_epochs = {"epochs": steps // STEPS_IN_EPOCH, "batch_size": len(problem.paths) // STEPS_IN_EPOCH}

@@ -34,7 +34,7 @@ from gpsig.runtime.options import check_integer
 from gpsig.storage import files
 
 CHECKS = 48  # times at which a running path is compared with the training paths
-LEAST_COMPARED = 20  # of the longest training paths, once fewer are still running
+LEAST_COMPARED = 60  # of the longest training paths, once fewer are still running
 POINTS_AT_ONCE = 2**20  # of the prefixes that are described together
 STORED_KIND = "running model"
 
@@ -92,7 +92,7 @@ class RunningPathGP:
         row_format, reading, training = RowFormat.learn(
             paths, times, covariates, channels=None, transform=None, add_time=None, keeps_gaps=True
         )
-        training = row_format.unmarked(training.map(Tensor.detach))
+        training = row_format.unmarked(training.map(lambda each: each.detach().to(training.paths.points)))
         values = read_running_targets(targets, reading, row_format.schema.time_name(times)).detach()
         ends = choose_prefixes(training.paths, values, prefixes)
         given = reading.groups(groups)

@@ -23,7 +23,7 @@ def read_running_targets(targets: Numbers | PathsLike, reading: PathData, time_n
     paths = reading.paths
     targets = as_pandas(targets)
     if _are_final(targets):
-        return reading.targets(targets, allow_missing=False).values.flatten()[paths.owners()]
+        return reading.targets(targets, allow_missing=False).values.flatten().to(paths.points)[paths.owners()]
     named_time = time_name if is_long(targets) and time_name in targets.index.names else None
     found = collect(targets, Layout(named_time, timed=True))
     reading.ids.check_count(len(paths), len(found.paths), "series of targets")
