@@ -42,7 +42,8 @@ MOST_PATHS = 1000  # with which a path is compared
 FOLDS = 20
 RIDGE = 0.1  # of the numbers' variance
 FITTED_DEVIATIONS = 3.0  # beyond which a number pulls no harder on the mixture, and so on the other channels
-LEAST_SCORE_SPREAD = 0.1
+USUAL_ENERGY = 0.1  # added to a mean square, so that one near 0 does not magnify a small change
+LEAST_SCORE_SPREAD = 0.02
 NUMBERS_AT_ONCE = 2**16
 
 
@@ -136,7 +137,7 @@ class _Fit:
         )
         left = deviations - (mixtures.T @ self._usual).view_as(deviations)
         energies = [view.square().mean(1) for each in (deviations, left) for view in each.split(self._sizes, 1)]
-        return torch.stack(energies, 1) ** (1 / 3)  # which makes a mean square about normal
+        return (torch.stack(energies, 1) + USUAL_ENERGY) ** (1 / 3)  # which makes a mean square about normal
 
 
 def _worst(scores: Tensor) -> Tensor:

@@ -43,7 +43,7 @@ def test_a_faulty_sensor_is_named_though_the_target_does_not_need_it(kind, fault
     assert_allclose(model.novelty(faulty), by_channel.min(1))
     assert np.mean(by_channel.min(1) < 0.05) > 0.9
     # Of two sensors that disagree, either may be the one that drifts.
-    assert np.mean(np.isin(by_channel.argmin(1), [0, 1] if fault == "drifting" else [1])) > 0.8
+    assert np.mean(np.isin(by_channel.argmin(1), [0, 1] if fault == "drifting" else [1])) > 0.9
 
 
 def test_copies_do_not_make_usual_paths_novel():

@@ -180,3 +180,13 @@ def test_a_tag_and_value_export_is_told_to_pivot():
     log = pd.DataFrame({"batch": list("aabb"), "t": [0.0, 1.0] * 2, "tag": ["pH", "temp"] * 2, "value": 1.0})
     with pytest.raises(ValueError, match=r"pivot\(columns='tag', values='value'\)"):
         gpsig.pack(log.set_index(["batch", "t"]), times="t")
+
+
+def test_a_classifier_is_unsure_without_the_channel_that_decides():
+    rose = WALKS[:, -1, 0] > 0
+    classifier = SignatureGPClassifier(random_state=0).fit(WALKS[:60], rose[:60])
+    absent = WALKS[60:].copy()
+    absent[..., 0] = np.nan
+    assert (
+        classifier.predict_proba(absent).max(1).mean() < 0.7 < 0.9 < classifier.predict_proba(WALKS[60:]).max(1).mean()
+    )

@@ -52,3 +52,9 @@ def test_a_running_path_is_drawn_in_its_own_time_and_shaded_from_its_fault():
     (shade,) = ax.patches
     assert (shade.get_x(), shade.get_width(), shade.get_label()) == (4.5, 2.5, "alarm: pH")
     assert ax.get_xlabel() == "hours since the start"
+    with pytest.raises(ValueError, match="truth has 3 values"):
+        plots.plot_running(model, logs[0], truth=[1, 2, 3])
+    with pytest.raises(ValueError, match="use plot_running"):
+        plots.plot_effects(model, logs[0])
+    with pytest.raises(ValueError, match="needs a RunningPathGP"):
+        plots.plot_running(ExactPathGP(PATHS, ENDS["a"]), PATHS[0])
