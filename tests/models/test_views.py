@@ -79,8 +79,9 @@ def test_each_member_of_a_batch_has_parameters_of_its_own():
     assert_close(grams, torch.stack([kernel[member](rows).to_dense() for member in range(3)]))
 
 
-def test_the_fit_ends_where_gpytorchs_objective_says(capsys):
+def test_the_fit_ends_where_gpytorchs_objective_says(capsys, monkeypatch):
     """Its kept Grams are those of the kernel that it leaves, on a second fit too."""
+    monkeypatch.setattr("gpsig.models.exact.training.NOISE_STEPS", 0)  # which come after the progress bar
     model = ExactPathGP(WALKS[:30], ENDS[:30])
     shaken(model.covar_module)
     model.fit(steps=6, calibrate=False)

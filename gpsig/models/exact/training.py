@@ -181,9 +181,9 @@ def _climb_in_rounds(model: ExactPathGP, kernel: SumOfViews, relatives: Relative
 def _changes_without_sources(model: ExactPathGP, kernel: SumOfViews, sample: Tensor | slice) -> Tensor:
     """For each of the kernel's `sources`, the mean squared change in standardised predictions without it."""
     given = Factorised(model._gram, [model._as_one_block(model._gram, sample)])
-    rows = model.train_inputs[0][..., sample, :]
-    # Fewer than all, which the kernel would take for one set with itself.
-    rows = rows[..., evenly_spaced(rows.shape[-2], min(PROBED_PATHS, max(1, rows.shape[-2] - 1))), :]
+    probed = sample_of(model._with_output_axis(model.train_targets)[..., sample, :], PROBED_PATHS)
+    # In their own order, the kernel might take them for the training set with itself.
+    rows = model.train_inputs[0][..., sample, :][..., probed, :].flip(-2)
     means = model._query(rows, given).mean
     changes = []
     for source in range(len(kernel.sources)):
