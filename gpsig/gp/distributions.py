@@ -1,12 +1,10 @@
 """Normal distributions over one output or several, on the operators of `covariances`."""
 
 import math
-from contextlib import AbstractContextManager
 
 import torch
 from gpytorch.distributions import MultitaskMultivariateNormal, MultivariateNormal
-from linear_operator import settings
-from linear_operator.operators import BlockDiagLinearOperator, LinearOperator
+from linear_operator.operators import BlockDiagLinearOperator, LinearOperator, RootLinearOperator
 from torch import Tensor
 
 from gpsig.data.typing import Index
@@ -39,8 +37,7 @@ class _ByCholesky(MultivariateNormal):
     def log_prob(self, value: Tensor) -> Tensor:
         covariance = self.scaled_covariance
         if covariance is None:
-            with _without_approximations():
-                return self._ordinary_log_prob(value)
+            return self._ordinary_log_prob(value - self.mean)
         residuals = value - self.mean
         if covariance.outputs == 1:
             residuals = residuals[..., None]
@@ -48,11 +45,17 @@ class _ByCholesky(MultivariateNormal):
         return covariance.log_density(residuals / covariance.scale) - constants.sum((-2, -1))
 
     def rsample(self, sample_shape: torch.Size = ONE_SAMPLE, base_samples: Tensor | None = None) -> Tensor:
-        with _without_approximations():
+        operator = self.lazy_covariance_matrix
+        if isinstance(operator, DeferredCovariance | RootLinearOperator):
             return super().rsample(sample_shape, base_samples)
+        return type(self)(self.mean, RootLinearOperator(operator.cholesky())).rsample(sample_shape, base_samples)
 
-    def _ordinary_log_prob(self, value: Tensor) -> Tensor:
-        return super().log_prob(value)
+    def _ordinary_log_prob(self, residuals: Tensor) -> Tensor:
+        root = self.lazy_covariance_matrix.cholesky().to_dense()
+        centred = torch.distributions.MultivariateNormal(
+            torch.zeros_like(self.loc), scale_tril=root, validate_args=False
+        )
+        return centred.log_prob(residuals)
 
 
 class CholeskyNormal(_ByCholesky):
@@ -94,10 +97,8 @@ class CholeskyMultitaskNormal(_ByCholesky, MultitaskMultivariateNormal):
             return CholeskyMultitaskNormal(mean, covariance)
         return CholeskyNormal(mean if positions.ndim else mean[..., None], covariance)
 
-    def _ordinary_log_prob(self, value: Tensor) -> Tensor:
-        # GPyTorch's own scrambles the value in this layout.
-        flat = value.expand(*value.shape[:-2], *self.event_shape).mT.flatten(-2)
-        return MultivariateNormal(self.loc, self.lazy_covariance_matrix).log_prob(flat)
+    def _ordinary_log_prob(self, residuals: Tensor) -> Tensor:
+        return super()._ordinary_log_prob(residuals.mT.flatten(-2))
 
 
 def normal(mean: Tensor, covariance: DeferredCovariance) -> MultivariateNormal:
@@ -123,7 +124,3 @@ def _for_every_axis(index: Index | tuple[Index, ...], axes: int) -> list[Index]:
     if len(before) + len(after) > axes:
         raise IndexError(f"The distribution's mean has {axes} axes, but the index is {index}.")
     return [*before, *[slice(None)] * (axes - len(before) - len(after)), *after]
-
-
-def _without_approximations() -> AbstractContextManager[None]:
-    return settings.fast_computations(covar_root_decomposition=False, log_prob=False, solves=False)

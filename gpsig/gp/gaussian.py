@@ -10,7 +10,6 @@ import torch
 from linear_operator.utils.cholesky import psd_safe_cholesky
 from torch import Tensor
 
-from gpsig.runtime.autograd import first_order_only
 from gpsig.runtime.postponing import is_postponing, passes
 
 JITTER_TRIES = 6  # each adds ten times as much to the diagonal as the last
@@ -92,17 +91,19 @@ class _LogDensity(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, covariance: Tensor, residuals: Tensor, root: Tensor) -> Tensor:
         white = whiten(root, residuals)
-        ctx.save_for_backward(root, white, covariance, residuals)  # the last two let a second derivative be refused
+        ctx.save_for_backward(root, white, covariance, residuals)
         half_log_determinant = root.diagonal(dim1=-2, dim2=-1).log().sum(-1)
         return torch.add(white.square().sum((-2, -1)) / -2, half_log_determinant, alpha=-white.shape[-1])
 
     @staticmethod
-    @first_order_only
     def backward(ctx: Any, slope: Tensor) -> tuple[Tensor | None, Tensor, None]:
-        root, white, *_ = ctx.saved_tensors
+        root, white, covariance, residuals = ctx.saved_tensors
+        if torch.is_grad_enabled():  # for a second derivative, which the saved factor cannot carry
+            root = cholesky(covariance)
+            white = whiten(root, residuals)
         weights = unwhiten(root, white)
         slope = slope[..., None, None]
         if not ctx.needs_input_grad[0]:
             return None, -slope * weights, None
         gradient = (weights @ weights.mT).sub_(_inverse(root).mT, alpha=white.shape[-1])
-        return gradient.mul_(slope / 2), -slope * weights, None
+        return (gradient * (slope / 2) if torch.is_grad_enabled() else gradient.mul_(slope / 2)), -slope * weights, None

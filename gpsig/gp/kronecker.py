@@ -15,7 +15,6 @@ from torch import Tensor
 from gpsig.errors import NumericalError
 from gpsig.gp import entries
 from gpsig.gp.gaussian import LeaveOneOut, cholesky, unwhiten, whiten
-from gpsig.runtime.autograd import first_order_only
 from gpsig.runtime.memory import require_memory
 
 CORRECTION_COPIES = 5  # of the correction for missing entries, that a training step holds at once
@@ -140,13 +139,14 @@ class _LogDensity(torch.autograd.Function):
     def forward(ctx: Any, gram: Tensor, signal: Tensor, noise: Tensor, residuals: Tensor) -> Tensor:
         system = Eigensystem(gram, signal, noise, residuals)
         ctx.system = system
-        ctx.save_for_backward(gram, signal, noise, residuals)  # which lets a second derivative be refused
+        ctx.save_for_backward(gram, signal, noise, residuals)
         squares = (system.weights.square() / system.inverse).sum()
         return (-(squares + system.log_determinant) / 2).to(gram.dtype)
 
     @staticmethod
-    @first_order_only
     def backward(ctx: Any, slope: Tensor) -> tuple[Tensor, ...]:
+        if torch.is_grad_enabled():
+            return _differentiable_gradients(slope, *ctx.saved_tensors)
         system = ctx.system
         # The correction's vectors enter the gradient just as α does.
         vectors = torch.cat([system.weights[None], system.correction])
@@ -166,3 +166,10 @@ class _LogDensity(torch.autograd.Function):
             -system.unrotated(system.weights).where(system.is_observed, 0),
         )
         return tuple((slope * each).to(slope.dtype) for each in gradients)
+
+
+def _differentiable_gradients(slope: Tensor, *inputs: Tensor) -> tuple[Tensor, ...]:
+    """For a second derivative, from the matrix over all the entries."""
+    gram, signal, noise, residuals = variables = [each.view_as(each).requires_grad_() for each in inputs]
+    covariance = entries.with_outputs(gram, signal) + entries.block_diagonal(noise[None], len(gram))
+    return torch.autograd.grad(entries.log_density(covariance, residuals), variables, slope, create_graph=True)

@@ -1,10 +1,12 @@
 """From what users give the signature functions to sets of paths, and back to the kind of thing that they gave."""
 
 from collections.abc import Callable, Sequence
+from copy import deepcopy
+from functools import partial
 from typing import Any, TypeAlias
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from gpsig.data.clean import holds_tensors, read_clean
 from gpsig.data.padded import PaddedPaths
@@ -13,10 +15,12 @@ from gpsig.data.typing import PathsLike
 from gpsig.kernels import blocks
 from gpsig.kernels.covariance import Settings, worth_finding_padding
 from gpsig.kernels.lifts import check_static_kernel
+from gpsig.runtime.hosting import beneath_transforms, eager, is_transformed
 
 Tensors: TypeAlias = Tensor | Sequence[Tensor]
 
 
+@eager
 def evaluate(
     compute: Callable[[blocks.Paths, blocks.Paths | None, Settings], Tensor],
     x: PathsLike,
@@ -37,10 +41,28 @@ def evaluate(
         y_may_be_one_path: Whether y may be one path alone, even if they are not paired.
     """
     check_static_kernel(settings.static_kernel)
+    tensors = _tensors_in(x, y, settings)
+    if any(map(is_transformed, tensors)):
+        # `functional_call` will have taken its parameters out of the static kernel by the backward pass.
+        given = _with_tensors((x, y, settings), tensors, tensors)
+        run = partial(evaluate, compute, paired=paired, y_may_be_one_path=y_may_be_one_path)
+        return beneath_transforms(lambda *plain: torch.as_tensor(run(*_with_tensors(given, tensors, plain))), *tensors)
     as_tensor = holds_tensors(x) or holds_tensors(y)
     with torch.set_grad_enabled(as_tensor and torch.is_grad_enabled()):
         values = compute(*_read_both(x, y, paired, y_may_be_one_path), settings)
     return values if as_tensor else values.numpy()[()]  # a single value becomes a NumPy scalar
+
+
+def _tensors_in(x: PathsLike, y: PathsLike, settings: Settings) -> list[Tensor]:
+    found = [each for side in (x, y) for each in (side if isinstance(side, list | tuple) else [side])]
+    if isinstance(settings.static_kernel, nn.Module):
+        found += [*settings.static_kernel.parameters(), *settings.static_kernel.buffers()]
+    return list({id(each): each for each in found if isinstance(each, Tensor)}.values())
+
+
+def _with_tensors(arguments: Any, old: Sequence[Tensor], new: Sequence[Tensor]) -> Any:
+    """A copy that holds other tensors. deepcopy takes whatever is in its memo as already copied."""
+    return deepcopy(arguments, dict(zip(map(id, old), new, strict=True)))
 
 
 def _read_both(

@@ -24,6 +24,7 @@ from gpsig.kernels.covariance import worth_finding_padding
 from gpsig.kernels.lifts import StaticKernel, check_static_kernel
 from gpsig.kernels.matern import keep_nu_above_half
 from gpsig.kernels.tree import leaves
+from gpsig.runtime.hosting import eager
 from gpsig.runtime.options import check_integer
 from gpsig.runtime.precision import ProductsInFloat64, without_autocast
 from gpsig.solvers.backends import check_backend
@@ -78,6 +79,7 @@ class PathKernel(Kernel):
         """The Gram `(..., n, m)` of transformed paths, or their paired values `(..., n)`. A y of None is x itself."""
         raise NotImplementedError
 
+    @eager
     def __call__(
         self, x1: Tensor, x2: Tensor | None = None, diag: bool = False, **params: Any
     ) -> LinearOperator | Tensor:
@@ -109,6 +111,7 @@ class PathKernel(Kernel):
             return LazyGram(result.x1, result.x2, self, result.last_dim_is_batch, **result.params)
         return result
 
+    @eager
     def forward(
         self, x1: Tensor, x2: Tensor, diag: bool = False, last_dim_is_batch: bool = False, **params: Any
     ) -> LinearOperator | Tensor:

@@ -5,19 +5,20 @@ variance can be ten times too large. That Gram is dense and costs far more than 
 """
 
 import sys
-from collections.abc import Iterator
-from contextlib import contextmanager
 from typing import Any, TypeAlias
 
 import torch
 from gpytorch import settings
+from gpytorch.distributions import MultivariateNormal
 from gpytorch.kernels import AdditiveKernel, Kernel, ProductKernel
 from gpytorch.lazy import LazyEvaluatedKernelTensor
 from gpytorch.models.exact_prediction_strategies import DefaultPredictionStrategy
 from linear_operator import LinearOperator, to_dense
-from linear_operator.operators import CholLinearOperator, DenseLinearOperator, ZeroLinearOperator
+from linear_operator.operators import CholLinearOperator, DenseLinearOperator, MatmulLinearOperator, ZeroLinearOperator
 from torch import Tensor, nn
 from torch.nn.modules.module import register_module_module_registration_hook
+
+from gpsig.runtime.hosting import process_settings
 
 Operand: TypeAlias = Tensor | LinearOperator | float
 
@@ -71,26 +72,32 @@ class LazyGram(LazyEvaluatedKernelTensor):
 class CholeskyStrategy(DefaultPredictionStrategy):
     """An `ExactGP`'s predictions from one Cholesky factor, which is kept."""
 
-    def exact_prediction(self, *args: Any, **options: Any) -> tuple[Tensor, Tensor | LinearOperator]:
-        with _by_kept_factor():
-            return super().exact_prediction(*args, **options)
+    def __init__(self, train_inputs: Any, train_prior_dist: MultivariateNormal, *args: Any, **options: Any) -> None:
+        if "root" not in options:  # a fantasy comes with its factors
+            gram = Gram(train_prior_dist.lazy_covariance_matrix.to_dense())
+            train_prior_dist = type(train_prior_dist)(train_prior_dist.mean, gram)
+        super().__init__(train_inputs, train_prior_dist, *args, **options)
 
-    def get_fantasy_strategy(self, *args: Any, **options: Any) -> "CholeskyStrategy":
-        with _by_kept_factor():
-            return super().get_fantasy_strategy(*args, **options)
+    @property
+    def mean_cache(self) -> Tensor:
+        if settings.observation_nan_policy.value() != "mask":
+            return super().mean_cache
+        with process_settings, settings.max_cholesky_size(sys.maxsize):  # a masked matrix asks no Gram how to solve
+            return super().mean_cache
+
+    def exact_predictive_covar(self, test_test_covar: Operand, test_train_covar: LinearOperator) -> LinearOperator:
+        # This is GPyTorch's fast_pred_var, which is exact with a Cholesky factor. Otherwise it solves for each call.
+        if settings.skip_posterior_variances.on():
+            return super().exact_predictive_covar(test_test_covar, test_train_covar)
+        explained = test_train_covar @ self.covar_cache
+        if isinstance(test_test_covar, Tensor):
+            return DenseLinearOperator(test_test_covar - explained @ explained.mT)
+        return test_test_covar + MatmulLinearOperator(explained, -explained.mT)
 
 
 def working_dtype(dtype: torch.dtype) -> torch.dtype:
     """The dtype of the kernel on rows of this one: float64 for integers, and float32 for half precision."""
     return torch.promote_types(dtype, torch.float32) if dtype.is_floating_point else torch.float64
-
-
-@contextmanager
-def _by_kept_factor() -> Iterator[None]:
-    # Given a Cholesky factor, fast_pred_var is exact. Without it GPyTorch solves the training Gram for each
-    # prediction, and differentiates by conjugate gradients after this block has ended.
-    with settings.max_cholesky_size(sys.maxsize), settings.fast_pred_var():
-        yield
 
 
 def _values(operand: Operand) -> Tensor | float:

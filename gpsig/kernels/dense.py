@@ -15,8 +15,10 @@ from linear_operator import to_dense
 from torch import Tensor
 
 from gpsig.kernels.tree import Branch, Operation, fold, leaves
+from gpsig.runtime.hosting import eager, process_settings
 
 
+@eager
 def dense_gram(kernel: Kernel, rows: Tensor, others: Tensor | None = None, *, diag: bool = False) -> Tensor:
     """`kernel(rows, others)`, or only its diagonal, for a kernel with no batch shape."""
 
@@ -30,7 +32,7 @@ def dense_gram(kernel: Kernel, rows: Tensor, others: Tensor | None = None, *, di
                 f"This model's {type(leaf).__name__} reads fixed columns, so it needs rows of width {rows.shape[-1]}, "
                 f"but got {others.shape[-1]}. Give all rows one width with pack(paths, length=...)."
             )
-        with settings.lazily_evaluate_kernels(False):
+        with process_settings, settings.lazily_evaluate_kernels(False):
             return to_dense(leaf(rows, others, diag=diag))
 
     return fold(kernel, evaluate, _combine)

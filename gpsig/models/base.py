@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Hashable, Iterator, Mapping
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from copy import deepcopy
 from dataclasses import replace
@@ -44,6 +44,7 @@ from gpsig.models import explaining, records
 from gpsig.models.defaults import DefaultParts
 from gpsig.models.hosts import like_training_rows, subset_of, untransformed
 from gpsig.models.inputs.checks import check_fits_in
+from gpsig.models.inputs.joinable import JoinableRows, plain
 from gpsig.models.inputs.row_format import RowFormat
 from gpsig.models.inputs.rows import Inputs
 from gpsig.models.novelty import Novelty, Sensors
@@ -53,6 +54,7 @@ from gpsig.models.outputs import Units
 from gpsig.models.saving import read_model, write_model
 from gpsig.models.snapshots import Fingerprint, gram_as_it_is
 from gpsig.runtime.autograd import frozen
+from gpsig.runtime.hosting import eager
 from gpsig.runtime.options import check_integer
 from gpsig.storage import files
 
@@ -130,6 +132,7 @@ class PathGP(GPyTorchModel, FantasizeMixin):  # type: ignore[misc]
 
     # Predicting
 
+    @eager
     def forward(self, rows: Tensor) -> MultivariateNormal:
         """The prior, in the targets' units. No kernel entry is solved until it is read.
 
@@ -158,6 +161,7 @@ class PathGP(GPyTorchModel, FantasizeMixin):  # type: ignore[misc]
         pairs = Pairs(gram, self._embedded(rows).clone())
         return self._prior(rows, lambda: pairs.within, pairs.diagonal)
 
+    @eager
     def posterior(  # type: ignore[override]  # as in BoTorch's own models of several outputs
         self,
         X: PathsLike,
@@ -198,6 +202,7 @@ class PathGP(GPyTorchModel, FantasizeMixin):  # type: ignore[misc]
         posterior = untransformed(self, distribution, X, chosen)
         return posterior if posterior_transform is None else posterior_transform(posterior=posterior, X=X)
 
+    @eager
     @torch.no_grad()
     def predict(
         self,
@@ -236,13 +241,53 @@ class PathGP(GPyTorchModel, FantasizeMixin):  # type: ignore[misc]
         means = []
         variances = []
         for latent in self._latents(inputs, chunks):
-            posterior: Any = untransformed(self, self._with_noise(latent, observation_noise))
-            means.append(posterior.mean.squeeze(-1))
-            variances.append(posterior.variance.squeeze(-1))
+            mean, variance = self._moments(latent, observation_noise)
+            means.append(mean)
+            variances.append(variance)
         path_axis = -1 if self.num_outputs == 1 else -2
         mean = chunks.join(means, path_axis)
         variance = chunks.join(variances, path_axis)
         return self._like_targets(mean), self._like_targets(variance)
+
+    @torch.no_grad()
+    def quantiles(
+        self,
+        paths: PathsLike,
+        levels: Sequence[float],
+        *,
+        times: TimesLike | None = None,
+        covariates: CovariatesLike | None = None,
+    ) -> Tensor:
+        """Quantiles of a new observation at each path, under the model's likelihood.
+
+        Args:
+            paths: Paths of any lengths, or packed rows.
+            levels: Chances between 0 and 1, such as `[0.05, 0.95]` for a 90 % interval.
+            times: As in `predict`.
+            covariates: As in `predict`.
+
+        Returns:
+            `(n, levels)`, or `(n, outputs, levels)` for several outputs. Those of counts are whole numbers.
+
+        Raises:
+            ValueError: If a level is not between 0 and 1, or the model is a classifier.
+
+        Examples:
+            >>> from gpsig.models import ExactPathGP
+            >>> model = ExactPathGP([[0, 1, 2], [0, -1, -2]], [10.0, 20.0])
+            >>> model.quantiles([[0, 1, 2]], [0.05, 0.5, 0.95]).round().tolist()
+            [[8.0, 10.0, 13.0]]
+        """
+        chances = torch.as_tensor(levels, dtype=torch.float64)
+        if chances.ndim != 1 or not len(chances) or not ((chances > 0) & (chances < 1)).all():
+            raise ValueError(f"levels must be a list of chances between 0 and 1, such as [0.05, 0.95], got {levels!r}.")
+        inputs = self._read(paths, times, covariates)
+        chunks = self._chunks(inputs.paths)
+        parts = [self._quantiles(latent, chances.tolist()) for latent in self._latents(inputs, chunks)]
+        values = chunks.join(parts, -2)
+        if hasattr(self, "outcome_transform"):
+            values = self.outcome_transform.untransform(values)[0]
+        return self._like_targets(values.squeeze(-1)).movedim(0, -1)
 
     def pack(
         self, paths: PathsLike, *, times: TimesLike | None = None, covariates: CovariatesLike | None = None
@@ -259,7 +304,8 @@ class PathGP(GPyTorchModel, FantasizeMixin):  # type: ignore[misc]
             covariates: Their covariates, if the model was trained with covariates.
 
         Returns:
-            `(n, width)` rows, in the model's dtype and on its device.
+            `(n, width)` rows, in the model's dtype and on its device. If they differ in width from the training rows,
+            `torch.cat` pads whichever are narrower, so BoTorch can join the two.
 
         Examples:
             >>> from gpsig.models import ExactPathGP
@@ -267,7 +313,10 @@ class PathGP(GPyTorchModel, FantasizeMixin):  # type: ignore[misc]
             >>> model.pack([[3, 4, 5]], covariates=[["B", 0.6]]).tolist()
             [[3.0, 4.0, 5.0, 1.0, 0.6]]
         """
-        return self._rows_of(self._read(paths, times, covariates))
+        inputs = self._read(paths, times, covariates)
+        rows = self._rows_of(inputs)
+        is_as_wide = self._format.split(rows)[0].shape[-2] == self._training_inputs().paths.longest
+        return rows if is_as_wide or self._reads_fixed_columns() else JoinableRows.of(rows, self._format)
 
     # What was learned
 
@@ -499,8 +548,7 @@ class PathGP(GPyTorchModel, FantasizeMixin):  # type: ignore[misc]
         self._leave_training_mode()
         rows, ids = self._read_rows(X)
         variances = None if observation_noise is None else read_new_noise(self, observation_noise, rows, ids)
-        with botorch_settings.propagate_grads(propagate_grads):
-            factorised = self._factorised()
+        factorised = self._factorised(propagate_grads)
         query = self._query(like_training_rows(self, rows), factorised)
         observed = self._with_noise(self._distribution(query), True if variances is None else variances)
         targets = sampler(GPyTorchPosterior(observed))
@@ -689,6 +737,17 @@ class PathGP(GPyTorchModel, FantasizeMixin):  # type: ignore[misc]
         """A posterior that does not know the training paths at these positions by their noise."""
         return self._factorised()
 
+    def _moments(self, latent: MultivariateNormal, observation_noise: bool) -> tuple[Tensor, Tensor]:
+        """The mean and the variance of the function, or of a new observation."""
+        posterior: Any = untransformed(self, self._with_noise(latent, observation_noise))
+        return posterior.mean.squeeze(-1), posterior.variance.squeeze(-1)
+
+    def _quantiles(self, latent: MultivariateNormal, levels: list[float]) -> Tensor:
+        """`(levels, ..., n, outputs)`, of a new observation."""
+        observed = self._with_noise(latent, True)
+        deviations = torch.special.ndtri(latent.mean.new_tensor(levels))
+        return self._with_output_axis(torch.stack([observed.mean + each * observed.stddev for each in deviations]))
+
     def _embedded(self, rows: Tensor) -> Tensor:
         """The rows as `covar_module` takes them."""
         return rows
@@ -705,12 +764,12 @@ class PathGP(GPyTorchModel, FantasizeMixin):  # type: ignore[misc]
     def _read(
         self, paths: PathsLike, times: TimesLike | None = None, covariates: CovariatesLike | None = None
     ) -> Inputs:
-        return self._format.read(paths, times, covariates, self.target_scale.dtype, self)
+        return self._format.read(plain(paths), times, covariates, self.target_scale.dtype, self)
 
     def _read_rows(self, paths: PathsLike, covariates: CovariatesLike | None = None) -> tuple[Tensor, Ids]:
         """`(..., n, width)` rows on the model's device, and their ids. A tensor from a host is taken unread."""
         if isinstance(paths, Tensor) and covariates is None:
-            return self._format.tensor_as_rows(paths.to(self.target_scale)), NO_IDS
+            return self._format.tensor_as_rows(plain(paths).to(self.target_scale)), NO_IDS
         inputs = self._read(paths, covariates=covariates)
         return self._rows_of(inputs), inputs.ids
 
@@ -882,7 +941,7 @@ class PathGP(GPyTorchModel, FantasizeMixin):  # type: ignore[misc]
         if self.training or hasattr(self, "input_transform"):
             self.eval()
 
-    def _factorised(self) -> Factorised:
+    def _factorised(self, propagate_grads: bool | None = None) -> Factorised:
         """The model as it is now. For predictions, that is kept until anything in the model changes."""
         if not self._parameters_are_constants:
             blocks = self._factorise(self._gram)
@@ -892,7 +951,9 @@ class PathGP(GPyTorchModel, FantasizeMixin):  # type: ignore[misc]
         if self.prediction_strategy is not None and not self.prediction_strategy.fingerprint.matches(fingerprint):
             self._clear_cache()
         cache = self.prediction_strategy
-        wants_gradient = botorch_settings.propagate_grads.on() and torch.is_grad_enabled()
+        if propagate_grads is None:
+            propagate_grads = botorch_settings.propagate_grads.on()
+        wants_gradient = propagate_grads and torch.is_grad_enabled()
         if wants_gradient and self._data_needs_gradient() and (cache is None or not cache.factorised.follows_data):
             gram = gram_as_it_is(self.covar_module, constant=True)
             with frozen(self.parameters()):

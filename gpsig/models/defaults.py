@@ -50,6 +50,7 @@ LEVEL_PRIOR_STD = 1.5
 
 def default_kernel(
     paths: PathsLike,
+    active_dims: Iterable[int] | None = None,
     *,
     channels: int | None = None,
     times: TimesLike | None = None,
@@ -76,6 +77,7 @@ def default_kernel(
 
     Args:
         paths: The training paths, as anything that `pack` takes or, with `channels`, as packed rows.
+        active_dims: The columns of the model's rows that hold the path, if others hold a task, a fidelity or the like.
         channels: The channels of packed rows, time included. A two-dimensional tensor needs it.
         times: As in `pack`. Pack every later row with its times too.
         static_kernel: Replaces the RBF lift. It sees the channels after `transform`, standardised.
@@ -115,6 +117,9 @@ def default_kernel(
             "A matrix does not say how many channels its rows have. Give the paths as gpsig.unpack(rows, channels), "
             "with 1 if each row is a path of one channel."
         )
+    columns = None if active_dims is None else torch.tensor(list(active_dims), dtype=torch.long)
+    if columns is not None and isinstance(paths, Tensor) and paths.ndim == 2 and paths.shape[1] > len(columns):
+        paths = paths[:, columns]
     row_format, _, training = RowFormat.learn(
         paths, times, None, channels=channels, transform=transform, add_time=add_time
     )
@@ -128,8 +133,13 @@ def default_kernel(
             "Some of these rows end in repeats, which may be padding or a stretch that stands still. Give the paths: a "
             "list if their lengths differ, or gpsig.unpack(rows, channels) if they all fill the rows."
         )
+    if columns is not None and (len(columns) % training.paths.channels or not len(columns)):
+        raise ValueError(
+            f"active_dims names {len(columns)} columns, which cannot hold paths of {training.paths.channels} channels. "
+            "Name all those of the path, and no others."
+        )
     least_length = training.paths.longest if has_one_length else 0  # `pack` marks no ends, so a rest looks like padding
-    build = partial(_stock_kernel, least_length, torch.Size(batch_shape))
+    build = partial(_stock_kernel, least_length, torch.Size(batch_shape), columns)
     kernel = build(training.paths, row_format, options)
     # A state fills in all that the data would start, so any path will do for building the kernel again.
     shortest = training.paths[training.paths.lengths.argmin(0, keepdim=True)]
@@ -139,10 +149,16 @@ def default_kernel(
 
 
 def _stock_kernel(
-    least_length: int, batch_shape: torch.Size, paths: RaggedPaths, row_format: RowFormat, options: ModelOptions
+    least_length: int,
+    batch_shape: torch.Size,
+    active_dims: Tensor | None,
+    paths: RaggedPaths,
+    row_format: RowFormat,
+    options: ModelOptions,
 ) -> ScaleKernel:
     parts = default_parts(paths, row_format, options)
     parts.features.least_length = least_length
+    parts.kernel.active_dims = active_dims
     kernel = with_outputscale(parts.on_given_paths()).to(paths.points)
     return _for_each_member(kernel, batch_shape) if batch_shape else kernel
 

@@ -52,7 +52,7 @@ def free_memory(device: torch.device) -> int:
         return torch.cuda.mem_get_info(device)[0] + cached
     room = [psutil.virtual_memory().available]
     if sys.platform == "linux":
-        room += [*_room_in_cgroups(), *_room_in_address_space()]
+        room += [*_room_in_cgroups(), *_room_under_ulimits()]
     return max(0, min(room))
 
 
@@ -88,8 +88,10 @@ def _room_in_cgroups() -> Iterator[int]:
             yield limit - usage + sum(int(statistics.get(entry, 0)) for entry in files.cache_entries)
 
 
-def _room_in_address_space() -> Iterator[int]:
+def _room_under_ulimits() -> Iterator[int]:
     process = psutil.Process()
-    limit, _ = process.rlimit(psutil.RLIMIT_AS)
-    if limit != psutil.RLIM_INFINITY:
-        yield limit - process.memory_info().vms
+    used = process.memory_info()
+    for resource, size in ((psutil.RLIMIT_AS, used.vms), (psutil.RLIMIT_DATA, used.data)):
+        limit, _ = process.rlimit(resource)
+        if limit != psutil.RLIM_INFINITY:
+            yield limit - size

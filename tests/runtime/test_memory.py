@@ -39,11 +39,12 @@ def test_a_containers_limit_counts(files, tmp_path, monkeypatch):
         memory.require_memory(400 * MB, CPU, "A job", "Ask for less.")
 
 
-def test_a_limit_on_the_address_space_counts():
-    code = """
+@pytest.mark.parametrize(("limit", "used"), [("AS", "vms"), ("DATA", "data")])
+def test_a_ulimit_counts(limit, used):
+    code = f"""
 import psutil, resource, torch
 from gpsig.runtime.memory import free_memory
-resource.setrlimit(resource.RLIMIT_AS, (psutil.Process().memory_info().vms + 10**8,) * 2)
+resource.setrlimit(resource.RLIMIT_{limit}, (psutil.Process().memory_info().{used} + 10**8,) * 2)
 print(free_memory(torch.device("cpu")))
 """
     assert 0.9e8 < int(subprocess.check_output([sys.executable, "-c", code])) <= 1e8

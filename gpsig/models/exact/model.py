@@ -42,6 +42,7 @@ from gpsig.models.inputs.rows import Inputs
 from gpsig.models.options import Length, ModelOptions
 from gpsig.models.outputs import gaussian_outputs, without_lone_output_axis
 from gpsig.runtime.distributed import own_rank
+from gpsig.runtime.hosting import eager
 from gpsig.runtime.options import check_integer, check_number
 from gpsig.transforms.describing import Describing
 
@@ -254,6 +255,7 @@ class ExactPathGP(PathGP, ExactGP):  # type: ignore[misc]
         self.variance_factor = train(self, self.relatives, options) if steps else 1.0
         return self.eval()
 
+    @eager
     def __call__(self, inputs: PathsLike, *, covariates: CovariatesLike | None = None) -> MultivariateNormal:
         """The joint distribution of the function: the prior in training mode, and otherwise the posterior.
 

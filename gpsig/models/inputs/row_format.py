@@ -230,6 +230,14 @@ class RowFormat:
         paths = pad_rows(rows[..., :-count], self.schema.channels, width - count)
         return torch.cat([paths, rows[..., -count:]], dim=-1)
 
+    def of_one_width(self, sets: list[Tensor]) -> list[Tensor]:
+        """Several sets of rows, padded alike. One point more keeps padding from being read as a rest."""
+        lengths = {self.split(rows)[0].shape[-2] for rows in sets}
+        if len(lengths) == 1:
+            return sets
+        width = max(rows.shape[-1] for rows in sets) + self._is_whole(max(lengths)) * self.schema.channels
+        return [self.padded(self.marked_rows(rows), width) for rows in sets]
+
     def without_marks(self, rows: Tensor) -> Tensor:
         """Rows as `pack` would have made them."""
         points, covariates = self.split(rows)

@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
 import numpy as np
 import torch
 from gpytorch.likelihoods import FixedNoiseGaussianLikelihood
+from scipy.stats import chi2_contingency
 from torch import Tensor
 from torch.utils.data import DataLoader, IterableDataset
 
@@ -26,6 +27,11 @@ from gpsig.runtime.options import check_integer
 
 if TYPE_CHECKING:
     from gpsig.models.variational.model import VariationalPathGP
+
+REMEMBERED_BATCHES = 8  # about as many as natural steps at their first rate remember
+# Between those and the earlier ones, Cramér's V squared is 0 for a shuffled stream and 1 for a sorted one.
+MOST_ASSOCIATION = 0.25
+FALSE_ALARMS = 1e-9
 
 # `(paths, targets)`, then optionally times or None, and then covariates, as a tuple or a list.
 BatchLike: TypeAlias = Sequence[PathsLike | Numbers | LabelsLike | TimesLike | CovariatesLike | None]
@@ -181,6 +187,7 @@ class StreamedBatches(Batches):
         self.size = getattr(source, "batch_size", None)
         self.generator = source.generator if isinstance(source, DataLoader) else None
         self.is_single_use = isinstance(source, Iterator)
+        self._order = ClassOrder(len(model.classes or ()))
 
     def count(self) -> int | None:
         source = self.source
@@ -213,10 +220,43 @@ class StreamedBatches(Batches):
             )
         on_device = inputs.map(lambda numbers: numbers.detach().to(model.target_scale))
         row_groups, within = self._padded(on_device, on_device.paths.longest)
+        if model.classes is not None:
+            self._order.check(values.numpy(force=True))
         values = values.detach().to(model.train_targets)
         if model.classes is None:
             check_support(model.likelihood, values)
         return Share(row_groups, values if len(within) == 1 else values[torch.cat(within)])
+
+
+class ClassOrder:
+    """Refuses a stream whose mix of classes changes much. The posterior remembers only its last steps."""
+
+    def __init__(self, classes: int) -> None:
+        self._earlier = np.zeros(classes)
+        self._recent = np.zeros(classes)
+        self._batches = 0
+
+    def check(self, labels: np.ndarray) -> None:
+        """Take in one batch's class positions."""
+        self._recent += np.bincount(labels, minlength=len(self._recent))
+        self._batches += 1
+        if self._batches % REMEMBERED_BATCHES:
+            return
+        if self._earlier.any() and self._has_changed():
+            raise ValueError(
+                f"The stream seems to be sorted by class: its batches {self._batches - REMEMBERED_BATCHES + 1} to "
+                f"{self._batches} hold other classes than those before, which the model would forget. Shuffle it."
+            )
+        self._earlier += self._recent
+        self._recent[:] = 0
+
+    def _has_changed(self) -> bool:
+        counts = np.stack([self._earlier, self._recent])
+        counts = counts[:, counts.any(0)]
+        # As if there had been no more paths before than lately, so that the late end of a long stream counts too.
+        counts[0] *= min(1, counts[1].sum() / counts[0].sum())
+        test = chi2_contingency(counts, correction=False)
+        return bool(test.pvalue < FALSE_ALARMS and test.statistic - test.dof > MOST_ASSOCIATION * counts.sum())
 
 
 def make_batches(model: VariationalPathGP, source: Iterable[BatchLike] | None, size: int, seed: int) -> Batches:

@@ -23,6 +23,7 @@ from gpsig.gp.covariances import Covariance, Deferred, deferred
 from gpsig.gp.gaussian import whiten
 from gpsig.gp.inducing import InducingBlock, JointInducingBlock, inducing_block
 from gpsig.gp.likelihoods.classes import POINTS_AT_ONCE
+from gpsig.gp.likelihoods.real import Predictive
 from gpsig.gp.pairs import Gram
 from gpsig.kernels.lifts import StaticKernel
 from gpsig.models.base import Factorised, PathGP
@@ -45,7 +46,7 @@ from gpsig.models.variational.inducing import (
     starting_points,
 )
 from gpsig.models.variational.logits import starting_logit_variance
-from gpsig.models.variational.posterior import InducingPosterior
+from gpsig.models.variational.posterior import USUAL_BATCH, InducingPosterior, require_room
 from gpsig.models.variational.related import held_out_errors, search_relatives
 from gpsig.models.variational.settings import FitOptions
 from gpsig.models.variational.sharpness import sharpen
@@ -59,7 +60,6 @@ from gpsig.models.variational.targets import (
     read_training_targets,
 )
 from gpsig.models.variational.training import (
-    USUAL_BATCH,
     default_batch_size,
     epochs_to_run,
     paths_in_epoch,
@@ -67,6 +67,7 @@ from gpsig.models.variational.training import (
     train,
 )
 from gpsig.runtime.distributed import alone, require_group
+from gpsig.runtime.hosting import eager
 from gpsig.runtime.options import check_integer, check_number
 from gpsig.storage.checksums import path_checksums
 from gpsig.storage.files import FileName
@@ -118,7 +119,8 @@ class VariationalPathGP(PathGP, ApproximateGP):  # type: ignore[misc]
             copies are found.
         channels: The channels of packed rows, time included.
         times: As in `pack`.
-        likelihood: `"gaussian"` (the default), `"bernoulli"`, `"multiclass"`, or a GPyTorch likelihood.
+        likelihood: `"gaussian"` (the default), `"student_t"` for targets with outliers, `"poisson"` for counts,
+            `"bernoulli"`, `"multiclass"`, or a GPyTorch likelihood.
         classes: All the labels, in the order of `predict_proba`'s columns. By default those in `targets`: sorted if
             they can be, and otherwise as they first appear.
         inducing: How many inducing paths to start from the data, or the paths or packed rows themselves.
@@ -256,11 +258,13 @@ class VariationalPathGP(PathGP, ApproximateGP):  # type: ignore[misc]
         rows = joined(points, start.covariates)
         # Features are standardised already, but the rows for the user's own kernel may be in any units.
         is_unscaled = learn_inducing and parts is None
+        is_shared = isinstance(likelihood, GaussianLikelihood) and units.outputs_are_alike
+        require_room(len(rows), 1 if is_shared else len(units.scale), rows)
         posterior = InducingPosterior(
             rows,
             learning_units(points, start.covariates, row_format, is_unscaled),
             outputs=len(units.scale),
-            shared=isinstance(likelihood, GaussianLikelihood) and units.outputs_are_alike,
+            shared=is_shared,
         )
         posterior.raw_inducing_points.requires_grad_(learn_inducing)
 
@@ -417,6 +421,7 @@ class VariationalPathGP(PathGP, ApproximateGP):  # type: ignore[misc]
             solve_posterior(self, make_batches(self, batches, batch_size, seed=0), verbose)
         return self
 
+    @eager
     def __call__(
         self, inputs: PathsLike, prior: bool = False, *, covariates: CovariatesLike | None = None
     ) -> MultivariateNormal:
@@ -560,6 +565,22 @@ class VariationalPathGP(PathGP, ApproximateGP):  # type: ignore[misc]
             with self._constant_if_predicting(self.likelihood):
                 noise = self._with_output_axis(self.likelihood.forward(latent.mean.detach()).variance)
         return super()._with_noise(latent, noise)
+
+    def _moments(self, latent: MultivariateNormal, observation_noise: bool) -> tuple[Tensor, Tensor]:
+        if not observation_noise or isinstance(self.likelihood, GAUSSIAN_LIKELIHOODS + HEAVY_TAILED):
+            return super()._moments(latent, observation_noise)
+        return self._predictive(latent).moments()
+
+    def _quantiles(self, latent: MultivariateNormal, levels: list[float]) -> Tensor:
+        if isinstance(self.likelihood, GAUSSIAN_LIKELIHOODS):
+            return super()._quantiles(latent, levels)
+        predictive = self._predictive(latent)
+        return self._with_output_axis(torch.stack([predictive.quantile(level) for level in levels]))
+
+    def _predictive(self, latent: MultivariateNormal) -> Predictive:
+        if self.classes is not None:
+            raise ValueError("A new observation is a class, which has no mean and no quantiles. Use predict_proba.")
+        return Predictive(self.likelihood, latent.mean, latent.variance)
 
     def _embedded(self, rows: Tensor) -> Tensor:
         points, covariates = self._format.split(rows)

@@ -35,6 +35,7 @@ class Objective(nn.Module):
 
     Attributes:
         log_likelihood: The last batch's expected log-likelihood, summed over this process's paths.
+        inducing_root: The factor of the inducing paths' Gram, as it was for that batch.
     """
 
     def __init__(self, model: VariationalPathGP, projections: Projections | None = None) -> None:
@@ -51,6 +52,7 @@ class Objective(nn.Module):
         row_groups, targets, noise, positions = batch.share
         inducing = model._inducing_block() if self.fixed_inducing is None else self.fixed_inducing
         inducing.white_residual = model.variational_strategy.mean.detach().T
+        self.inducing_root = inducing.root.detach()
 
         signal_std = None if model.output_covariance is None else model.output_covariance.variance.sqrt()
         known: Iterable[tuple[Tensor, Tensor] | None] = repeat(None)

@@ -11,6 +11,10 @@ from torch import Tensor, nn
 
 from gpsig.gp.correlations import correlation_of
 from gpsig.gp.gaussian import unwhiten, whiten
+from gpsig.runtime.memory import require_memory
+
+COPIES_OF_ROOTS = 10  # or of arrays as large, that a step holds at once
+USUAL_BATCH = 256  # paths
 
 
 class Evidence(NamedTuple):
@@ -150,3 +154,13 @@ class InducingPosterior(Module):
         if stored is not None and len(stored) == len(self.raw_inducing_points):
             self.place(stored.to(self.units), self.units.new_ones(stored.shape[-1]))
         super()._load_from_state_dict(state_dict, prefix, *args)
+
+
+def require_room(size: int, roots: int, like: Tensor) -> None:
+    """Refuse a posterior with so many inducing rows and roots if its steps would not fit."""
+    require_memory(
+        COPIES_OF_ROOTS * roots * size * max(size, USUAL_BATCH) * like.element_size(),
+        like.device,
+        f"A posterior at {size:,} inducing paths for each of {roots:,} classes or outputs",
+        "Lower inducing=. For many classes, SignatureGPClassifier needs far less.",
+    )

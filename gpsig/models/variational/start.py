@@ -17,7 +17,7 @@ from torch import Tensor, nn
 from gpsig.data.relatives import Relatives
 from gpsig.data.scaling import evenly_spaced
 from gpsig.gp.inducing import project_rows
-from gpsig.gp.likelihoods.noise import noise_options
+from gpsig.gp.likelihoods.noise import STARTING_NOISE, noise_options
 from gpsig.kernels.views import SumOfViews
 from gpsig.models.calibration import factor_for, raise_noise, raise_signal
 from gpsig.models.exact import training as exact
@@ -160,19 +160,37 @@ def _learn_from_latents(
     model: VariationalPathGP, positions: Tensor, relatives: Relatives | None, options: exact.FitOptions
 ) -> None:
     """Regress on the value of the function that each target suggests, and start from their level and spread."""
-    suggested = suggested_latents(model.likelihood, model.train_targets[positions])
-    latents = model._standardised(suggested) - _prior_means(model, positions)
+    latents = _suggested_latents(model, positions)
     level = latents.mean()
     spread = units_of(latents.flatten(), standardize=True).scale[0]
     sample = _exact_model(model, positions, (latents - level) / spread)
     if isinstance(model.likelihood, HEAVY_TAILED):
         _draw_in_outliers(sample, relatives)
     exact.train(sample, relatives, options)
-    with torch.no_grad():
-        raise_signal(model, float(spread**2))
-        if type(model.mean_module) is ConstantMean and model.mean_module.raw_constant.requires_grad:
-            model.mean_module.constant = model.mean_module.constant + level
-        start_noise(model.likelihood, sample.likelihood.noise * (spread * model.target_scale).square().mean())
+    raise_signal(model, float(spread**2))
+    _start_level(model, level, noise=sample.likelihood.noise * spread**2)
+
+
+def start_from_targets(model: VariationalPathGP) -> None:
+    """For a kernel that the steps will learn: the level of real targets under any likelihood but the Gaussian."""
+    is_new = not model.variational_strategy.mean.any()
+    if is_new and model.classes is None and not isinstance(model.likelihood, GAUSSIAN_LIKELIHOODS):
+        latents = _suggested_latents(model, evenly_spaced(len(model.train_targets), SAMPLE))
+        spread = units_of(latents.flatten(), standardize=True).scale[0]
+        _start_level(model, latents.mean(), noise=STARTING_NOISE * spread**2)
+
+
+def _suggested_latents(model: VariationalPathGP, positions: Tensor) -> Tensor:
+    """`(n, outputs)`, standardised, less the prior mean."""
+    suggested = suggested_latents(model.likelihood, model.train_targets[positions])
+    return model._standardised(suggested) - _prior_means(model, positions)
+
+
+@torch.no_grad()
+def _start_level(model: VariationalPathGP, shift: Tensor, noise: Tensor) -> None:
+    if type(model.mean_module) is ConstantMean and model.mean_module.raw_constant.requires_grad:
+        model.mean_module.constant = model.mean_module.constant + shift
+    start_noise(model.likelihood, noise * model.target_scale**2)
 
 
 def _draw_in_outliers(sample: ExactPathGP, relatives: Relatives | None) -> None:

@@ -22,10 +22,12 @@ from gpsig.data.targets import (
 )
 from gpsig.data.typing import LabelsLike, Numbers
 from gpsig.gp.likelihoods.classes import MulticlassLikelihood, ProbitLikelihood
+from gpsig.gp.likelihoods.noise import LEAST_NOISE
+from gpsig.gp.likelihoods.real import PoissonLikelihood, ScaledStudentTLikelihood
 from gpsig.models.inputs.rows import Inputs
 from gpsig.models.outputs import GAUSSIAN_LIKELIHOODS, Units, gaussian_outputs, units_of
 
-LIKELIHOOD_NAMES = ("gaussian", "bernoulli", "multiclass")
+LIKELIHOOD_NAMES = ("gaussian", "student_t", "poisson", "bernoulli", "multiclass")
 HEAVY_TAILED = (likelihoods.StudentTLikelihood, likelihoods.LaplaceLikelihood)
 # Under these, a target is the function plus noise, so the function can be standardised.
 ADDITIVE_NOISE = (*HEAVY_TAILED, likelihoods.MultitaskGaussianLikelihood)
@@ -62,7 +64,7 @@ def read_training_targets(
     if not (_is_binary(likelihood) or _is_multiclass(likelihood)):
         if classes is not None:
             raise ValueError('classes= needs likelihood="bernoulli" or "multiclass".')
-        is_gaussian = isinstance(likelihood, str | likelihoods.GaussianLikelihood | None)
+        is_gaussian = likelihood == "gaussian" or isinstance(likelihood, likelihoods.GaussianLikelihood | None)
         values, names = read_targets(targets, count, paths.ids, allow_missing=is_gaussian)  # type: ignore[arg-type]
         check_outputs_are_observed(values, names)
         return EncodedTargets(values, names, classes=None)
@@ -100,6 +102,11 @@ def likelihood_and_units(
         for_classes = _likelihood_for_classes(likelihood, len(targets.classes))
         latents = getattr(for_classes, "num_features", 1)
         return for_classes, Units(torch.zeros(latents), torch.ones(latents))
+    if likelihood == "poisson":
+        return PoissonLikelihood(), units_of(targets.values, standardize=False)
+    if likelihood == "student_t":
+        units = units_of(targets.values, standardize)
+        return ScaledStudentTLikelihood(units.scale), units
     if likelihood is None or isinstance(likelihood, str):
         return gaussian_outputs(targets.values, None, standardize)
     if isinstance(likelihood, GAUSSIAN_LIKELIHOODS):
@@ -144,12 +151,13 @@ def suggested_latents(likelihood: Likelihood, targets: Tensor) -> Tensor:
 
 
 def start_noise(likelihood: Likelihood, variance: Tensor) -> None:
-    """Set a heavy-tailed noise that is to be learned, unless the user has. GPyTorch starts it at 0.69 in any unit."""
-    if not isinstance(likelihood, HEAVY_TAILED):
+    """From each output's, set a heavy-tailed noise unless the user has. GPyTorch starts it at 0.69 in any unit."""
+    if not isinstance(likelihood, HEAVY_TAILED) or not likelihood.raw_noise.requires_grad:
         return
-    is_set = likelihood.raw_noise.any() or not likelihood.raw_noise.requires_grad
-    if not is_set and likelihood.raw_noise_constraint.check(variance):
-        likelihood.noise = variance
+    if isinstance(likelihood, ScaledStudentTLikelihood):
+        likelihood.noise = (variance / likelihood.scale**2).mean().clamp_min(2 * LEAST_NOISE)
+    elif not likelihood.raw_noise.any() and likelihood.raw_noise_constraint.check(variance.mean()):
+        likelihood.noise = variance.mean()
 
 
 def _is_binary(likelihood: Likelihood | str | None) -> bool:

@@ -17,15 +17,17 @@ from tqdm.auto import tqdm
 from gpsig.errors import NumericalError
 from gpsig.gp.likelihoods.classes import MulticlassLikelihood
 from gpsig.kernels.base import is_gpsigs_own
+from gpsig.models.outputs import GAUSSIAN_LIKELIHOODS
 from gpsig.models.records import layout_of
 from gpsig.models.signal_and_noise import needs_splitting, sample_positions, split_outputs
 from gpsig.models.variational.batches import Batch, Batches, OwnBatches
 from gpsig.models.variational.checkpoints import Checkpoint, Progress
 from gpsig.models.variational.objective import Objective
-from gpsig.models.variational.posterior import Evidence, NaturalStep
+from gpsig.models.variational.posterior import USUAL_BATCH, Evidence, NaturalStep
 from gpsig.models.variational.projections import Projections
 from gpsig.models.variational.settings import FitOptions, learned_parameters, settings_of, state_shapes
-from gpsig.models.variational.start import held_parameters, needs_steps, start
+from gpsig.models.variational.start import held_parameters, needs_steps, start, start_from_targets
+from gpsig.models.variational.targets import ADDITIVE_NOISE
 from gpsig.runtime.autograd import frozen
 from gpsig.runtime.distributed import (
     all_agree,
@@ -42,7 +44,6 @@ from gpsig.runtime.postponing import StepRunner
 if TYPE_CHECKING:
     from gpsig.models.variational.model import VariationalPathGP
 
-USUAL_BATCH = 256
 # A card takes little longer over a larger batch. It gets one as far as that leaves an epoch enough steps.
 LARGEST_CARD_BATCH = 4096
 LEAST_STEPS_IN_EPOCH = 32
@@ -53,6 +54,7 @@ MOST_DEFAULT_EPOCHS = 300
 SHARE_AFTER_START = 0.3  # of both, where the kernel is learned already
 
 ADAM_BETAS = (0.9, 0.99)
+LONGEST_NATURAL_STEP = 1.0  # in the function at any inducing path
 
 # These keep the random numbers for reading an epoch apart from those for taking a step.
 READING_STREAM = 0
@@ -175,6 +177,8 @@ class Trainer:
             on_first_process(alone()(lambda: start(model, may_learn=may_learn, verbose=verbose)))
         elif may_learn and needs_splitting(model):
             _split_outputs(model.train(), self.batches)
+        elif may_learn:
+            start_from_targets(model)
         _start_alike(model)
 
     def _run_epochs(self, verbose: bool) -> None:
@@ -253,8 +257,21 @@ class Trainer:
         log_likelihood = summed(self.objective.log_likelihood.detach().clone())
         gradients = [parameter.grad for parameter in self.learned if parameter.grad is not None]
         gradient_size = torch.nn.utils.get_total_norm([evidence.gradient, *gradients])
-        step = self.model.variational_strategy.natural_step(evidence, natural_rate)
+        step = self._shortened(self.model.variational_strategy.natural_step(evidence, natural_rate))
         return step, [log_likelihood, gradient_size, step.is_valid]
+
+    @torch.no_grad()
+    def _shortened(self, step: NaturalStep) -> NaturalStep:
+        """A natural step trusts the present curvature all the way. That of counts or of outliers soon changes."""
+        model = self.model
+        if model.classes is not None or isinstance(model.likelihood, GAUSSIAN_LIKELIHOODS):
+            return step
+        mean = model.variational_strategy.mean
+        root = self.objective.inducing_root
+        # Under additive noise the function has no unit but its prior deviation.
+        unit = root.square().sum(-1).mean().sqrt() if isinstance(model.likelihood, ADDITIVE_NOISE) else 1
+        change = ((step.mean - mean) @ root.T).abs().amax(-1, keepdim=True) / unit
+        return step._replace(mean=mean.lerp(step.mean, (LONGEST_NATURAL_STEP / change).clamp_max(1)))
 
     def _take_natural_step(self, step: NaturalStep, is_valid: bool) -> None:
         posterior = self.model.variational_strategy

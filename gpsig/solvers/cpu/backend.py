@@ -87,7 +87,7 @@ def _run(function: Callable[..., None], tile: Tile, job: pairs.Job, arguments: l
     # A tuple's length is part of its type, and None has a type of its own. So the compiler knows the scheme.
     marks = ((0,) * tile.top_size, (0,) * tile.side_size)
     call = partial(kernel, job, grid, program, marks, tile.gridded or None)
-    if not kernel.overloads:  # type: ignore[attr-defined]
+    if not kernel.dispatcher.overloads:
         # Compile on this thread, where Ctrl-C arrives, by starting past the last pair.
         call(*arguments[0], addresses[0], len(job.slots), 1)
     tasks = [partial(call, *arguments[thread], addresses[thread], thread, threads) for thread in range(threads)]

@@ -1,0 +1,149 @@
+"""Whole functions drawn from a GP on paths, for BoTorch's Thompson sampling and entropy search.
+
+BoTorch draws them from Fourier features, which a kernel on paths does not have. Here the function is drawn exactly at
+some landmark paths, and elsewhere is its mean given those, plus a smooth random field with the variance that they
+leave. So each path's mean and variance are exact, and so is its covariance with the landmarks.
+"""
+
+import math
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any
+
+import torch
+from botorch.models import SingleTaskGP
+from botorch.sampling.pathwise import SamplePath
+from botorch.sampling.pathwise.posterior_samplers import DrawMatheronPaths
+from botorch.sampling.pathwise.prior_samplers import DrawKernelFeaturePaths
+from botorch.sampling.pathwise.utils import get_input_transform, get_output_transform, get_train_inputs
+from gpytorch.models import ExactGP
+from linear_operator import to_dense
+from torch import Tensor
+
+from gpsig.data.gaps import is_gap
+from gpsig.data.scaling import evenly_spaced
+from gpsig.gp.conditioning import Query
+from gpsig.gp.distributions import normal
+from gpsig.gp.joint import JointQuery
+from gpsig.gp.pairs import Pairs
+from gpsig.kernels.base import PathKernel
+from gpsig.models.base import AnyQuery, PathGP
+from gpsig.models.exact.model import ExactPathGP
+from gpsig.models.hosts import like_training_rows
+from gpsig.models.variational.model import VariationalPathGP
+
+LANDMARKS = 256  # that are made up, over the number of outputs
+LEAST_LANDMARKS = 32
+JITTER = 1e-6  # of standardised variance, as noise on the landmarks
+WAVES = 128  # in the random field
+FREQUENCY = 2.0  # theirs, over the function's deviation at the landmarks
+
+
+class Draws(SamplePath):
+    """Functions of `(..., q, width)` rows, whose leading axes broadcast with the sample shape.
+
+    Args:
+        query: The GP at some rows, given further blocks of observations.
+        landmarks: `(..., n, width)`.
+        sample_shape: That of the draws.
+        finish: From the `(..., q, outputs)` values to those that BoTorch expects.
+    """
+
+    @torch.no_grad()
+    def __init__(
+        self,
+        query: Callable[[Tensor, list[Any]], AnyQuery],
+        landmarks: Tensor,
+        sample_shape: torch.Size,
+        finish: Callable[[Tensor], Tensor],
+    ) -> None:
+        super().__init__()
+        self._query = query
+        self._finish = finish
+        known = query(landmarks, [])
+        *batch, count, outputs = known.mean.shape
+        jitter = known.mean.new_full((1, 1), JITTER)
+        covariance = known.scaled_covariance(known.mean.new_ones(outputs)).plus_noise(jitter)
+        values = normal(known.mean, covariance).rsample(sample_shape).view(*sample_shape, *known.mean.shape)
+        is_joint = isinstance(known, JointQuery)
+        self._block = known.observe(values, jitter.expand(1, outputs).diag_embed() if is_joint else jitter[0])
+
+        coordinates = count * outputs if is_joint else count
+        frequency = FREQUENCY / covariance.unscaled_diagonal().sum(-2).mean().sqrt()
+        self._frequencies = frequency * torch.randn(coordinates, WAVES).to(values)
+        self._amplitudes = torch.randn(*sample_shape, *batch, 2 * WAVES, outputs).to(values) / math.sqrt(WAVES)
+
+    def forward(self, rows: Tensor) -> Tensor:
+        query = self._query(rows, [self._block])
+        last = query.projections[-1]
+        phases = (last if isinstance(last, Tensor) else last.factors[0]).mT @ self._frequencies
+        if isinstance(query, JointQuery):
+            phases = phases.unflatten(-2, (rows.shape[-2], -1)).sum(-2)
+        field = torch.cat([phases.cos(), phases.sin()], -1) @ self._amplitudes
+        left = query.variance() if isinstance(query, JointQuery) else query.variance()[..., None]
+        return self._finish(query.mean + left.clamp_min(JITTER**2).sqrt() * field)
+
+    def set_ensemble_as_batch(self, ensemble_as_batch: bool) -> None:
+        """There is no ensemble."""
+
+
+def _recombined(rows: Tensor, count: int, may_move: Sequence[int]) -> Tensor:
+    """New rows among these `(n, width)` ones: each mixes some of them, and changes the mixture partway along."""
+    first, second, third, fourth = rows[torch.randint(len(rows), (4, count), device=rows.device)]
+    columns = torch.arange(rows.shape[-1], device=rows.device)
+    is_late = columns >= torch.randint(len(columns), (count, 1), device=rows.device)
+    mixed = torch.lerp(first, second, 0.5).where(is_late, torch.lerp(first, third, 0.5)) + (fourth - first) / 2
+    is_fixed = is_gap(torch.stack([first, second, third, fourth])).any(0) | (columns.new_tensor(may_move) == 0)
+    return first.where(is_fixed, mixed)
+
+
+@DrawMatheronPaths.register((ExactPathGP, VariationalPathGP))
+def _draw_from_posterior(model: PathGP, *, sample_shape: torch.Size, **strategies: object) -> Draws:
+    model = model.eval()._copy()  # which later changes do not reach
+    given = model._factorised()
+    training = model._training_inputs()
+    rows = training[evenly_spaced(len(training), LANDMARKS)].rows()
+    points, covariates = model._format.split(torch.ones_like(rows[0], dtype=torch.long))
+    points[:, : int(model.schema.timed)] = 0
+    may_move = [*points.flatten().tolist(), *[0] * (0 if covariates is None else len(covariates))]
+    landmarks = _recombined(rows, max(LEAST_LANDMARKS, LANDMARKS // model.num_outputs), may_move)
+
+    def query(rows: Tensor, later: list[Any]) -> AnyQuery:
+        return model._query(rows, given._replace(blocks=[*given.blocks, *later], solved=None))
+
+    def read(rows: Tensor) -> Tensor:
+        # For several outputs, BoTorch adds an axis over which they are to broadcast.
+        rows = rows.squeeze(-3) if model.num_outputs > 1 and rows.ndim > 2 else rows
+        return like_training_rows(model, model._read_rows(rows)[0])
+
+    def finish(values: Tensor) -> Tensor:
+        values = model.target_centre + model.target_scale * values
+        if hasattr(model, "outcome_transform"):
+            values = model.outcome_transform.untransform(values)[0]
+        return values.mT.squeeze(-2)
+
+    draws = Draws(query, landmarks, sample_shape, finish)
+    draws.input_transform = read
+    return draws
+
+
+@DrawKernelFeaturePaths.register(SingleTaskGP)
+def _draw_from_prior(model: SingleTaskGP, *, sample_shape: torch.Size, **options: object) -> SamplePath:
+    """BoTorch makes a posterior draw of it, for which the training rows must be among the landmarks."""
+    if not any(isinstance(part, PathKernel) for part in model.covar_module.modules()):
+        return DrawKernelFeaturePaths.dispatch(ExactGP)(model, sample_shape=sample_shape, **options)
+    rows = get_train_inputs(model, transformed=True)[0].flatten(0, -2).unique(dim=0)
+    # A column of whole numbers may hold categories or tasks, which have nothing between them.
+    may_move = (rows != rows.round()).any(0).tolist()
+    landmarks = torch.cat([rows, _recombined(rows, LANDMARKS, may_move)])
+
+    def gram(rows: Tensor, others: Tensor | None = None, *, diag: bool = False) -> Tensor:
+        return to_dense(model.covar_module(rows, others, diag=diag))
+
+    def query(rows: Tensor, later: list[Any]) -> AnyQuery:
+        return Query(Pairs(gram, rows), later, model.mean_module(rows)[..., None])
+
+    draws = Draws(query, landmarks, sample_shape, partial(torch.squeeze, dim=-1))
+    draws.input_transform = get_input_transform(model)
+    draws.output_transform = get_output_transform(model)
+    return draws
