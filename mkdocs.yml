@@ -35,6 +35,7 @@ nav:
       - Kernel gallery: gallery.md
       - Classifier and regressor: estimators.md
       - Exact and variational models: models.md
+      - GPyTorch, BoTorch, Ax and Torch: hosts.md
       - Covariates: covariates.md
       - Gaps, faults and causes: records.md
       - A path that is still running: running.md

@@ -17,7 +17,7 @@ from scipy.stats import gmean, norm
 from sklearn.ensemble import ExtraTreesRegressor
 
 from gpsig import SignatureGPRegressor
-from gpsig.models import ExactPathGP
+from gpsig.models import ExactPathGP, VariationalPathGP
 from gpsig.views.table import MODEL_VIEWS
 
 MOST_PATHS = 250
@@ -75,10 +75,8 @@ def trees(paths, targets, new_paths):
     return forest.predict([summary_statistics(path) for path in new_paths]), None
 
 
-def exact(paths, targets, new_paths, **options):
-    mean, variance = (
-        ExactPathGP(paths, targets, **options).fit(verbose=False).predict(new_paths, observation_noise=True)
-    )
+def exact(paths, targets, new_paths, kind=ExactPathGP, **options):
+    mean, variance = kind(paths, targets, **options).fit(verbose=False).predict(new_paths, observation_noise=True)
     return mean.numpy(), variance.sqrt().numpy()
 
 
@@ -92,6 +90,8 @@ METHODS = {
     "without the signature part": partial(exact, views=[name for name in MODEL_VIEWS if name != "path"]),
     "only the signature part": partial(exact, views=["path"]),
     "SignatureGPRegressor": regressor,
+    "VariationalPathGP": partial(exact, kind=VariationalPathGP),
+    "64 inducing paths": partial(exact, kind=VariationalPathGP, inducing=64),
 }
 
 

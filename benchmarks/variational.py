@@ -1,6 +1,7 @@
-"""VariationalPathGP on PenDigits, and on one pass over a stream of simulated paths.
+"""VariationalPathGP on classes, on counts and outliers, and on one pass over a stream of simulated paths.
 
-python benchmarks/variational.py pendigits FOLDER    # FOLDER holds PenDigits.npz
+python benchmarks/variational.py classes FOLDER        # FOLDER holds PenDigits.npz and JapaneseVowels.npz
+python benchmarks/variational.py likelihoods FOLDER    # and MedflyEggs.npz
 python benchmarks/variational.py stream --paths 1000000
 """
 
@@ -12,10 +13,10 @@ import numpy as np
 import psutil
 import torch
 from recording import report
+from regression import read_set
 from torch.utils.data import DataLoader, IterableDataset
 
 from gpsig.models import VariationalPathGP
-from gpsig.transforms import Lags
 
 KERNELS = {"one signature kernel": {"views": ["path"], "length": None}, "sum of views": {}}
 
@@ -28,20 +29,37 @@ def scores(model, paths, labels):
     return {"accuracy": accuracy.item(), "log-loss": loss.item()}
 
 
-def pendigits(options):
-    data = np.load(options.folder / "PenDigits.npz")
-    runs = {"sum of views": ({}, None), "one signature kernel": ({"transform": Lags(1)}, 60)}
+def classes(options):
     rows = []
-    for kernel in options.kernels:
-        settings, epochs = runs[kernel]
+    for name in ("JapaneseVowels", "PenDigits"):
+        data = np.load(options.folder / f"{name}.npz")
         start = time.perf_counter()
-        model = VariationalPathGP(
-            data["train_x"], data["train_y"], likelihood="multiclass", inducing=options.inducing, **settings
-        )
-        model.to(options.device).fit(epochs=epochs)
-        row = scores(model, data["test_x"], data["test_y"]) | {"seconds": time.perf_counter() - start}
-        rows.append({"kernel": kernel, "device": options.device, "inducing": options.inducing} | row)
-    report("variational_pendigits", rows, "python benchmarks/variational.py pendigits FOLDER")
+        model = VariationalPathGP(data["train_x"], data["train_y"], likelihood="multiclass").to(options.device).fit()
+        seconds = time.perf_counter() - start
+        rows.append({"set": name, "seconds": seconds} | scores(model, data["test_x"], data["test_y"]))
+    report("variational_classes", rows, "python benchmarks/variational.py classes FOLDER")
+
+
+def likelihoods(options):
+    """The median absolute error of the median, and the width and the coverage of the 90 % intervals."""
+    rng = np.random.default_rng(0)
+    walks = rng.normal(size=(500, 12, 2)).cumsum(1)
+    rises = (
+        walks[:, -1, 0] - walks[:, 0, 0] + rng.normal(0, 0.3, 500) + (rng.random(500) < 0.08) * rng.normal(0, 30, 500)
+    )
+    cases = {
+        "MedflyEggs": (list(read_set(options.folder / "MedflyEggs.npz")), ("gaussian", "poisson", "student_t")),
+        "outliers": ((walks[:250], rises[:250], walks[250:], rises[250:]), ("gaussian", "student_t")),
+    }
+    rows = []
+    for name, ((paths, targets, new_paths, truth), kinds) in cases.items():
+        for kind in kinds:
+            model = VariationalPathGP(paths, targets, likelihood=kind).to(options.device).fit(verbose=False)
+            low, median, high = model.quantiles(new_paths, [0.05, 0.5, 0.95]).cpu().numpy().T
+            inside = np.mean((low <= truth) & (truth <= high))
+            row = {"error": np.median(abs(median - truth)), "width": np.mean(high - low), "inside": inside}
+            rows.append({"set": name, "likelihood": kind} | row)
+    report("variational_likelihoods", rows, "python benchmarks/variational.py likelihoods FOLDER")
 
 
 def simulate(count, generator):
@@ -91,10 +109,10 @@ if __name__ == "__main__":
     parser.add_argument("--device", default="cpu")
     parser.add_argument("--kernels", action="append", choices=KERNELS, help="by default, both")
     commands = parser.add_subparsers(required=True)
-    for_pendigits = commands.add_parser("pendigits")
-    for_pendigits.add_argument("folder", type=Path)
-    for_pendigits.add_argument("--inducing", type=int, default=256)
-    for_pendigits.set_defaults(run=pendigits)
+    for run in (classes, likelihoods):
+        on_files = commands.add_parser(run.__name__)
+        on_files.add_argument("folder", type=Path)
+        on_files.set_defaults(run=run)
     for_stream = commands.add_parser("stream")
     for_stream.add_argument("--paths", type=int, default=1_000_000)
     for_stream.add_argument("--inducing", type=int, default=64)

@@ -26,6 +26,7 @@ from gpsig.bo.trials import Trials
 from gpsig.data.records import RecordsLike
 from gpsig.data.typing import Numbers
 from gpsig.runtime.devices import cpu_by_default, read_device
+from gpsig.runtime.hosting import process_settings
 from gpsig.runtime.options import check_integer
 from gpsig.storage.files import FileName
 
@@ -380,7 +381,7 @@ class Optimizer(Campaign):
             seed = int(np.random.SeedSequence([self.seed, draw]).generate_state(1)[0])
             try:
                 # BoTorch warns of jitter and of climbs that stop short. Neither spoils a proposal.
-                with warnings.catch_warnings(record=True, action="ignore"), torch.enable_grad():
+                with process_settings, warnings.catch_warnings(record=True, action="ignore"), torch.enable_grad():
                     row = strategy.propose(trials, domain, seed)
                 if row is not None:
                     if domain.has_prefix:

@@ -16,6 +16,7 @@ from torch import Tensor
 
 from gpsig.gp import entries, kronecker
 from gpsig.gp.gaussian import cholesky, log_marginal_likelihood
+from gpsig.runtime.hosting import eager
 
 Deferred: TypeAlias = Callable[[], Tensor]  # a tensor that is computed only if it is asked for
 # From a shape `(count, ..., n)` to that many `(count, ..., n, outputs)` draws of mean 0.
@@ -33,7 +34,7 @@ def deferred(compute: Deferred) -> Deferred:
         with torch.set_grad_enabled(with_gradients):
             return compute()
 
-    return run
+    return eager(run)
 
 
 class DeferredCovariance(DenseLinearOperator):

@@ -9,6 +9,7 @@ from gpytorch import Module
 from gpytorch.constraints import GreaterThan, Positive
 from gpytorch.priors import LogNormalPrior, NormalPrior
 from torch import Tensor
+from torch.distributions import constraints
 
 from gpsig.gp.constraints import register_prior
 
@@ -33,10 +34,9 @@ def log_normal(name: str, *, mode: float, std: float, floor: float = 0.0) -> dic
         std: The standard deviation of its logarithm.
         floor: A value that it stays above.
     """
-    return {
-        f"{name}_prior": MovableLogNormalPrior(math.log(mode) + std**2, std, validate_args=False),
-        f"{name}_constraint": on_log_scale(floor, start=mode),
-    }
+    prior = MovableLogNormalPrior(math.log(mode) + std**2, std, validate_args=False)
+    prior.floor = floor
+    return {f"{name}_prior": prior, f"{name}_constraint": on_log_scale(floor, start=mode)}
 
 
 def register_normal_prior(module: Module, name: str, *, std: float) -> None:
@@ -86,7 +86,22 @@ class LogPrior:
 
 
 class MovableLogNormalPrior(LogNormalPrior):
-    """GPyTorch's own loses touch with its buffers after `.to()`, and then ignores a loaded `state_dict`."""
+    """GPyTorch's own loses touch with its buffers after `.to()`, and then ignores a loaded `state_dict`.
+
+    Attributes:
+        floor: That of the parameter's constraint. A sampler such as NUTS keeps to the `support` above it.
+    """
+
+    floor = 0.0
+
+    @property
+    def support(self) -> constraints.Constraint:  # type: ignore[override]
+        return constraints.greater_than(self.floor)
+
+    def expand(self, batch_shape: torch.Size) -> "MovableLogNormalPrior":  # type: ignore[override]
+        expanded = type(self)(self.loc.expand(batch_shape), self.scale.expand(batch_shape), validate_args=False)
+        expanded.floor = self.floor
+        return expanded
 
     def _apply(self, fn: Callable[[Tensor], Tensor]) -> "MovableLogNormalPrior":
         super()._apply(fn)

@@ -18,11 +18,12 @@ from botorch.models.transforms.input import InputTransform
 from botorch.models.transforms.outcome import OutcomeTransform
 from botorch.posteriors import GPyTorchPosterior, Posterior
 from botorch.sampling import MCSampler
-from gpytorch import settings
+from gpytorch import Module, settings
 from gpytorch.distributions import MultivariateNormal
 from gpytorch.kernels import Kernel
 from gpytorch.likelihoods import Likelihood
 from gpytorch.means import ConstantMean, Mean, ZeroMean
+from linear_operator.utils.errors import NanError, NotPSDError
 from torch import Tensor, nn
 
 from gpsig.data.ids import NO_IDS, Ids
@@ -575,6 +576,39 @@ class PathGP(GPyTorchModel, FantasizeMixin):  # type: ignore[misc]
             [[1.0]]
         """
         return subset_of(self, idcs)
+
+    def pyro_sample_from_prior(self) -> Self:
+        """GPyTorch's copy with hyperparameters that Pyro draws. NUTS takes a leap that cannot be solved for divergent.
+
+        Returns:
+            The copy.
+
+        Examples:
+            >>> def density(model, rows, targets):  # for pyro.infer.NUTS
+            ...     import pyro
+            ...
+            ...     drawn = model.pyro_sample_from_prior()
+            ...     pyro.sample("targets", drawn.likelihood(drawn(rows)), obs=targets)
+        """
+        from pyro.ops.integrator import register_exception_handler
+
+        register_exception_handler("gpsig", lambda error: isinstance(error, NanError | NotPSDError), False)
+        return Module.pyro_sample_from_prior(self)
+
+    def pyro_load_from_samples(self, samples_dict: Mapping[str, Tensor]) -> None:
+        """Refused, since the model cannot be a batch of kernels.
+
+        Args:
+            samples_dict: Pyro's samples.
+
+        Examples:
+            >>> def with_sample(model, samples, index):  # in its place
+            ...     import pyro
+            ...
+            ...     sample = {name: values[index] for name, values in samples.items()}
+            ...     return pyro.condition(model.pyro_sample_from_prior, sample)()
+        """
+        raise ValueError("Take one sample at a time, with pyro.condition(model.pyro_sample_from_prior, sample)().")
 
     # Being stored
 

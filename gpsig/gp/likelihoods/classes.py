@@ -84,12 +84,15 @@ class MulticlassLikelihood(SoftmaxLikelihood):
         # GPyTorch's version transposes a batch that happens to hold as many paths as there are classes.
         return Categorical(logits=self._logits(function_samples), validate_args=False)
 
-    def marginal(self, function_dist: MultivariateNormal, *args: object, **kwargs: object) -> Categorical:
-        """The predictive distribution of each path's class: the softmax, averaged over 2,048 points.
+    def marginal(
+        self, function_dist: MultivariateNormal, *args: object, points: int = PREDICTION_POINTS, **kwargs: object
+    ) -> Categorical:
+        """The predictive distribution of each path's class: the softmax, averaged over some points.
 
         Args:
             function_dist: The latent functions', over `(..., n, classes)` values. Only its marginals are read.
             *args: Ignored.
+            points: Their number, a multiple of 64.
             **kwargs: Ignored.
 
         Returns:
@@ -107,8 +110,8 @@ class MulticlassLikelihood(SoftmaxLikelihood):
         mean = function_dist.mean[..., None, :]
         stddev = function_dist.stddev[..., None, :]
         averages = []
-        for points in _normal_points(PREDICTION_POINTS, self.num_features, mean.device).to(mean).split(POINTS_AT_ONCE):
-            probabilities = self._logits(mean + stddev * points).softmax(-1)
+        for some in _normal_points(points, self.num_features, mean.device).to(mean).split(POINTS_AT_ONCE):
+            probabilities = self._logits(mean + stddev * some).softmax(-1)
             averages.append(probabilities.mean(-2))
         return Categorical(probs=torch.stack(averages).mean(0))
 

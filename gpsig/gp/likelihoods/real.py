@@ -1,15 +1,18 @@
 """Likelihoods for counts and for targets with outliers, and new observations under any likelihood."""
 
+import math
 from collections.abc import Callable
-from typing import Any
 
 import numpy as np
 import torch
+from gpytorch import likelihoods
 from gpytorch.likelihoods import Likelihood, StudentTLikelihood
 from scipy import special
-from torch import Tensor, distributions
+from torch import Tensor, distributions, nn
 
 from gpsig.gp.likelihoods.noise import noise_options
+
+LEAST_DISPERSION = 1e-6  # at which one may start
 
 # The grid, in standard deviations of the function, over which a likelihood is averaged.
 GRID_REACH = 7.0
@@ -26,23 +29,30 @@ DISTRIBUTION_FUNCTIONS: dict[type, tuple[str, Callable[..., np.ndarray]]] = {
         lambda y, trials, chance: special.betainc(trials - np.floor(y), np.floor(y) + 1, 1 - chance),
     ),
     distributions.NegativeBinomial: (
-        "total_count probs",
-        lambda y, failures, chance: special.betainc(failures, np.floor(y) + 1, 1 - chance),
+        "total_count logits",
+        lambda y, failures, logits: special.betainc(failures, np.floor(y) + 1, special.expit(-logits)),
     ),
 }
 
 
-class PoissonLikelihood(Likelihood):
-    """Counts whose rate is the exponential of the function."""
+class PoissonLikelihood(likelihoods._OneDimensionalLikelihood):
+    """Counts whose rate is the exponential of the function, times a gamma variable of mean 1 for each path.
 
-    def forward(self, function_samples: Tensor, *args: object, **kwargs: object) -> distributions.Poisson:
-        return distributions.Poisson(function_samples.exp(), validate_args=False)
+    That variable's variance is the learned `dispersion`. Real counts often vary more than Poisson's, and without it the
+    function would have to follow every one.
+    """
 
-    def expected_log_prob(self, observations: Tensor, function_dist: Any, *args: object, **kwargs: object) -> Tensor:
-        """`E log p(y | f)` for each path, in closed form, summed over any outputs."""
-        mean = function_dist.mean
-        terms = observations * mean - (mean + function_dist.variance / 2).exp() - (observations + 1).lgamma()
-        return terms if len(function_dist.event_shape) < 2 else terms.sum(-1)
+    def __init__(self) -> None:
+        super().__init__()
+        self.raw_dispersion = nn.Parameter(torch.tensor(math.log(LEAST_DISPERSION)))
+
+    @property
+    def dispersion(self) -> Tensor:
+        return self.raw_dispersion.exp()
+
+    def forward(self, function_samples: Tensor, *args: object, **kwargs: object) -> distributions.NegativeBinomial:
+        logits = function_samples + self.raw_dispersion
+        return distributions.NegativeBinomial(1 / self.dispersion, logits=logits, validate_args=False)
 
 
 class ScaledStudentTLikelihood(StudentTLikelihood):

@@ -43,6 +43,7 @@ MOST_PATHS = 512  # from which the weights are learned
 SCALE_PATHS = 160
 SCALE_SHARE = 1 / 8
 LEAST_PATH_SHARE = 0.5  # of the weights; with less, the signature kernel's costly gradient would change little
+PATHS_OF_CLASS = 4  # that a sample holds, if the class has them, even if others must then be left out
 PROBED_PATHS = 48  # on which the worth of each channel is measured
 LABEL_NOISE_SHARE = 0.5  # of the held-out errors' mean square
 COPIES_OF_PARTS = 2  # that the gradients of their scales need
@@ -100,10 +101,15 @@ def sample_of(targets: Tensor, most: int, *, balanced: bool = False) -> Tensor |
     # Sorting makes the choice the same for any order of the paths.
     values = targets.reshape(-1, *targets.shape[-2:])[0].numpy(force=True)
     order = torch.from_numpy(np.lexsort(values.T))
-    if balanced:
-        sizes = torch.from_numpy(np.nan_to_num(values))[order].unique_consecutive(dim=0, return_counts=True)[1]
-        limit = next(limit for limit in range(1, count) if sizes.clamp_max(limit).sum() >= most)
-        order = torch.cat([same[evenly_spaced(len(same), limit)] for same in order.split(sizes.tolist())])
+    sizes = torch.from_numpy(np.nan_to_num(values))[order].unique_consecutive(dim=0, return_counts=True)[1]
+    is_crowded = most / PATHS_OF_CLASS < len(sizes) <= count / 2
+    if balanced or is_crowded:
+        # One path of each of very many classes would show nothing of what a class has in common.
+        least = PATHS_OF_CLASS if is_crowded else 1
+        limit = next(limit for limit in range(least, count + least) if sizes.clamp_max(limit).sum() >= most)
+        classes = [same[evenly_spaced(len(same), limit)] for same in order.split(sizes.tolist())]
+        wanted = math.ceil(len(classes) * most / sum(map(len, classes))) if is_crowded else len(classes)
+        order = torch.cat([classes[position] for position in evenly_spaced(len(classes), wanted).tolist()])
     return order[evenly_spaced(len(order), most)].sort().values
 
 

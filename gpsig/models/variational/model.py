@@ -46,7 +46,7 @@ from gpsig.models.variational.inducing import (
     starting_points,
 )
 from gpsig.models.variational.logits import starting_logit_variance
-from gpsig.models.variational.posterior import USUAL_BATCH, InducingPosterior, require_room
+from gpsig.models.variational.posterior import InducingPosterior, require_room
 from gpsig.models.variational.related import held_out_errors, search_relatives
 from gpsig.models.variational.settings import FitOptions
 from gpsig.models.variational.sharpness import sharpen
@@ -60,6 +60,7 @@ from gpsig.models.variational.targets import (
     read_training_targets,
 )
 from gpsig.models.variational.training import (
+    USUAL_BATCH,
     default_batch_size,
     epochs_to_run,
     paths_in_epoch,

@@ -13,8 +13,7 @@ from gpsig.gp.correlations import correlation_of
 from gpsig.gp.gaussian import unwhiten, whiten
 from gpsig.runtime.memory import require_memory
 
-COPIES_OF_ROOTS = 10  # or of arrays as large, that a step holds at once
-USUAL_BATCH = 256  # paths
+COPIES = 7  # of the roots, or of some paths' projections for each of them, that a fit holds at once
 
 
 class Evidence(NamedTuple):
@@ -156,10 +155,10 @@ class InducingPosterior(Module):
         super()._load_from_state_dict(state_dict, prefix, *args)
 
 
-def require_room(size: int, roots: int, like: Tensor) -> None:
-    """Refuse a posterior with so many inducing rows and roots if its steps would not fit."""
+def require_room(size: int, roots: int, like: Tensor, paths: int = 0) -> None:
+    """Refuse a posterior with so many inducing rows and roots if it would not fit, with so many paths at once."""
     require_memory(
-        COPIES_OF_ROOTS * roots * size * max(size, USUAL_BATCH) * like.element_size(),
+        COPIES * roots * size * max(size, paths) * like.element_size(),
         like.device,
         f"A posterior at {size:,} inducing paths for each of {roots:,} classes or outputs",
         "Lower inducing=. For many classes, SignatureGPClassifier needs far less.",

@@ -16,6 +16,7 @@ from torch.distributions import Normal
 from torch.nn.functional import cross_entropy
 
 from gpsig.gp.inducing import NormalEquations, Projected
+from gpsig.gp.likelihoods.classes import POINTS_AT_ONCE
 from gpsig.models.variational.projections import Projections, row_groups
 from gpsig.models.variational.related import folds_of
 from gpsig.models.variational.targets import class_probabilities
@@ -67,7 +68,9 @@ def _likeliest_factor(model: VariationalPathGP, held_out: HeldOut) -> float:
         total = (log_factor / PRIOR_STD) ** 2 / 2
         for labels, prior_means, shifts, variances in zip(*(part.split(PATHS_AT_ONCE) for part in parts), strict=True):
             latent = _normal(prior_means + math.exp(log_factor) * shifts, variances)
-            logits = class_probabilities(model.likelihood, latent).clamp_min(LEAST_PROBABILITY).log()
+            logits = (
+                class_probabilities(model.likelihood, latent, points=POINTS_AT_ONCE).clamp_min(LEAST_PROBABILITY).log()
+            )
             total += float(cross_entropy(logits, labels, reduction="sum", label_smoothing=smoothing))
         return total
 

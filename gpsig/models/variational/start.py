@@ -190,7 +190,7 @@ def _suggested_latents(model: VariationalPathGP, positions: Tensor) -> Tensor:
 def _start_level(model: VariationalPathGP, shift: Tensor, noise: Tensor) -> None:
     if type(model.mean_module) is ConstantMean and model.mean_module.raw_constant.requires_grad:
         model.mean_module.constant = model.mean_module.constant + shift
-    start_noise(model.likelihood, noise * model.target_scale**2)
+    start_noise(model.likelihood, noise * model.target_scale**2, model.train_targets)
 
 
 def _draw_in_outliers(sample: ExactPathGP, relatives: Relatives | None) -> None:

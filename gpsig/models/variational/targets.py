@@ -23,7 +23,7 @@ from gpsig.data.targets import (
 from gpsig.data.typing import LabelsLike, Numbers
 from gpsig.gp.likelihoods.classes import MulticlassLikelihood, ProbitLikelihood
 from gpsig.gp.likelihoods.noise import LEAST_NOISE
-from gpsig.gp.likelihoods.real import PoissonLikelihood, ScaledStudentTLikelihood
+from gpsig.gp.likelihoods.real import LEAST_DISPERSION, PoissonLikelihood, ScaledStudentTLikelihood
 from gpsig.models.inputs.rows import Inputs
 from gpsig.models.outputs import GAUSSIAN_LIKELIHOODS, Units, gaussian_outputs, units_of
 
@@ -36,6 +36,7 @@ ADDITIVE_NOISE = (*HEAVY_TAILED, likelihoods.MultitaskGaussianLikelihood)
 LATENT_REACH = 20.0
 LATENT_STEPS = 2001
 LATENT_PRIOR_STD = 3.0
+LEAST_EXCESS = 0.02  # of the counts' own variance, from which steps can still raise a dispersion
 
 
 class EncodedTargets(NamedTuple):
@@ -114,9 +115,9 @@ def likelihood_and_units(
     return likelihood, units_of(targets.values, standardize and isinstance(likelihood, ADDITIVE_NOISE))
 
 
-def class_probabilities(likelihood: Likelihood, latent: Distribution) -> Tensor:
-    """`(n, classes)`, from the distribution of the latent functions at `n` paths."""
-    probabilities = likelihood.marginal(latent).probs
+def class_probabilities(likelihood: Likelihood, latent: Distribution, **options: int) -> Tensor:
+    """`(n, classes)`, from the distribution of the latent functions at `n` paths. `options` are for `marginal`."""
+    probabilities = likelihood.marginal(latent, **options).probs
     is_binary = probabilities.ndim == 1
     return torch.stack([1 - probabilities, probabilities], dim=-1) if is_binary else probabilities
 
@@ -150,8 +151,15 @@ def suggested_latents(likelihood: Likelihood, targets: Tensor) -> Tensor:
     return grid[scores.nan_to_num(-torch.inf, -torch.inf).argmax(0)]
 
 
-def start_noise(likelihood: Likelihood, variance: Tensor) -> None:
-    """From each output's, set a heavy-tailed noise unless the user has. GPyTorch starts it at 0.69 in any unit."""
+def start_noise(likelihood: Likelihood, variance: Tensor, targets: Tensor) -> None:
+    """From the noise of each output's `suggested_latents`, set the likelihood's own, unless the user has.
+
+    GPyTorch starts one at 0.69 in any unit.
+    """
+    if isinstance(likelihood, PoissonLikelihood) and likelihood.raw_dispersion.requires_grad:
+        of_counting = (1 / (1 + targets)).mean()  # about the variance of a Poisson count's logarithm
+        least = (LEAST_EXCESS * of_counting).clamp_min(LEAST_DISPERSION)
+        likelihood.raw_dispersion.copy_((variance.mean() - of_counting).maximum(least).log())
     if not isinstance(likelihood, HEAVY_TAILED) or not likelihood.raw_noise.requires_grad:
         return
     if isinstance(likelihood, ScaledStudentTLikelihood):

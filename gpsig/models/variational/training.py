@@ -23,8 +23,8 @@ from gpsig.models.signal_and_noise import needs_splitting, sample_positions, spl
 from gpsig.models.variational.batches import Batch, Batches, OwnBatches
 from gpsig.models.variational.checkpoints import Checkpoint, Progress
 from gpsig.models.variational.objective import Objective
-from gpsig.models.variational.posterior import USUAL_BATCH, Evidence, NaturalStep
-from gpsig.models.variational.projections import Projections
+from gpsig.models.variational.posterior import Evidence, NaturalStep, require_room
+from gpsig.models.variational.projections import PATHS_AT_ONCE, Projections
 from gpsig.models.variational.settings import FitOptions, learned_parameters, settings_of, state_shapes
 from gpsig.models.variational.start import held_parameters, needs_steps, start, start_from_targets
 from gpsig.models.variational.targets import ADDITIVE_NOISE
@@ -44,6 +44,7 @@ from gpsig.runtime.postponing import StepRunner
 if TYPE_CHECKING:
     from gpsig.models.variational.model import VariationalPathGP
 
+USUAL_BATCH = 256
 # A card takes little longer over a larger batch. It gets one as far as that leaves an epoch enough steps.
 LARGEST_CARD_BATCH = 4096
 LEAST_STEPS_IN_EPOCH = 32
@@ -102,6 +103,8 @@ def train(
 ) -> None:
     """Train from the model's present state, or from the checkpoint's, and end in evaluation mode."""
     posterior = model.variational_strategy
+    roots, size, _ = posterior.precision_root.shape
+    require_room(size, roots, posterior.mean, min(options.num_paths, PATHS_AT_ONCE))
     # Natural steps train these two, so they need no gradients of their own.
     with frozen([posterior.mean, posterior.precision_root]):
         _start_alike(model)

@@ -127,7 +127,9 @@ def test_a_stream_that_is_sorted_by_class_is_refused(edges):
     assert (fit(np.arange(1040)).predict_proba(PATHS).argmax(1).numpy() == labels[:260]).mean() > 0.85
 
 
-def test_a_thousand_classes_are_refused_if_they_would_not_fit(monkeypatch):
-    monkeypatch.setattr("gpsig.runtime.memory.free_memory", lambda device: 2 * 10**9)
+@pytest.mark.parametrize("inducing", [64, 256])
+def test_a_thousand_classes_are_refused_if_they_would_not_fit(inducing, monkeypatch):
+    monkeypatch.setattr("gpsig.runtime.memory.free_memory", lambda device: 5 * 10**8)
+    options = {"likelihood": "multiclass", "views": ["ending"], "inducing": inducing}
     with pytest.raises(MemoryError, match=r"1,000 classes.* Lower inducing"):
-        VariationalPathGP(PATHS, np.arange(260), classes=range(1000), likelihood="multiclass", views=["ending"])
+        VariationalPathGP(PATHS, np.arange(260), classes=range(1000), **options).fit(verbose=False)
