@@ -2,6 +2,7 @@ import matplotlib.pyplot as plt
 import pytest
 import torch
 
+from gpsig.gp.fit import Search
 from gpsig.kernels import covariance
 from gpsig.solvers import planning
 from gpsig.solvers.cpu import backend as cpu
@@ -42,6 +43,13 @@ def poisoned():
 def short_start(monkeypatch):
     """A variational model takes two steps on the scales of a sum of views, for tests that need no accuracy."""
     monkeypatch.setattr("gpsig.models.exact.training.SCALE_STEPS", 2)
+
+
+@pytest.fixture
+def hasty(monkeypatch):
+    """Each round of a full-batch fit takes two steps, for tests that compare two fits and need no accuracy."""
+    run = Search.run
+    monkeypatch.setattr(Search, "run", lambda search, steps, *others: run(search, min(steps, 2), *others))
 
 
 @pytest.fixture

@@ -21,7 +21,7 @@ from gpsig.bo import Optimizer, PathSpace
 from gpsig.models import ExactPathGP, VariationalPathGP
 from tests.support.estimator_data import classifier, regressor
 
-pytestmark = pytest.mark.filterwarnings("error::UserWarning")
+pytestmark = [pytest.mark.filterwarnings("error::UserWarning"), pytest.mark.usefixtures("hasty")]
 
 COUNT, LENGTH = 9, 5
 RNG = np.random.default_rng(0)

@@ -56,8 +56,8 @@ class SignatureGPClassifier(ClassifierMixin, SignatureGP):
         >>> classifier = classifier.fit(paths, ["slow", "fast"] * 10)
         >>> classifier.predict([wave(1.2), wave(0.4)]).tolist()
         ['fast', 'slow']
-        >>> bool(classifier.predict_proba([wave(1.2)])[0, 0] > 0.9)
-        True
+        >>> classifier.predict_proba([wave(1.2)]).round(1).tolist()
+        [[0.9, 0.1]]
     """
 
     classes_: np.ndarray

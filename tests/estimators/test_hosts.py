@@ -14,6 +14,8 @@ from sklearn.utils.estimator_checks import parametrize_with_checks
 from gpsig import MaternKernel, SignatureGPClassifier, SignatureGPRegressor
 from tests.support.estimator_data import classifier, ramps, regressor, waves
 
+pytestmark = pytest.mark.usefixtures("hasty")
+
 INAPPLICABLE = {
     "check_n_features_in_after_fitting": "A row of another width is a path of another length.",
     "check_classifiers_train": "It expects a transposed table to be refused, but that holds two long paths.",

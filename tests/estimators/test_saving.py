@@ -19,6 +19,8 @@ from tests.support.estimator_data import classifier, ramps, regressor, through_i
 from tests.support.folders import STORED
 from tests.support.stored_estimators import SAMPLES, predictions
 
+pytestmark = pytest.mark.usefixtures("hasty")
+
 # What `tests.support.stored_estimators` printed as it wrote each file. Release 0.1.0 wrote those of version 1.
 EXPECTED = {
     ("dated_classifier", 1): [[0.9971536062, 0.0011530506, 0.0016933432], [0.0008414335, 0.9797713324, 0.0193872341]],

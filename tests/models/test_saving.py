@@ -19,7 +19,7 @@ from gpsig.storage.migrations import current_version
 from gpsig.storage.migrations.state import RECORD
 from tests.support import stored_models
 
-pytestmark = pytest.mark.usefixtures("short_start")
+pytestmark = pytest.mark.usefixtures("hasty")
 
 rng = np.random.default_rng(0)
 PATHS = rng.normal(size=(14, 5, 2)).cumsum(1).round()
