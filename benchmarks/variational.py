@@ -30,6 +30,7 @@ def scores(model, paths, labels):
 
 
 def classes(options):
+    VariationalPathGP(*simulate(20, None), likelihood="multiclass").fit()  # which compiles the solver
     rows = []
     for name in ("JapaneseVowels", "PenDigits"):
         data = np.load(options.folder / f"{name}.npz")

@@ -2,6 +2,7 @@
 
 import json
 import re
+import runpy
 
 import gpytorch
 import pandas as pd
@@ -29,6 +30,12 @@ def test_a_pages_code_runs(page, tmp_path, monkeypatch):
     namespace = {"__name__": "__main__"}
     for block in BLOCK.findall(page.read_text("utf-8")):
         exec(compile(block, page.name, "exec"), namespace)
+
+
+def test_the_generated_tables_are_up_to_date():
+    with_tables = runpy.run_path(str(ROOT / "benchmarks/tables.py"))["with_tables"]
+    for page in ROOT.glob("docs/*.md"):
+        assert page.read_text("utf-8") == with_tables(page.read_text("utf-8")), "Run benchmarks/tables.py"
 
 
 def is_rounded_from(text, values):

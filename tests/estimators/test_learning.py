@@ -174,3 +174,12 @@ def test_the_regressor_on_a_gpu():
     on_cpu, on_gpu = (regressor(device=device).fit(paths, targets) for device in ("cpu", "cuda"))
     assert_allclose(on_gpu.predict(-paths, return_std=True), on_cpu.predict(-paths, return_std=True), atol=1e-4)
     assert_allclose(on_gpu.explain(paths[:2]), on_cpu.explain(paths[:2]), atol=1e-4)
+
+
+def test_hundreds_of_classes_with_two_paths_each(monkeypatch):
+    monkeypatch.setattr("gpsig.models.exact.training.MOST_PATHS", 100)
+    rng = np.random.default_rng(0)
+    shapes = rng.normal(size=(200, 6, 2)).cumsum(1)
+    paths = rng.normal(np.tile(shapes, (2, 1, 1)), 0.1)
+    fitted = SignatureGPClassifier(views=["profile"], random_state=0).fit(paths, np.arange(400) % 200)
+    assert fitted.score(rng.normal(shapes, 0.1), np.arange(200)) > 0.95

@@ -102,7 +102,8 @@ def sample_of(targets: Tensor, most: int, *, balanced: bool = False) -> Tensor |
     values = targets.reshape(-1, *targets.shape[-2:])[0].numpy(force=True)
     order = torch.from_numpy(np.lexsort(values.T))
     sizes = torch.from_numpy(np.nan_to_num(values))[order].unique_consecutive(dim=0, return_counts=True)[1]
-    is_crowded = most / PATHS_OF_CLASS < len(sizes) <= count / 2
+    # Classes' indicators take about as many values as they have outputs.
+    is_crowded = most / PATHS_OF_CLASS < len(sizes) <= min(count / 2, values.shape[1] + 1)
     if balanced or is_crowded:
         # One path of each of very many classes would show nothing of what a class has in common.
         least = PATHS_OF_CLASS if is_crowded else 1

@@ -1,0 +1,234 @@
+"""Write the manual's measured tables from `benchmarks/results`. Each follows a line `<!-- table: NAME -->`."""
+
+import json
+import re
+from pathlib import Path
+
+import pandas as pd
+
+ROOT = Path(__file__).parents[1]
+TABLE = re.compile(r"^<!-- table: (\w+) -->\n\n(?:\|.*\n)*", re.MULTILINE)
+TABLES = {}
+
+# Accuracies or RMSEs from the repositories time-series-machine-learning/tsml-eval and aeon-toolkit/multiverse.
+PUBLISHED = {
+    "ACSF1": (0.910, 0.910),
+    "ArrowHead": (0.869, 0.863),
+    "BasicMotions": (1.000, 1.000),
+    "Epilepsy": (1.000, 0.986),
+    "GunPoint": (1.000, 1.000),
+    "ItalyPowerDemand": (0.970, 0.966),
+    "JapaneseVowels": (0.932, 0.989),
+    "Libras": (0.933, 0.889),
+    "NATOPS": (0.894, 0.961),
+    "OSULeaf": (0.967, 0.921),
+    "PLAID": (0.892, 0.471),
+    "PenDigits": (0.979, 0.988),
+    "PickupGestureWiimoteZ": (0.800, 0.920),
+    "Covid3Month": (0.0389, 0.0547),
+    "FloodModeling1": (0.0139, 0.00669),
+}
+
+
+def results(name, *index):
+    return pd.DataFrame(json.loads((ROOT / f"benchmarks/results/{name}.json").read_text("utf-8"))["rows"]).set_index(
+        [*index]
+    )
+
+
+def table(function):
+    TABLES[function.__name__] = function
+    return function
+
+
+def shown(values, style):
+    return values.map(
+        lambda value: "" if pd.isna(value) else format(value, style).replace("-", "−", value < 0).replace("%", " %")
+    )
+
+
+def columns(rows, first, *specs):
+    """A table of text. Each of the others is a column's heading, its name among the rows, and its format."""
+    return pd.DataFrame({heading: shown(rows[name], style) for heading, name, style in specs}).rename_axis(first)
+
+
+def across(rows, name, headings):
+    """The figures of one name, with a column for each entry of the index's second level that has a heading."""
+    return rows[name].unstack(sort=False)[list(headings)].rename(columns=headings)
+
+
+def regression_table(headings):
+    rows = results("regression", "set", "method")
+    errors = shown(across(rows, "error", headings), ".3f")
+    simulated = {"area": "Simulated: the area that a walk sweeps", "pulses": "Simulated: the order of two pulses"}
+    means = [
+        shown(across(rows, name, headings).loc[["all ten"]], style).set_axis([label])
+        for label, name, style in (
+            ("**Geometric mean**", "error", ".3f"),
+            ("Share inside the 90 % intervals", "inside", ".2f"),
+            ("Mean log score", "log score", ".2f"),
+            ("Seconds, geometric mean", "seconds", ".1f"),
+        )
+    ]
+    parts = [errors.drop(["all ten", *simulated]), *means, errors.loc[list(simulated)].rename(simulated)]
+    return pd.concat(parts).rename_axis("Set")
+
+
+@table
+def regression():
+    return regression_table(
+        {
+            "trees": "Trees",
+            "ExactPathGP": "`ExactPathGP`",
+            "without the signature part": "Without `path`",
+            "only the signature part": "Only `path`",
+            "SignatureGPRegressor": "The regressor",
+        }
+    )
+
+
+@table
+def variational_regression():
+    headings = {"ExactPathGP": "Exact", "VariationalPathGP": "Variational", "64 inducing paths": "With `inducing=64`"}
+    return regression_table(headings).iloc[10:]
+
+
+@table
+def variational_classes():
+    specs = ("Accuracy", "accuracy", ".3f"), ("Log-loss", "log-loss", ".3f"), ("Seconds to fit", "seconds", ".0f")
+    return columns(results("variational_classes", "set"), "Set", *specs)
+
+
+@table
+def variational_likelihoods():
+    rows = results("variational_likelihoods", "set", "likelihood")
+    rows.index = [f'{name}, `"{likelihood}"`' for name, likelihood in rows.index]
+    specs = (
+        ("Median error", "error", ",.2f"),
+        ("Width of the 90 % interval", "width", ",.1f"),
+        ("Inside it", "inside", ".0%"),
+    )
+    return columns(rows, "Targets and likelihood", *specs)
+
+
+@table
+def variational_stream():
+    specs = ("Accuracy", "accuracy", ".3f"), ("Paths a second", "paths a second", ",.0f")
+    memory = ("MB at first", "MB in the first tenth", ".0f"), ("MB at most", "most MB", ".0f")
+    return columns(results("variational_stream", "kernel").rename(str.capitalize), "Kernel", *specs, *memory)
+
+
+def archive(metric, style):
+    rows = results("accuracy", "set").dropna(subset=metric)
+    rows = rows.join(pd.DataFrame(PUBLISHED, ["first", "second"]).T)
+    if metric == "accuracy":
+        rows.loc["Mean"] = rows.mean().drop(["seconds", "MiniRocket seconds"])
+    own = ("Log-loss", "log-loss", ".3f") if metric == "accuracy" else ("Inside 90 % intervals", "inside 90 %", ".0%")
+    return columns(
+        rows,
+        "Set",
+        (metric[0].upper() + metric[1:], metric, style),
+        own,
+        ("Seconds", "seconds", ".1f"),
+        ("MiniRocket", f"MiniRocket {metric}", style),
+        ("Its seconds", "MiniRocket seconds", ".2f"),
+        ("HIVE-COTE 2" if metric == "accuracy" else "ROCKET", "first", style),
+        ("InceptionTime", "second", style),
+    )
+
+
+TABLES |= {"archive_classes": lambda: archive("accuracy", ".3f"), "archive_targets": lambda: archive("RMSE", "#.3g")}
+
+
+@table
+def views():
+    specs = [
+        (f"{metric.capitalize()}, {label}", f"{kind} {metric}", ".3f")
+        for kind, label in (("real", "archive"), ("simulated", "simulated"))
+        for metric in ("accuracy", "log-loss")
+    ]
+    return columns(results("views", "views").rename(str.capitalize), "Views", *specs, ("Seconds", "seconds", ".0f"))
+
+
+MODELS = {name: f"`{name}`" for name in ("ExactPathGP", "VariationalPathGP")}
+
+
+@table
+def calibration():
+    return shown(across(results("calibration", "case", "model"), "coverage", MODELS), ".0%").rename_axis("Case")
+
+
+@table
+def forecasts():
+    rows = results("calibration", "case", "model").dropna(subset="RMSE of the last value")
+    last = across(rows, "RMSE of the last value", {"ExactPathGP": "Repeating the last value"})
+    return shown(across(rows, "RMSE", MODELS).join(last).iloc[:4], ".2f").rename_axis("RMSE")
+
+
+@table
+def covariates():
+    errors = ("RMSE", "gpsig RMSE", ".2f"), ("The rival's", "flat RMSE", ".2f"), ("Seeds won", "wins", "d")
+    shares = ("Inside 90 % intervals", "gpsig coverage", ".0%"), ("Inside the rival's", "flat coverage", ".0%")
+    return columns(results("covariates", "case").rename(str.capitalize), "Feed and temperature", *errors, *shares)
+
+
+@table
+def paths_or_flat():
+    return columns(
+        results("paths_or_flat", "task"), "The target", ("On paths", "paths", ".2f"), ("Flat", "flat", ".2f")
+    )
+
+
+@table
+def sizes():
+    rows = results("sizes", "paths", "model")
+    rows.index = [f"{shape}, `{model}`" for shape, model in rows.index]
+    specs = ("Seconds to fit", "seconds", ".1f"), ("ms to predict one", "ms for one path", ".0f"), ("GB", "GB", ".1f")
+    return columns(rows, "Paths x points x channels", *specs)
+
+
+@table
+def patients():
+    rows = results("records", "set", "method").loc["PhysioNet2012"].rename({"trees": "Extra trees"})
+    return columns(
+        rows, "Method", ("AUC", "AUC", ".3f"), ("Log-loss", "log-loss", ".3f"), ("Seconds", "seconds", ".0f")
+    )
+
+
+@table
+def dryer():
+    rows = (
+        results("records", "set", "method")
+        .loc["BatchDryer"]
+        .rename({"trees": "Extra trees", "unfolded PLS": "Unfolded PLS"})
+    )
+    specs = ("Error", "error", ".3f"), ("Inside 90 % intervals", "inside", ".0%"), ("Seconds", "seconds", ".0f")
+    return columns(rows, "Method", *specs)
+
+
+@table
+def running():
+    own = ("Error", "error", ".3f"), ("Inside 90 % intervals", "inside", ".0%")
+    until = ("Error of `until`", "until error", ".3f"), ("Inside its intervals", "until inside", ".0%")
+    return columns(
+        results("running", "case").rename(str.capitalize),
+        "Case",
+        *own,
+        *until,
+        ("ms for a step", "ms for a step", ".0f"),
+    )
+
+
+def as_markdown(name):
+    cells = TABLES[name]().reset_index()
+    lines = ["| " + " | ".join(row) + " |" for row in [cells.columns, *cells.to_numpy()]]
+    return "\n".join([f"<!-- table: {name} -->\n", lines[0], "|---" * cells.shape[1] + "|", *lines[1:], ""])
+
+
+def with_tables(text):
+    return TABLE.sub(lambda match: as_markdown(match[1]), text)
+
+
+if __name__ == "__main__":
+    for page in sorted(ROOT.glob("docs/*.md")):
+        page.write_text(with_tables(page.read_text("utf-8")), "utf-8")
