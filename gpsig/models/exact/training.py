@@ -45,7 +45,7 @@ SCALE_SHARE = 1 / 8
 LEAST_PATH_SHARE = 0.5  # of the weights; with less, the signature kernel's costly gradient would change little
 PATHS_OF_CLASS = 4  # that a sample holds, if the class has them, even if others must then be left out
 PROBED_PATHS = 48  # on which the worth of each channel is measured
-LABEL_NOISE_SHARE = 0.5  # of the held-out errors' mean square
+LABEL_NOISE_SHARE = 0.15  # of the held-out errors' mean square
 COPIES_OF_PARTS = 2  # that the gradients of their scales need
 
 
