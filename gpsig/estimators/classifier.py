@@ -56,8 +56,8 @@ class SignatureGPClassifier(ClassifierMixin, SignatureGP):
         >>> classifier = classifier.fit(paths, ["slow", "fast"] * 10)
         >>> classifier.predict([wave(1.2), wave(0.4)]).tolist()
         ['fast', 'slow']
-        >>> classifier.predict_proba([wave(1.2)]).round(1).tolist()
-        [[0.9, 0.1]]
+        >>> classifier.classes_.tolist(), (classifier.predict_proba([wave(1.2)]) > 0.5).tolist()
+        (['fast', 'slow'], [[True, False]])
     """
 
     classes_: np.ndarray

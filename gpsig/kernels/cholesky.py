@@ -85,6 +85,10 @@ class CholeskyStrategy(DefaultPredictionStrategy):
         with process_settings, settings.max_cholesky_size(sys.maxsize):  # a masked matrix asks no Gram how to solve
             return super().mean_cache
 
+    def get_fantasy_strategy(self, *args: Any, **options: Any) -> "CholeskyStrategy":
+        with process_settings, settings.max_cholesky_size(sys.maxsize):  # nor does one with rows joined to it
+            return super().get_fantasy_strategy(*args, **options)
+
     def exact_predictive_covar(self, test_test_covar: Operand, test_train_covar: LinearOperator) -> LinearOperator:
         # This is GPyTorch's fast_pred_var, which is exact with a Cholesky factor. Otherwise it solves for each call.
         if settings.skip_posterior_variances.on():

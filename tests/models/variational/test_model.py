@@ -205,7 +205,7 @@ def small(targets=Y, **options):
 @pytest.mark.parametrize(
     ("call", "message"),
     [
-        (lambda: small(likelihood="poisson"), "must be one of"),
+        (lambda: small(likelihood="binomial"), "must be one of"),
         (lambda: small(np.arange(120) % 3, likelihood="bernoulli"), "needs 2 classes, but there are 3"),
         (lambda: small(["a"] * 120, likelihood="multiclass"), "there are 1"),
         (lambda: small(["a", "b", None] * 40, likelihood="multiclass"), "label of path 2 is missing"),
