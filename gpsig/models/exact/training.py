@@ -45,7 +45,7 @@ SCALE_SHARE = 1 / 8
 LEAST_PATH_SHARE = 0.5  # of the weights; with less, the signature kernel's costly gradient would change little
 PATHS_OF_CLASS = 4  # that a sample holds, if the class has them, even if others must then be left out
 PROBED_PATHS = 48  # on which the worth of each channel is measured
-LABEL_NOISE_SHARE = 0.15  # of the held-out errors' mean square
+LABEL_NOISE_SHARE = 0.5  # of the held-out error, where nothing can be predicted
 COPIES_OF_PARTS = 2  # that the gradients of their scales need
 
 
@@ -82,12 +82,12 @@ def floor_noise_of_labels(model: ExactPathGP, relatives: Relatives | None) -> No
     """Before a fit to classes' indicators, keep their noise above a share of what the starting kernel leaves open.
 
     Many indicators are exactly equal. With no floor, a fit gains more by making some of them noiseless than by telling
-    the classes apart.
+    the classes apart. The better the classes are told, the smaller is that share.
     """
     sample = sample_of(model._with_output_axis(model.train_targets), SCALE_PATHS)
     errors, _ = model._held_out(None if relatives is None else relatives[sample], sample)
-    noise = model.likelihood.noise_covar
-    noise.raw_noise_constraint.lower_bound += LABEL_NOISE_SHARE * errors.square().nanmean().clamp_max(1)
+    unexplained = errors.square().nanmean().clamp_max(1)
+    model.likelihood.noise_covar.raw_noise_constraint.lower_bound += LABEL_NOISE_SHARE * unexplained**2
 
 
 def sample_of(targets: Tensor, most: int, *, balanced: bool = False) -> Tensor | slice:
