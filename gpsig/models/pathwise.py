@@ -6,7 +6,7 @@ leave. So each path's mean and variance are exact, and so is its covariance with
 """
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from typing import Any
 
@@ -21,6 +21,8 @@ from linear_operator import to_dense
 from torch import Tensor
 
 from gpsig.data.gaps import is_gap
+from gpsig.data.padded import PaddedPaths
+from gpsig.data.ragged import RaggedPaths
 from gpsig.data.scaling import evenly_spaced
 from gpsig.gp.conditioning import Query
 from gpsig.gp.distributions import normal
@@ -30,10 +32,14 @@ from gpsig.kernels.base import PathKernel
 from gpsig.models.base import AnyQuery, PathGP
 from gpsig.models.exact.model import ExactPathGP
 from gpsig.models.hosts import like_training_rows
+from gpsig.models.inputs.row_format import RowFormat
+from gpsig.models.inputs.rows import Inputs
 from gpsig.models.variational.model import VariationalPathGP
 
 LANDMARKS = 256  # that are made up, over the number of outputs
 LEAST_LANDMARKS = 32
+OTHER_LENGTHS = (0.4, 0.7, 1.4)  # of further landmarks, over the training paths'
+EACH_LENGTH = 8
 JITTER = 1e-6  # of standardised variance, as noise on the landmarks
 WAVES = 128  # in the random field
 FREQUENCY = 2.0  # theirs, over the function's deviation at the landmarks
@@ -97,6 +103,16 @@ def _recombined(rows: Tensor, count: int, may_move: Sequence[int]) -> Tensor:
     return first.where(is_fixed, mixed)
 
 
+def _of_other_lengths(row_format: RowFormat, inputs: Inputs) -> Iterator[Tensor]:
+    """The rows of these paths, cut short or drawn out."""
+    points = row_format.unmarked(inputs).paths.padded().points
+    length = points.shape[1]
+    for share in OTHER_LENGTHS:
+        steps = torch.linspace(0, min(share, 1) * (length - 1), math.ceil(share * length)).round().long()
+        paths = RaggedPaths.from_padded(PaddedPaths(points[:, steps]))
+        yield Inputs(row_format.marked(paths), inputs.covariates).rows()
+
+
 @DrawMatheronPaths.register((ExactPathGP, VariationalPathGP))
 def _draw_from_posterior(model: PathGP, *, sample_shape: torch.Size, **strategies: object) -> Draws:
     model = model.eval()._copy()  # which later changes do not reach
@@ -107,6 +123,10 @@ def _draw_from_posterior(model: PathGP, *, sample_shape: torch.Size, **strategie
     points[:, : int(model.schema.timed)] = 0
     may_move = [*points.flatten().tolist(), *[0] * (0 if covariates is None else len(covariates))]
     landmarks = _recombined(rows, max(LEAST_LANDMARKS, LANDMARKS // model.num_outputs), may_move)
+
+    if model._format.keeps_gaps:  # so it is a sum of views, for which paths of an unusual length are alike
+        others = _of_other_lengths(model._format, training[evenly_spaced(len(training), EACH_LENGTH)])
+        landmarks = torch.cat(model._format.of_one_width([landmarks, *others]))
 
     def query(rows: Tensor, later: list[Any]) -> AnyQuery:
         return model._query(rows, given._replace(blocks=[*given.blocks, *later], solved=None))

@@ -73,3 +73,13 @@ def test_thompson_sampling_and_sampled_optima_find_the_high_end():
 def test_a_stock_model_with_no_path_kernel_keeps_botorchs_own_features():
     model = SingleTaskGP(torch.rand(5, 2).double(), torch.rand(5, 1).double())
     assert type(draw_matheron_paths(model, torch.Size([2]))["prior_paths"]).__module__.startswith("botorch")
+
+
+def test_draws_at_shorter_paths_are_as_correlated_as_the_posterior():
+    model = ExactPathGP(PATHS[:20], ENDS[:, 0])
+    rows = model.pack(PATHS[20:, :2])
+    torch.manual_seed(0)
+    with torch.no_grad():
+        covariance = model.posterior(rows).distribution.covariance_matrix
+        found = draw_matheron_paths(model, torch.Size([2000]))(rows).T.corrcoef()
+    assert_close(found, covariance / covariance.diag().sqrt() / covariance.diag().sqrt()[:, None], atol=0.15, rtol=0)

@@ -204,8 +204,14 @@ class StreamedBatches(Batches):
             sampler.set_epoch(epoch)
         has_cpu_generator = self.generator is None or self.generator.device.type == "cpu"
         shuffles_on_cpu = isinstance(self.source, DataLoader) and has_cpu_generator
-        for batch in islice(_read_on_cpu(self.source) if shuffles_on_cpu else self.source, skip, None):
-            yield None if batch is None else self._read(batch)
+        batches = enumerate(_read_on_cpu(self.source) if shuffles_on_cpu else self.source)
+        for number, batch in islice(batches, skip, None):
+            try:
+                share = None if batch is None else self._read(batch)
+            except ValueError as error:
+                error.add_note(f"That is in batch {number} of the stream, counted from 0.")
+                raise
+            yield share
 
     def _read(self, batch: BatchLike) -> Share:
         model = self.model
@@ -235,20 +241,22 @@ class ClassOrder:
         self._earlier = np.zeros(classes)
         self._recent = np.zeros(classes)
         self._batches = 0
+        self._compared = 0
 
     def check(self, labels: np.ndarray) -> None:
         """Take in one batch's class positions."""
         self._recent += np.bincount(labels, minlength=len(self._recent))
         self._batches += 1
-        if self._batches % REMEMBERED_BATCHES:
+        if self._batches - self._compared < min(self._compared, REMEMBERED_BATCHES):
             return
         if self._earlier.any() and self._has_changed():
             raise ValueError(
-                f"The stream seems to be sorted by class: its batches {self._batches - REMEMBERED_BATCHES + 1} to "
+                f"The stream seems to be sorted by class: its batches {self._compared + 1} to "
                 f"{self._batches} hold other classes than those before, which the model would forget. Shuffle it."
             )
         self._earlier += self._recent
         self._recent[:] = 0
+        self._compared = self._batches
 
     def _has_changed(self) -> bool:
         counts = np.stack([self._earlier, self._recent])

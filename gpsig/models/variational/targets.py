@@ -36,6 +36,7 @@ ADDITIVE_NOISE = (*HEAVY_TAILED, likelihoods.MultitaskGaussianLikelihood)
 LATENT_REACH = 20.0
 LATENT_STEPS = 2001
 LATENT_PRIOR_STD = 3.0
+FENCE = 1.5
 LEAST_EXCESS = 0.02  # of the counts' own variance, from which steps can still raise a dispersion
 
 
@@ -106,13 +107,21 @@ def likelihood_and_units(
     if likelihood == "poisson":
         return PoissonLikelihood(), units_of(targets.values, standardize=False)
     if likelihood == "student_t":
-        units = units_of(targets.values, standardize)
+        units = units_of(_tamed(targets.values), standardize)
         return ScaledStudentTLikelihood(units.scale), units
     if likelihood is None or isinstance(likelihood, str):
         return gaussian_outputs(targets.values, None, standardize)
     if isinstance(likelihood, GAUSSIAN_LIKELIHOODS):
         return gaussian_outputs(targets.values, likelihood, standardize)
-    return likelihood, units_of(targets.values, standardize and isinstance(likelihood, ADDITIVE_NOISE))
+    values = _tamed(targets.values) if isinstance(likelihood, HEAVY_TAILED) else targets.values
+    return likelihood, units_of(values, standardize and isinstance(likelihood, ADDITIVE_NOISE))
+
+
+def _tamed(targets: Tensor) -> Tensor:
+    """With any outliers moved in to Tukey's fences around the middle four fifths, so that they set no scale."""
+    low, high = targets.new_tensor(np.quantile(targets.numpy(force=True), [0.1, 0.9], axis=0))
+    reach = (FENCE * (high - low)).where(high > low, torch.inf)
+    return targets.clamp(low - reach, high + reach)
 
 
 def class_probabilities(likelihood: Likelihood, latent: Distribution, **options: int) -> Tensor:
@@ -143,12 +152,27 @@ def check_support(likelihood: Likelihood, targets: Tensor) -> None:
 def suggested_latents(likelihood: Likelihood, targets: Tensor) -> Tensor:
     """`(n, outputs)`: the value of the function that each real target suggests on its own, such as a count's log."""
     if isinstance(likelihood, ADDITIVE_NOISE):
-        return targets.reshape(len(targets), -1)
+        return (_tamed(targets) if isinstance(likelihood, HEAVY_TAILED) else targets).reshape(len(targets), -1)
     grid = torch.linspace(-LATENT_REACH, LATENT_REACH, LATENT_STEPS).to(targets)
     latents = grid.view(-1, *[1] * targets.ndim).expand(-1, *targets.shape)
     log_likelihoods = likelihood.forward(latents).log_prob(targets).reshape(len(grid), len(targets), -1)
     scores = log_likelihoods - (grid[:, None, None] / LATENT_PRIOR_STD).square() / 2
-    return grid[scores.nan_to_num(-torch.inf, -torch.inf).argmax(0)]
+    suggested = grid[scores.nan_to_num(-torch.inf, -torch.inf).argmax(0)]
+    return _for_rare_events(suggested, targets) if isinstance(likelihood, PoissonLikelihood) else suggested
+
+
+def _for_rare_events(suggested: Tensor, counts: Tensor) -> Tensor:
+    """Most counts of a rare event are 0 whatever its rate, so what they suggest varies far less than the function.
+
+    Its slope in the function is its covariance with a Poisson count. Dividing out the whole slope would widen the noise
+    too, which few events cannot tell from signal, so its square root is.
+    """
+    counts = counts.reshape(suggested.shape)
+    deviations = suggested - suggested.mean()
+    slope = (deviations * counts).mean()
+    if not 0 < slope < 1:
+        return suggested
+    return deviations / slope.sqrt() + counts.mean().log().lerp(suggested.mean(), slope)
 
 
 def start_noise(likelihood: Likelihood, variance: Tensor, targets: Tensor) -> None:

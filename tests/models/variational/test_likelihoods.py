@@ -133,3 +133,28 @@ def test_a_thousand_classes_are_refused_if_they_would_not_fit(inducing, monkeypa
     options = {"likelihood": "multiclass", "views": ["ending"], "inducing": inducing}
     with pytest.raises(MemoryError, match=r"1,000 classes.* Lower inducing"):
         VariationalPathGP(PATHS, np.arange(260), classes=range(1000), **options).fit(verbose=False)
+
+
+def test_one_huge_outlier_sets_no_scale():
+    targets = np.r_[99999, rng.normal(RISE[1:150], 0.1)]
+    model = VariationalPathGP(PATHS[:150], targets, likelihood="student_t", **QUICK).fit(verbose=False)
+    low, high = model.quantiles(PATHS[150:], [0.05, 0.95]).T
+    assert (high - low).median() < 0.6 and np.std(model.predict(PATHS[150:])[0].numpy() - RISE[150:]) < 0.1
+
+
+def test_the_intervals_of_a_rare_events_rate_hold():
+    inside = []
+    for seed in range(3):
+        counts = np.random.default_rng(seed).poisson(np.exp(0.8 * RISE[:150] - 2.5))
+        model = VariationalPathGP(PATHS[:150], counts, likelihood="poisson").fit(verbose=False)
+        mean, variance = (part.numpy() for part in model.predict(PATHS[150:]))
+        inside.append(np.abs(mean - (0.8 * RISE[150:] - 2.5)) < 1.645 * variance**0.5)
+    assert np.mean(inside) > 0.8
+
+
+def test_a_short_stream_is_checked_too_and_an_error_names_its_batch():
+    order = RISE[:240].argsort()
+    batches = list(zip(PATHS[order].reshape(6, 40, 6, 2), (RISE[order] > 0).reshape(6, 40), strict=True))
+    with pytest.raises(ValueError, match="sorted by class") as caught:
+        VariationalPathGP(PATHS[:60], RISE[:60] > 0, likelihood="bernoulli", **QUICK).fit(batches, verbose=False)
+    assert "batch 3 of the stream" in caught.value.__notes__[0]
