@@ -20,8 +20,9 @@ CLASSES = {
 
 @pytest.fixture(autouse=True)
 def one_round_of_steps(monkeypatch):
-    """`steps` lengthens two rounds of a sum of views. These tests count those of one."""
-    monkeypatch.setattr("gpsig.models.exact.training.PATH_STEPS", 0)
+    """`steps` lengthens two rounds of a sum of views. These tests count those of one, and no other may stop early."""
+    for name, steps in {"PATH_STEPS": 0, "WEIGHT_STEPS": 2, "NOISE_STEPS": 2}.items():
+        monkeypatch.setattr(f"gpsig.models.exact.training.{name}", steps)
 
 
 def waits_of_a_fit(problem, kind, steps):
