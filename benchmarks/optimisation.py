@@ -1,66 +1,137 @@
-"""Regret of the signature GP and three baselines on eight control problems, and the time of one `ask`.
+"""The optimiser beside its rivals, and without each of its parts.
 
-Each finished run is kept in the output folder, so the script can be stopped and started again. The signature GP's runs
-are kept under a checksum of `gpsig.bo`, and are made anew when that changes. If you change a problem or a baseline,
-delete its files.
+regret      60 trials one at a time, without noise, on eleven control problems
+noise       six rounds of eight, with noise of a tenth of random plans' interquartile range, on eight of them
+laboratory  five rounds of eight on a cell culture, with a limit, 5 % assay noise and 5 % for each round
+timing      one `ask` after 60 trials
+
+Each finished run is kept in the output folder, so the script can be stopped and started again, or run twice at once
+with other --seeds. Delete a method's files when you change it.
 """
 
 import argparse
-import hashlib
 import itertools
 import json
 import time
 import warnings
-from functools import partial
+from contextlib import ExitStack
+from functools import cache, partial
 from pathlib import Path
+from unittest.mock import patch
 
-import matplotlib.pyplot as plt
 import numpy as np
 import pandas as pd
 import torch
 from botorch.utils.multi_objective.box_decompositions import DominatedPartitioning
-from optimisation_rivals import FIRST_TRIALS, default_gp_ask, flat, knots, sobol
+from optimisation_problems import PROBLEMS
+from optimisation_rivals import DefaultGP, NoisyDefaultGP, RandomSearch, cobyqa, on_knots
 from recording import record
+from scipy.stats import iqr
 from threadpoolctl import threadpool_limits
 from tqdm import tqdm
 
-import gpsig.bo
-from gpsig.bo import Optimizer, maximize, problems
+from gpsig.bo import Optimizer, Plan
 from gpsig.bo.goals import Goals
-from gpsig.bo.tables import outcomes_in, to_table
-from gpsig.bo.telling import with_results
-from gpsig.bo.trials import Trials
+from gpsig.bo.kernel import VARIANCES
 
-PROBLEMS = [
-    *("batch_reactor", "catalyst_mixing", "park_ramirez", "brachistochrone"),
-    *("fishery", "swing", "cell_culture", "fast_charge"),
-]
-LABELS = {
-    "signature": "signature GP",
-    "flat": "default GP, flat",
-    "knots": "default GP, 5 knots",
-    "sobol": "random smooth paths",
+ONLY_BOUNDS = [name for name in PROBLEMS if name not in ("brachistochrone", "cell_culture", "fast_charge")]
+ABLATIONS = {
+    "whole deviation": {"acquisition.STD_FACTOR": 1},
+    "no bolder in a round": {"acquisition.BOLDNESS": 0},
+    "no smoothness prior": {"acquisition.SMOOTHNESS": 0},
+    "no warp": {"surrogate.KNEE": 1e4},
+    "only signature and outline": {
+        "surrogate.VARIANCES": dict.fromkeys(VARIANCES, 1e-9) | {"signature": 1.0, "outline": 1.0}
+    },
+    "no signature": {"kernel.SignatureKernel.forward": lambda _, first, second, diag: torch.zeros(())},
 }
+METHODS = ["gpsig", "flat", "knots", "cobyqa", "sobol"]
 EVALUATIONS = 60
 EARLY = 25
+ROUND = 8
 STARTS = 4
-MANY_STARTS = 32  # the swing has a local optimum for each way of timing its flips
+MANY_STARTS = 32  # for problems with several optima
 FRONT_POINTS = 20
 FRONT_FILLING = 100  # points on each straight piece of the best front
-COLUMNS = 4
 
 
-def signature(problem, evaluations, seed):
-    table = maximize(problem, problem.space, evaluations, seed, verbose=False).to_frame()
-    trials = Trials.empty(problem.space, goals_of(problem))
-    return with_results(trials, table, outcomes_in(trials, table), None, repeats=True)[0]
-
-
-SEARCHES = {"signature": signature, "flat": flat, "knots": knots, "sobol": sobol}
+@cache
+def problem_named(name):
+    return PROBLEMS[name]()
 
 
 def goals_of(problem):
     return Goals(problem.objectives, problem.constraints)
+
+
+def truth(problem, plan):
+    return problem(plan.path, **plan.settings) if isinstance(plan, Plan) else problem(plan)
+
+
+def campaign(kind, problem, seed, rounds, size, measure=lambda values: values):
+    optimizer = kind(problem.space, **goals_of(problem).arguments(), seed=seed)
+    for _ in range(rounds):
+        plans = optimizer.ask(size)
+        optimizer.tell(plans, measure([truth(problem, plan) for plan in plans]), repeats=True)
+    return optimizer
+
+
+# One run of each task
+
+
+def run_regret(problem, method, seed):
+    problem = on_knots(problem) if method in ("knots", "cobyqa") else problem
+    if method == "cobyqa":
+        return cobyqa(problem, EVALUATIONS, seed).values[:, None].tolist()
+    kind = {"flat": DefaultGP, "knots": DefaultGP, "sobol": RandomSearch}.get(method, Optimizer)
+    return campaign(kind, problem, seed, EVALUATIONS, 1).to_frame()[goals_of(problem).names].to_numpy().tolist()
+
+
+def run_noise(problem, method, seed):
+    spread = iqr([problem(path) for path in problem.space.sample(256, seed=1000)]) / 10
+    measure = partial(np.random.default_rng(seed).normal, scale=spread)
+    kind, problem = (NoisyDefaultGP, on_knots(problem)) if method == "knots" else (Optimizer, problem)
+    optimizer = campaign(kind, problem, seed, 6, ROUND, measure)
+    return judged(optimizer, problem, has_intervals=kind is Optimizer)
+
+
+def run_laboratory(problem, method, seed):
+    rng = np.random.default_rng(seed)
+    true_results = []
+
+    def measure(outcomes):
+        table = pd.DataFrame(outcomes)[goals_of(problem).names]
+        true_results.extend(table.to_numpy())
+        return table * rng.normal(1, 0.05, table.shape[1]) * rng.normal(1, 0.05, table.shape)
+
+    optimizer = campaign(Optimizer, problem, seed, 5, ROUND, measure)
+    kept = goals_of(problem).are_met(np.array(true_results[ROUND:]))
+    return judged(optimizer, problem, has_intervals=True) | {"proposals that keep the limits": kept.mean()}
+
+
+def judged(optimizer, problem, has_intervals):
+    """The recommendation's true value, whether it truly keeps the limits, and whether its 90 % interval holds."""
+    plan = optimizer.recommend()
+    goals = goals_of(problem)
+    outcomes = truth(problem, plan)
+    results = [outcomes[name] for name in goals.names] if goals.is_named else [outcomes]
+    row = {"value": results[0], "keeps the limits": bool(goals.are_met(np.array([results]))[0])}
+    if has_intervals:
+        predicted = optimizer.predict(plan, level=0.9)
+        _, low, high = predicted[goals.names[0]] if goals.is_named else predicted
+        row["inside"] = bool(low[0] < results[0] < high[0])
+    return row
+
+
+def run(task, name, method, seed):
+    # Runs warn of having no feasible trial yet, and of climbs that stop short.
+    with warnings.catch_warnings(action="ignore"), ExitStack() as changes:
+        for target, value in ABLATIONS.get(method, {}).items():
+            changes.enter_context(patch(f"gpsig.bo.{target}", value))
+        return TASKS[task][0](problem_named(name), method, seed)
+
+
+# Their regrets
 
 
 def kept(file, compute):
@@ -70,17 +141,6 @@ def kept(file, compute):
         draft.write_text(json.dumps(compute()))
         draft.replace(file)
     return json.loads(file.read_text())
-
-
-def optimiser_checksum():
-    sources = sorted(Path(gpsig.bo.__file__).parent.glob("*.py"))
-    return hashlib.sha256(b"".join(source.read_bytes() for source in sources)).hexdigest()[:8]
-
-
-def run(name, method, seed):
-    with warnings.catch_warnings(action="ignore"):  # of having no feasible trial yet, and of climbs that stop short
-        results = SEARCHES[method](getattr(problems, name)(), EVALUATIONS, seed).results
-    return {"results": results.tolist()}
 
 
 def merit(goals, results):
@@ -96,96 +156,97 @@ def merit(goals, results):
 
 def best_merit(name):
     """By a direct solve. The points of a front are joined by straight lines."""
-    problem = getattr(problems, name)()
+    problem = problem_named(name)
     goals = goals_of(problem)
     if len(goals.objectives) == 1:
-        return problem.solve(starts=MANY_STARTS if name == "swing" else STARTS)[1]
+        return problem.solve(starts=MANY_STARTS if name in ("swing", "luus_cstr") else STARTS)[1]
     front = np.array([[trial.outcomes[own] for own in goals.names] for trial in problem.solve_front(FRONT_POINTS)])
     return merit(goals, np.linspace(front[:-1], front[1:], FRONT_FILLING).reshape(-1, len(goals.names)))
 
 
 def regrets(name, best, runs):
     """`(runs, evaluations)`: the shortfall so far, as a share of the best."""
-    goals = goals_of(getattr(problems, name)())
-    counts = range(1, EVALUATIONS + 1)
-    merits = [[merit(goals, np.array(one["results"][:count])) for count in counts] for one in runs]
+    goals = goals_of(problem_named(name))
+    merits = [[merit(goals, np.array(results[:count])) for count in range(1, EVALUATIONS + 1)] for results in runs]
     return (best - np.array(merits)) / abs(best)
 
 
-def compare(folder, names, methods, seeds, *, kept_only):
-    """Make the runs that are not yet kept, or else do without them. Draw their regret, and return its quartiles."""
+def summary(task, name, best, runs):
+    if task == "regret":
+        curves = regrets(name, best, runs)
+        finals, others = curves[:, -1], {f"median_at_{EARLY}": np.median(curves[:, :EARLY][:, -1])}
+    else:
+        table = pd.DataFrame(runs)
+        finals, others = (best - table.pop("value")) / abs(best), table.mean().to_dict()
+    quartiles = zip(("lower_quartile", "median", "upper_quartile"), np.quantile(finals, [0.25, 0.5, 0.75]), strict=True)
+    return {"seeds": len(runs), **dict(quartiles), **others}
+
+
+def compare(task, folder, names, methods, seeds, *, kept_only):
+    """Make the runs that are not yet kept, or else do without them."""
     folder.mkdir(parents=True, exist_ok=True)
-    keys = {method: method for method in methods} | {"signature": f"signature_{optimiser_checksum()}"}
-    runs = {pair: [] for pair in itertools.product(names, methods)}
+    runs = {}
     for seed, name, method in tqdm(list(itertools.product(seeds, names, methods)), unit="run"):
-        file = folder / f"{name}-{keys[method]}-{seed}.json"
-        if file.exists() or not kept_only:
-            runs[name, method].append(kept(file, partial(run, name, method, seed)))
-
-    shape = (-(-len(names) // COLUMNS), min(len(names), COLUMNS))
-    figure, axes = plt.subplots(*shape, figsize=(3.2 * shape[1], 3.2 * shape[0]), layout="constrained", squeeze=False)
-    counts = np.arange(FIRST_TRIALS, EVALUATIONS + 1)
-    rows = []
-    for ax, name in zip(axes.flat, names, strict=False):
-        best = kept(folder / f"{name}-best.json", partial(best_merit, name))
-        for colour, method in enumerate(methods):
-            if not runs[name, method]:
-                continue
-            regret = regrets(name, best, runs[name, method])
-            low, median, high = np.quantile(regret, [0.25, 0.5, 0.75], axis=0)
-            ax.semilogy(counts, median[counts - 1], f"C{colour}", label=LABELS[method])
-            ax.fill_between(counts, low[counts - 1], high[counts - 1], color=f"C{colour}", alpha=0.2, linewidth=0)
-            rows.append(
-                {"problem": name, "method": method, "seeds": len(regret), "best": f"{best:.6g}"}
-                | {f"median_at_{EARLY}": median[:EARLY][-1], "median": median[-1]}
-                | {"lower_quartile": low[-1], "upper_quartile": high[-1]}
-            )
-        ax.set(title=name, xlabel="evaluations", ylabel="relative regret")
-    lines = {line.get_label(): line for ax in axes.flat for line in ax.lines}
-    figure.legend(handles=lines.values(), loc="outside lower center", ncols=4, frameon=False)
-    figure.savefig(folder / "regret.png", dpi=90)
-    return rows
-
-
-def cpu_seconds(call):
-    with threadpool_limits(1):  # idle threads spin, which would count
-        start = time.process_time()
-        call()
-        return time.process_time() - start
+        file = folder / f"{task}-{name}-{method}-{seed}.json"
+        if (file.exists() or not kept_only) and (method != "cobyqa" or name in ONLY_BOUNDS):
+            runs.setdefault((name, method), []).append(kept(file, partial(run, task, name, method, seed)))
+    bests = {name: kept(folder / f"{name}-best.json", partial(best_merit, name)) for name in names}
+    return [
+        {"problem": name, "method": method} | summary(task, name, bests[name], own)
+        for (name, method), own in runs.items()
+    ]
 
 
 def time_ask(name):
     """A fresh optimizer's `ask`, which fits from scratch, and the stock GP's, in turn on the same trials of a run."""
-    problem = getattr(problems, name)()
-    trials = signature(problem, EVALUATIONS, 0)
-    ours = []
-    theirs = []
-    for seed in range(3):
-        optimizer = Optimizer(problem.space, **trials.goals.arguments(), seed=seed)
-        optimizer.tell(to_table(trials))
-        ours.append(cpu_seconds(optimizer.ask))
-        theirs.append(cpu_seconds(partial(default_gp_ask, trials, seed, stock_fit=True)))
-    seconds = {"signature_cpu_seconds": np.median(ours), "flat_cpu_seconds": np.median(theirs)}
-    return {"problem": name, "outcomes": len(trials.goals.names), **seconds}
+    problem = problem_named(name)
+    table = campaign(Optimizer, problem, 0, EVALUATIONS, 1).to_frame()
+    seconds = {"gpsig": [], "flat": []}
+    for seed, (method, kind) in itertools.product(range(3), {"gpsig": Optimizer, "flat": DefaultGP}.items()):
+        optimizer = kind(problem.space, **goals_of(problem).arguments(), seed=seed)
+        optimizer.stock_fit = True
+        optimizer.tell(table)
+        with threadpool_limits(1):  # idle threads spin, which would count
+            start = time.process_time()
+            optimizer.ask(1)
+            seconds[method].append(time.process_time() - start)
+    return {"problem": name, "outcomes": len(goals_of(problem).names)} | {
+        key: np.median(own) for key, own in seconds.items()
+    }
+
+
+# How each is run, and its problems and methods by default.
+TASKS = {
+    "regret": (run_regret, PROBLEMS, METHODS),
+    "noise": (run_noise, ONLY_BOUNDS, ["gpsig", "knots"]),
+    "laboratory": (run_laboratory, ["cell_culture"], ["gpsig"]),
+    "timing": (None, ["batch_reactor", "park_ramirez", "cell_culture", "fast_charge"], None),
+}
 
 
 def main(arguments=None):
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("task", nargs="?", default="regret", choices=["regret", "timing"])
-    parser.add_argument("--problems", nargs="+", default=PROBLEMS, choices=PROBLEMS)
-    parser.add_argument("--methods", nargs="+", default=list(SEARCHES), choices=SEARCHES)
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("task", nargs="?", default="regret", choices=TASKS)
+    parser.add_argument("--problems", nargs="+", choices=PROBLEMS)
+    parser.add_argument("--methods", nargs="+", choices=[*METHODS, *ABLATIONS])
     parser.add_argument("--seeds", nargs="+", type=int, default=range(10))
     parser.add_argument("--output", type=Path, default=Path("output/optimisation"), help="runs found here are reused")
     parser.add_argument("--kept-only", action="store_true", help="report the finished runs, and start none")
-    parser.add_argument("--record", action="store_true", help="write the figures to benchmarks/results")
+    parser.add_argument(
+        "--record", nargs="?", const="", help="write the figures to benchmarks/results, with any suffix, such as _parts"
+    )
     options = parser.parse_args(arguments)
+    _, names, methods = TASKS[options.task]
+    names = options.problems or names
     if options.task == "timing":
-        rows = [time_ask(name) for name in options.problems]
+        rows = [time_ask(name) for name in names]
     else:
-        rows = compare(options.output, options.problems, options.methods, options.seeds, kept_only=options.kept_only)
+        rows = compare(
+            options.task, options.output, names, options.methods or methods, options.seeds, kept_only=options.kept_only
+        )
     print(pd.DataFrame(rows).to_string(index=False, float_format="{:.3g}".format))
-    if options.record:
-        record(f"optimisation_{options.task}", rows)
+    if options.record is not None:
+        record(f"optimisation_{options.task}{options.record}", rows)
 
 
 if __name__ == "__main__":

@@ -1,23 +1,28 @@
-"""BoTorch's default GP as a rival to `gpsig.bo`, with the same limits, first trials, candidates and search."""
+"""Rivals to `gpsig.bo`, with the same limits and first trials: BoTorch's default GP, COBYQA and random search.
+
+Each search is an `Optimizer` with another way of choosing, which keeps its trials in the same record.
+"""
 
 import numpy as np
 import torch
+from botorch.acquisition import qLogNoisyExpectedImprovement
 from botorch.acquisition.analytic import LogProbabilityOfFeasibility
 from botorch.exceptions import ModelFittingError
 from botorch.fit import fit_gpytorch_mll
-from botorch.models import ModelList, SingleTaskGP
+from botorch.models import SingleTaskGP
+from botorch.optim import optimize_acqf
+from botorch.sampling import SobolQMCNormalSampler
 from gpytorch.mlls import ExactMarginalLogLikelihood
 from scipy.linalg import cholesky, lapack
+from scipy.optimize import minimize
 from scipy.spatial.distance import cdist
 
-from gpsig.bo import PathSpace, problems
+from gpsig.bo import Optimizer, PathSpace, problems
 from gpsig.bo.acquisition import log_improvement
+from gpsig.bo.belief import Moments
 from gpsig.bo.domain import Domain
-from gpsig.bo.goals import Goals
 from gpsig.bo.plans import as_plans
-from gpsig.bo.search import best_row, restart_candidates
-from gpsig.bo.telling import with_results
-from gpsig.bo.trials import Trials
+from gpsig.bo.search import Scores, best_row, restart_candidates
 
 FIRST_TRIALS = 10
 KNOTS = 5
@@ -77,59 +82,97 @@ def fit(inputs, values, stock_fit):
     return model.requires_grad_(False)
 
 
-def default_gp_ask(trials, seed, *, stock_fit=False):
-    """The next plan, by the expected feasible improvement under a default GP of each outcome on the flat vector."""
-    goals = trials.goals
-    settings = trials.space.setting_codes
-    domain = Domain(trials.space.limits, settings)
-    rows = domain.read(trials.paths, trials.codes)
-    inputs = one_hot(rows, settings)
-    torch.manual_seed(seed)
-    models = {name: fit(inputs, values, stock_fit) for name, values in zip(goals.names, trials.results.T, strict=True)}
-
-    limits = dict(goals.constraints)
-    factors = []
-    if trials.feasible.any():
-        objectives = [models[name] for name in goals.objectives]
-        means = torch.cat([model.posterior(inputs[trials.feasible]).mean for model in objectives], 1)
-        floors = [limits.pop(name, (None, None))[0] for name in goals.objectives]
-        factors.append(log_improvement(ModelList(*objectives), means, floors))
-    factors += [LogProbabilityOfFeasibility(models[name], {0: limit}) for name, limit in limits.items()]
-
-    def acquisition(candidates):
-        return sum(factor(one_hot(candidates, settings)) for factor in factors)
-
-    candidates = restart_candidates(domain, rows[trials.leaders()], seed=seed)
-    row = best_row(acquisition, domain, candidates, rows, seed=seed, iterations=ITERATIONS)
-    return as_plans(*domain.write(row[None]), settings)[0]
+class RandomSearch(Optimizer):
+    def ask(self, q):
+        return self.space.sample(len(self.values) + q, seed=self.seed)[-q:]
 
 
-def with_trial(trials, problem, plan):
-    path, settings = plan if problem.space.settings else (plan, {})
-    return with_results(trials, plan, problem(path, **settings), None, repeats=True)[0]
+class DefaultGP(RandomSearch):
+    """The expected feasible improvement under a default GP of each outcome on the flat vector, with gpsig's search."""
+
+    stock_fit = False
+
+    def ask(self, q):
+        if len(self.values) < FIRST_TRIALS:
+            return super().ask(q)
+        seed = int(np.random.SeedSequence([self.seed, len(self.values)]).generate_state(1)[0])
+        trials = self._trials.finished
+        goals = trials.goals
+        settings = self.space.setting_codes
+        domain = Domain(self.space.limits, settings)
+        rows = domain.read(trials.paths, trials.codes)
+        torch.manual_seed(seed)
+        columns = zip(goals.names, trials.results.T, strict=True)
+        models = {name: fit(one_hot(rows, settings), values, self.stock_fit) for name, values in columns}
+
+        def moments(inputs):
+            each = [models[name].posterior(inputs) for name in goals.objectives]
+            return Moments(*(torch.cat([getattr(own, name)[:, 0] for own in each], 1) for name in Moments._fields))
+
+        limits = dict(goals.constraints)
+        factors = []
+        if trials.feasible.any():
+            floors = [limits.pop(name, (-np.inf,))[0] for name in goals.objectives]
+            improvement = log_improvement(moments(one_hot(rows[trials.feasible], settings)[:, None]).mean, floors)
+            factors.append(lambda inputs: improvement(moments(inputs)))
+        factors += [LogProbabilityOfFeasibility(models[name], {0: limit}) for name, limit in limits.items()]
+
+        def acquisition(candidates):
+            values = sum(factor(one_hot(candidates, settings)[:, None]) for factor in factors)
+            return Scores(values, torch.ones_like(values, dtype=torch.bool))
+
+        candidates = restart_candidates(domain, rows[trials.leaders(trials.results)], seed=seed)
+        row = best_row(acquisition, domain, candidates, rows, seed=seed, iterations=ITERATIONS)
+        return as_plans(*domain.write(row[None]), settings)
 
 
-def sobol(problem, evaluations, seed):
-    trials = Trials.empty(problem.space, Goals(problem.objectives, problem.constraints))
-    for plan in problem.space.sample(evaluations, seed=seed):
-        trials = with_trial(trials, problem, plan)
-    return trials
+class NoisyDefaultGP(RandomSearch):
+    """BoTorch's own loop for rounds under noise, in a space that has only bounds. It recommends as gpsig does."""
+
+    def ask(self, q):
+        if len(self.values) == 0:
+            return super().ask(q)
+        torch.manual_seed(self.seed * 1000 + len(self.values))
+        rows, model = self.fitted()
+        function = qLogNoisyExpectedImprovement(model, rows, sampler=SobolQMCNormalSampler(torch.Size([128])))
+        bounds = torch.stack([torch.zeros_like(rows[0]), torch.ones_like(rows[0])])
+        chosen, _ = optimize_acqf(
+            function, bounds, q, 4, 128, {"maxiter": ITERATIONS}, sequential=True, retry_on_optimization_warning=False
+        )
+        return self.space.from_unit(chosen.view(q, self.space.steps, -1))
+
+    def recommend(self):
+        rows, model = self.fitted()
+        return self.paths[model.posterior(rows).mean.argmax()]
+
+    def fitted(self):
+        rows = self.space.to_unit(self.paths).flatten(1)
+        return rows, fit(rows, self.values, stock_fit=False)
 
 
-def flat(problem, evaluations, seed):
-    trials = sobol(problem, FIRST_TRIALS, seed)
-    while len(trials) < evaluations:
-        step_seed = int(np.random.SeedSequence([seed, len(trials)]).generate_state(1)[0])
-        trials = with_trial(trials, problem, default_gp_ask(trials, step_seed))
-    return trials
+def cobyqa(problem, evaluations, seed):
+    """SciPy's method, from the best of the first trials, in a space that has only bounds."""
+    space = problem.space
+    record = RandomSearch(space, seed=seed)
+
+    def loss(row):
+        path = space.from_unit(torch.tensor(row).view(space.steps, -1))
+        record.tell(path, value := problem(path), repeats=True)
+        return -value
+
+    for row in space.to_unit(record.ask(FIRST_TRIALS)).flatten(1).numpy():
+        loss(row)
+    start = space.to_unit(record.best_path).flatten().numpy()
+    options = {"maxfev": evaluations - FIRST_TRIALS, "initial_tr_radius": 0.2}
+    minimize(loss, start, method="COBYQA", bounds=[(0, 1)] * len(start), options=options)
+    return record
 
 
-def knots(problem, evaluations, seed):
-    """The same on five knots joined by straight lines. The first trials are the same curves, read at the knots."""
+def on_knots(problem):
+    """The problem on five knots joined by straight lines. Its first trials are the same curves, read at the knots."""
     space = problem.space
     positions = np.linspace(0, KNOTS - 1, space.steps)
     joining = np.column_stack([np.interp(positions, range(KNOTS), knot) for knot in np.eye(KNOTS)])
-    coarse_space = PathSpace(**space.arguments() | {"steps": KNOTS})
 
     def joined(path, **settings):
         # The end knots weigh less in the joined path than the others. It is to spend what the knots do.
@@ -138,6 +181,5 @@ def knots(problem, evaluations, seed):
             spread_out *= path.mean() / (spread_out.mean() or 1)
         return problem(space.from_unit(space.to_unit(spread_out)), **settings)
 
-    return flat(
-        problems.Problem(coarse_space, joined, None, problem.objectives, problem.constraints), evaluations, seed
-    )
+    coarse_space = PathSpace(**space.arguments() | {"steps": KNOTS})
+    return problems.Problem(coarse_space, joined, None, problem.objectives, problem.constraints)

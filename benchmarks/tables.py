@@ -4,6 +4,7 @@ import json
 import re
 from pathlib import Path
 
+import numpy as np
 import pandas as pd
 
 ROOT = Path(__file__).parents[1]
@@ -217,6 +218,56 @@ def running():
         *until,
         ("ms for a step", "ms for a step", ".0f"),
     )
+
+
+def by_problem(rows, headings):
+    return shown(across(rows, "median", headings).clip(lower=0), ".2g").rename("`{}`".format).rename_axis("Problem")
+
+
+@table
+def optimisation_noise():
+    rows = results("optimisation_noise", "problem", "method")
+    medians = across(rows, "median", {"gpsig": "gpsig", "knots": "knots"}).rename("`{}`".format)
+    inside = across(rows, "inside", {"gpsig": "gpsig"}).rename("`{}`".format)["gpsig"]
+    others = {
+        "Ratio": shown(medians["gpsig"] / medians["knots"], ".2f"),
+        "Inside the 90 % interval": shown(inside, ".0%"),
+    }
+    return by_problem(rows, {"gpsig": "gpsig", "knots": "qLogNEI, 5 knots"}).assign(**others)
+
+
+@table
+def optimisation_laboratory():
+    return columns(
+        results("optimisation_laboratory", "problem").rename("`{}`".format),
+        "Problem",
+        ("Regret", "median", ".2g"),
+        ("Proposals that keep the limit", "proposals that keep the limits", ".0%"),
+        ("Recommendations that do", "keeps the limits", ".0%"),
+        ("Inside the 90 % interval", "inside", ".0%"),
+    )
+
+
+@table
+def optimisation_regret():
+    rivals = {"flat": "Default GP, flat", "knots": "Default GP, 5 knots", "cobyqa": "COBYQA, 5 knots"}
+    headings = {"gpsig": "gpsig", **rivals, "sobol": "Random smooth paths"}
+    return by_problem(results("optimisation_regret", "problem", "method"), headings)
+
+
+@table
+def optimisation_parts():
+    ratios = {}
+    for task, heading in (("noise", "With noise"), ("regret", "Without noise")):
+        logarithms = np.log(results(f"optimisation_{task}_parts", "problem", "method")["median"].unstack(sort=False))
+        ratios[heading] = shown(np.exp(logarithms.sub(logarithms.pop("gpsig"), axis=0).mean()), ".2f")
+    return pd.DataFrame(ratios).fillna("").rename(str.capitalize).rename_axis("Change")
+
+
+@table
+def optimisation_timing():
+    specs = ("Outcomes", "outcomes", "d"), ("gpsig, seconds", "gpsig", ".2f"), ("Default GP, flat", "flat", ".2f")
+    return columns(results("optimisation_timing", "problem").rename("`{}`".format), "Problem", *specs)
 
 
 def as_markdown(name):

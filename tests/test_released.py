@@ -99,6 +99,11 @@ def test_the_state_of_a_stock_model_with_the_default_kernel(name, copy):
     assert_as_then(released.stock_predictions(model), name)
 
 
-def test_an_optimiser():
+def test_an_optimiser_keeps_its_trials_and_fits_todays_model_to_them():
     optimizer = gpsig.bo.Optimizer.load(FOLDER / "optimizer.pt")
-    assert_as_then(released.optimizer_predictions(optimizer), "optimizer")
+    plans = released.PLANS[:-1]
+    np.testing.assert_array_equal(optimizer.paths.reshape(plans.shape), plans)
+    np.testing.assert_allclose(optimizer.values, [plan[:2].sum() - plan[2:].sum() for plan in plans])
+    assert optimizer.numbers.tolist() == list(range(len(plans)))
+    _, low, high = PREDICTIONS["optimizer"]
+    assert low < released.optimizer_predictions(optimizer)[0] < high

@@ -6,10 +6,10 @@ from typing import Any, Literal, TypeAlias
 import numpy as np
 from numpy.typing import NDArray
 
+from gpsig.bo.reading.per_channel import PerChannel, read_limit, row_names
+from gpsig.bo.reading.step_times import labels_of_one, step_order
 from gpsig.data.arrays import as_array
 from gpsig.data.columns import are_text
-from gpsig.data.per_channel import PerChannel, read_limit, row_names
-from gpsig.data.step_times import labels_of_one, step_order
 from gpsig.data.typing import Numbers
 from gpsig.runtime.options import check_integer, check_number
 

@@ -5,21 +5,21 @@ from dataclasses import dataclass, replace
 from typing import NamedTuple, Self
 
 import torch
-from botorch.models.model import Model
 from gpytorch.likelihoods import GaussianLikelihood
 from gpytorch.means import ZeroMean
 from torch import Tensor
 from torch.nn.functional import pad
 
-from gpsig.bo.kernel import PlanKernel
+from gpsig.bo.kernel import PlanKernel, WithRounds
 from gpsig.bo.warp import Warp
 from gpsig.gp.conditioning import Block, Query
 from gpsig.gp.pairs import Pairs
+from gpsig.gp.priors import on_log_scale
 from gpsig.models import ExactPathGP
 
 
 class Moments(NamedTuple):
-    """A posterior at each row by itself, which is all that BoTorch's analytic acquisition functions read."""
+    """A posterior at each row by itself."""
 
     mean: Tensor
     variance: Tensor
@@ -35,13 +35,18 @@ class Belief:
         warp: The map between the outcome and its scores.
         observed: The `(n, width)` rows at which it has been observed, and their factorised covariance.
         scores: `(n,)`: those observed.
+        rounds: `(n,)`: the same number from 0 for those of one round.
+        noise: The variance of a measurement in a new round.
+        round_share: The part of that which a round's trials have in common.
     """
 
     warp: Warp
     kernel: PlanKernel
-    likelihood: GaussianLikelihood
     observed: Block
     scores: Tensor
+    rounds: Tensor
+    noise: float
+    round_share: float
 
     @property
     def rows(self) -> Tensor:
@@ -67,21 +72,23 @@ class Belief:
         return replace(
             self,
             kernel=deepcopy(self.kernel).to(device),
-            likelihood=deepcopy(self.likelihood).to(device),
             observed=Block(rows, root, white_residual, prior_variance),
             scores=self.scores.to(device),
+            rounds=self.rounds.to(device),
         )
 
     def as_model(self) -> ExactPathGP:
-        """A copy as a whole model, with joint posteriors. Every score has the likelihood's noise."""
+        """A copy as a whole model, with joint posteriors. Each of its rows ends in its round, as in `WithRounds`."""
+        likelihood = GaussianLikelihood(noise_constraint=on_log_scale()).to(self.rows)
+        likelihood.noise = self.rows.new_tensor(self.noise * (1 - self.round_share))
         model = ExactPathGP(
-            self.rows,
+            torch.column_stack([self.rows, self.rounds]),
             self.scores,
             channels=1,
             standardize=False,
-            covar_module=deepcopy(self.kernel),
+            covar_module=WithRounds(deepcopy(self.kernel), self.noise * self.round_share),
             mean_module=ZeroMean(),
-            likelihood=deepcopy(self.likelihood),
+            likelihood=likelihood,
         )
         return model.eval()
 
@@ -103,26 +110,3 @@ def _joined(first: Block, later: Block) -> Block:
         white_residual=torch.cat([first.white_residual, later.white_residual]),
         prior_variance=torch.cat([first.prior_variance, later.prior_variance]),
     )
-
-
-class AnalyticModel(Model):
-    """Beliefs as the outputs of a model for BoTorch's analytic acquisition functions.
-
-    Args:
-        beliefs: One for each output.
-        std_factor: Multiplies the standard deviations.
-    """
-
-    def __init__(self, beliefs: list[Belief], std_factor: float = 1.0) -> None:
-        super().__init__()
-        self._beliefs = beliefs
-        self._std_factor = std_factor
-
-    @property
-    def num_outputs(self) -> int:
-        return len(self._beliefs)
-
-    def posterior(self, X: Tensor, posterior_transform: None = None) -> Moments:  # type: ignore[override]
-        """`(m, 1, outputs)` moments at `(m, 1, width)` rows."""
-        means, variances = zip(*(belief.moments(X[:, 0]) for belief in self._beliefs), strict=True)
-        return Moments(torch.stack(means, -1)[:, None], self._std_factor**2 * torch.stack(variances, -1)[:, None])

@@ -27,8 +27,8 @@ def smooth_paths(region: Region, draws: Tensor) -> Tensor:
     """A smooth path of the region for each of `(count, MODES * channels)` draws that are uniform in [0, 1)."""
     draws = draws.reshape(len(draws), MODES, region.channels)
     heights = COSINE_STD * torch.special.ndtri(draws.clamp(SOBOL_MARGIN, 1 - SOBOL_MARGIN))
-    heights[:, 0] = draws[:, 0]  # the constant is uniform over the whole range
-    paths = _cosines(region.steps) @ heights
+    heights[:, 0] = draws[:, 0]  # the constant is uniform over the whole span
+    paths = _cosines(region.steps) @ heights * region.span
 
     # Repairing a path that runs the wrong way would flatten it.
     rising = paths.sort(dim=1).values
@@ -44,7 +44,7 @@ def smooth_paths(region: Region, draws: Tensor) -> Tensor:
     return region.repair(paths)
 
 
-def nearby_paths(paths: Tensor, generator: torch.Generator) -> Tensor:
+def nearby_paths(paths: Tensor, span: Tensor, generator: torch.Generator) -> Tensor:
     """A variation on each path: a third drift smoothly, a third gain one bump, a third run early or late."""
     count, steps, channels = paths.shape
 
@@ -67,7 +67,7 @@ def nearby_paths(paths: Tensor, generator: torch.Generator) -> Tensor:
     warped_times = times + drift / 2
     retimed = interpolate(paths, warped_times * (steps - 1))
 
-    variations = torch.stack([paths + drift, paths + bump, retimed])
+    variations = torch.stack([paths + span * drift, paths + span * bump, retimed])
     kinds = (len(variations) * uniform(count)).long()
     return variations[kinds, torch.arange(count)]
 

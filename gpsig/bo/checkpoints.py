@@ -42,7 +42,11 @@ def rescue(optimizer: Optimizer, checkpoint: Path | None, error: BaseException) 
 def _options(optimizer: Optimizer) -> dict[str, object]:
     """`steps` comes before `duration`, which follows it by default, so the first that differs is the one to blame."""
     arguments = optimizer.space.arguments()
-    goals = {"objectives": optimizer.objectives, "constraints": optimizer.constraints}
+    goals = {
+        "objectives": optimizer.objectives,
+        "constraints": optimizer.constraints,
+        "confidence": optimizer.confidence,
+    }
     return {"seed": optimizer.seed} | {name: arguments.get(name) for name in SPACE_KEYS} | goals
 
 

@@ -25,8 +25,8 @@ SLSQP_OPTIONS = {"ftol": 1e-11, "maxiter": 1000}
 
 def best_trial(objective: Callable[..., Any], space: PathSpace, goals: Goals, starts: int) -> Trial:
     """The feasible end, of `starts` climbs for each combination of discrete settings, with the best first outcome."""
-    if not np.isnan(space.resolution).all():
-        raise ValueError("A direct solve follows gradients, which a space with a resolution lacks. Leave that out.")
+    if not np.isnan([space.resolution, space.changes]).all():
+        raise ValueError("A direct solve follows gradients, which a space with a resolution or few changes lacks.")
     settings = space.setting_codes
     levels = [np.arange(own.low, own.high + 1, own.step) if own.step else [np.nan] for own in settings]
     ends = []
@@ -37,16 +37,18 @@ def best_trial(objective: Callable[..., Any], space: PathSpace, goals: Goals, st
     is_feasible = goals.are_met(results)
     if not is_feasible.any():
         raise ValueError(f"No climb met the limits: {goals.complaint(results)}. Try more starts.")
-    return ends[np.where(is_feasible, results[:, 0], -np.inf).argmax()]
+    return ends[np.where(is_feasible, goals.merits(results)[:, 0], -np.inf).argmax()]
 
 
 def front(objective: Callable[..., Any], space: PathSpace, goals: Goals, points: int, starts: int) -> list[Trial]:
     """The ends of the Pareto front of two objectives, and the best second one at even levels of the first between."""
     first, second = goals.objectives
+    if goals.objectives[first] != "max":
+        raise ValueError(f"The front is traced along a first objective that is maximised. Negate {first!r}.")
     limits = {name: goals.constraints.get(name, (None, None)) for name in goals.names}
 
     def best(name: str, least_first: float | None) -> Trial:
-        own_goals = Goals(name, limits | {first: (least_first, limits[first][1])})
+        own_goals = Goals({name: goals.objectives[name]}, limits | {first: (least_first, limits[first][1])})
         return best_trial(objective, space, own_goals, starts)
 
     top = best(first, limits[first][0])
@@ -80,11 +82,11 @@ def _climbs(objective: Callable[..., Any], space: PathSpace, domain: Domain, goa
     first_results = np.array([results(row) for row in candidates])
     ranges = np.array([np.ptp(values[np.isfinite(values)]) or 1.0 for values in first_results.T])
     # SLSQP cannot back away from an infinite value.
-    failure_value = np.nanmax(first_results[:, 0]) - FAILURE_DEPTH * ranges[0]
+    failure_value = np.nanmax(goals.merits(first_results)) - FAILURE_DEPTH * ranges[0]
     is_limit = np.isfinite([goals.low, goals.high])
 
     def loss(row: NDArray) -> float:
-        return -np.fmax(results(row)[0], failure_value) / ranges[0]
+        return -np.fmax(goals.merits(results(row)[None])[0, 0], failure_value) / ranges[0]
 
     def room(row: NDArray) -> NDArray:
         return (np.array([results(row) - goals.low, goals.high - results(row)]) / ranges)[is_limit] - MARGIN
@@ -97,7 +99,7 @@ def _climbs(objective: Callable[..., Any], space: PathSpace, domain: Domain, goa
         constraints.append({"type": "ineq", "fun": room})
 
     ends = []
-    for start in candidates[np.argsort(-first_results[:, 0])[:starts]]:
+    for start in candidates[np.argsort(-goals.merits(first_results)[:, 0])[:starts]]:
         climb = minimize(loss, start, method="SLSQP", bounds=bounds, constraints=constraints, options=SLSQP_OPTIONS)
         (path,), (codes,) = domain.write(torch.from_numpy(climb.x)[None])
         ends.append(trial(path, codes))

@@ -9,6 +9,7 @@ from torch.quasirandom import SobolEngine
 from gpsig.bo.candidates import MODES, nearby_codes, nearby_paths, smooth_paths
 from gpsig.bo.grid import Grid
 from gpsig.bo.limits import Limits
+from gpsig.bo.set_points import in_stretches
 from gpsig.bo.settings import Settings
 
 
@@ -28,6 +29,7 @@ class Domain:
         upper: The greatest.
         held_columns: Those that a climb must leave as they are.
         has_prefix: Whether any step is known.
+        has_few_changes: Whether a channel may change only so many times.
         is_whole: Whether there is no prefix and no fixed setting.
     """
 
@@ -47,6 +49,7 @@ class Domain:
         self._whole_grid = Grid(limits, points)
         self._grid = Grid(limits.after(self._prefix), points) if self.has_prefix else self._whole_grid
         self.region = self._grid.region
+        self.has_few_changes = not np.isnan(limits.changes).all()
         self._path_width = self.region.lower.numel()
 
         is_free = np.isnan(self._fixed)
@@ -89,15 +92,25 @@ class Domain:
         return self._joined(self._prefix_points.to(rows) + self._rest_to_points.to(rows) @ paths, unit_codes)
 
     def repair(self, rows: Tensor, *, exactly: bool = False) -> Tensor:
-        """Move `(n, width)` rows to allowed plans. A coarse grid's many steps are rounded only if `exactly`."""
+        """Move `(n, width)` rows to allowed plans. Few changes, or a coarse grid's units, hold only `exactly`."""
         paths, unit_codes = self.split(rows.clamp(self.lower, self.upper))
-        has_resolution = not np.isnan(self._grid.limits.resolution).all()
-        if has_resolution and (exactly or not self._grid.is_coarse):
+        limits = self._grid.limits
+        has_resolution = not np.isnan(limits.resolution).all()
+        if self.has_few_changes and not exactly:
+            before = limits.to_unit(limits.before).numpy()
+            paths = torch.from_numpy(in_stretches(self.region.repair(paths).numpy(), limits.changes, before))
+        elif self.has_few_changes or (has_resolution and (exactly or not self._grid.is_coarse)):
             paths = self._grid.read(self._grid.write(paths))
         else:
             paths = self.region.repair(paths)
         codes = self.settings.from_unit(unit_codes.numpy())
         return self._joined(paths, self.settings.to_unit(codes)).clamp(self.lower, self.upper)
+
+    def held_steps(self, row: Tensor) -> Tensor:
+        """The columns of a row that repeat the step before, in the channels that may change only a few times."""
+        path, _ = self.split(row)
+        is_held = (path.diff(dim=0) == 0) & torch.from_numpy(~np.isnan(self._grid.limits.changes))
+        return is_held.flatten().nonzero()[:, 0] + self.region.channels
 
     def smooth_rows(self, count: int, *, seed: int, skip: int = 0) -> Tensor:
         """Rows `skip` to `skip + count` of a Sobol sequence. A seed gives the same curves on any grid."""
@@ -111,7 +124,9 @@ class Domain:
         """Random variations on each of some rows in turn. They are still to be repaired."""
         generator = torch.Generator().manual_seed(seed)
         paths, unit_codes = self.split(centres[torch.arange(count) % len(centres)])
-        return self._joined(nearby_paths(paths, generator), nearby_codes(self.settings, unit_codes, generator))
+        return self._joined(
+            nearby_paths(paths, self.region.span, generator), nearby_codes(self.settings, unit_codes, generator)
+        )
 
     @staticmethod
     def _joined(paths: Tensor, unit_codes: NDArray | Tensor) -> Tensor:

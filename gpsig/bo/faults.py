@@ -7,6 +7,7 @@ from numpy.typing import NDArray
 
 from gpsig.bo.limits import TOLERANCE, Limits
 from gpsig.bo.rounding import rounded_down, rounded_up
+from gpsig.bo.set_points import nearest_allowed
 
 
 def conflict(limits: Limits, channel_names: Sequence[str] | None, *, tolerance: float = 0.0) -> str | None:
@@ -22,6 +23,8 @@ def conflict(limits: Limits, channel_names: Sequence[str] | None, *, tolerance: 
         needed = least_spent[list(group)].sum()
         if needed > budget + slack[list(group)].sum() * limits.steps * limits.dt:
             return f"shared_total[{group}]={budget:g}, but those channels use at least {needed:.6g}"
+    if not np.isnan(limits.changes).all() and nearest_allowed(limits, lowest) is None:
+        return "the other limits cannot be kept with so few changes"
     return None
 
 
@@ -63,6 +66,10 @@ def _breaches(limits: Limits, channel: int, values: NDArray, slack: float) -> It
     is_wrong_way = (changes > limits.max_rise[channel] + slack) | (-changes > limits.max_fall[channel] + slack)
     for step in np.flatnonzero(is_wrong_way):
         yield f"monotone={limits.monotone[channel]!r}, but the change after step {step} is {changes[step]:+.6g}"
+
+    count = np.count_nonzero(np.abs(changes) > slack)
+    if count > limits.changes[channel]:
+        yield f"changes={limits.changes[channel]:g}, but the path changes {count} times"
 
     spent = values.sum() * limits.dt
     spent_slack = slack * limits.steps * limits.dt

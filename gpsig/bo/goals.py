@@ -1,4 +1,4 @@
-"""What is asked of a trial's outcomes: which to maximise, and which to keep within limits."""
+"""What is asked of a trial's outcomes: the aim of each objective, and the limits."""
 
 import math
 from collections.abc import Mapping, Sequence
@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 
 from gpsig.runtime.options import check_number
 
-Objectives: TypeAlias = str | Sequence[str] | None
+Objectives: TypeAlias = str | Sequence[str] | Mapping[str, str | float] | None
 Constraints: TypeAlias = Mapping[str, tuple[float | None, float | None]] | None
 
 UNNAMED = "value"
@@ -20,11 +20,13 @@ class Goals:
 
     Attributes:
         is_named: Whether the user named the outcomes. Otherwise there is one.
-        objectives: The objectives' names.
+        objectives: What is asked of each objective, by its name: "max", "min" or a target.
         constraints: The limits by name, with None for an open side.
         names: Every outcome's name.
         low: `(outcomes,)`: the lower limits, with minus infinity for none.
         high: The upper limits.
+        sign: -1 for an outcome whose low values are the good ones, and otherwise 1.
+        target: The value that an objective is to have, or NaN.
     """
 
     def __init__(self, objectives: Objectives = None, constraints: Constraints = None) -> None:
@@ -39,10 +41,24 @@ class Goals:
         self.high = np.fmin(limits[:, 1], np.inf)
         self.is_limited = np.isfinite(limits).any(1)
         self.is_objective = np.arange(len(self.names)) < len(self.objectives)
+        aims = [self.objectives.get(name) for name in self.names]
+        is_only_capped = ~self.is_objective & np.isinf(self.low) & np.isfinite(self.high)
+        self.sign = np.where(is_only_capped | [aim == "min" for aim in aims], -1, 1)
+        self.target = np.array([aim if isinstance(aim, float) else np.nan for aim in aims])
 
     def arguments(self) -> dict[str, Any]:
         """The keywords that make these goals again."""
-        return {"objectives": list(self.objectives) if self.is_named else None, "constraints": dict(self.constraints)}
+        objectives = list(self.objectives) if set(self.objectives.values()) == {"max"} else dict(self.objectives)
+        return {"objectives": objectives if self.is_named else None, "constraints": dict(self.constraints)}
+
+    def merits(self, results: NDArray) -> NDArray:
+        """`(n, objectives)`: the higher the better, whatever is asked of each."""
+        merits = np.where(np.isnan(self.target), self.sign * results, -np.abs(results - self.target))
+        return merits[:, self.is_objective]
+
+    def require_one_objective(self) -> None:
+        if len(self.objectives) > 1:
+            raise ValueError(f"No one trial is the best at all of {list(self.objectives)}. Choose from `pareto`.")
 
     def are_complete(self, results: NDArray) -> NDArray:
         """`(n,)`: whether each trial has every objective and every limited outcome."""
@@ -65,11 +81,20 @@ class Goals:
         return ", and ".join(faults) or f"none has all of {self.names} within {self.constraints} at once"
 
 
-def _read_objectives(objectives: object) -> list[str]:
-    names = list(objectives) if isinstance(objectives, list | tuple) else [objectives]
+def _read_objectives(objectives: object) -> dict[str, str | float]:
+    names = list(objectives) if isinstance(objectives, list | tuple | Mapping) else [objectives]
     if not names or not all(isinstance(name, str) for name in names) or len(set(names)) < len(names):
-        raise ValueError(f"objectives must be an outcome's name, or a list of distinct names, got {objectives!r}.")
-    return [str(name) for name in names]
+        raise ValueError(
+            "objectives must be an outcome's name, a list of distinct names, or a dict such as "
+            f"{{'titre': 'max', 'impurity': 'min', 'pH': 7.0}}, got {objectives!r}."
+        )
+    aims: Any = objectives if isinstance(objectives, Mapping) else dict.fromkeys(names, "max")
+    return {
+        str(name): aim
+        if aim in ("max", "min")
+        else check_number(f"Unless it is 'max' or 'min', the aim for {name!r}", aim)
+        for name, aim in aims.items()
+    }
 
 
 def _read_constraints(constraints: object) -> dict[str, tuple[float | None, float | None]]:

@@ -21,58 +21,46 @@ REFIT_GROWTH = 1.1  # hyperparameters are learned anew each time the trials have
 CELLS_WORTH_A_CARD = 2**22
 
 
-def can_be_modelled(values: NDArray) -> bool:
-    """Whether two of the values that are not NaN differ. Until then a model has nothing to learn."""
-    return len(np.unique(values[~np.isnan(values)])) > 1
-
-
 class GrowingModel:
-    """The model of a list of rows that only grows, and of their values, of which some may come late.
+    """The model of one outcome, fitted again only when that is due.
 
-    Its hyperparameters come from a leading part of the list whose length depends on the list alone, and not on when
-    the model was asked for. That is why a loaded optimizer goes on exactly as the saved one would.
+    Its hyperparameters come from a leading part of the trials whose length depends on those alone, and not on when the
+    model was asked for. That is why a loaded optimizer goes on exactly as the saved one would.
     """
 
     _surrogate: Surrogate
     _belief: Belief
 
-    def __init__(self, domain: Domain, sign: int = 1, cautious: bool = False) -> None:
-        region = domain.region
-        self._new_surrogate = partial(
-            Surrogate, region.steps, region.channels, domain.settings.is_category, sign, cautious
-        )
-        # Each is a list of (position, value).
-        self._fitted_to: list[tuple[int, float]] = []
-        self._conditioned_on: list[tuple[int, float]] = []
+    def __init__(self, domain: Domain, sign: int = 1, *, is_warped: bool = True) -> None:
+        self._new_surrogate = partial(Surrogate, domain.region, domain.settings.is_category, sign, is_warped)
+        self._fitted_to = self._conditioned_on = torch.empty(0)
 
-    def of(self, rows: Tensor, values: NDArray) -> Belief | None:
-        """The model of `(n, width)` rows and their `(n,)` values, if there can be one. A NaN is left out."""
-        if not can_be_modelled(values):
+    def of(self, rows: Tensor, values: NDArray, rounds: NDArray, device: torch.device) -> Belief | None:
+        """The model of `(n, width)` rows, their values and their rounds, once two values differ. A NaN is left out."""
+        known = torch.column_stack([rows, torch.from_numpy(values), torch.from_numpy(rounds)])[~np.isnan(values)]
+        if len(known[:, -2].unique()) < 2:
             return None
-        is_known = ~np.isnan(values)
-        rows = rows[is_known]
-        known = rows.new_tensor(values[is_known])
-        count = _count_to_fit(known)
-        observations = list(zip(np.flatnonzero(is_known).tolist(), values[is_known].tolist(), strict=True))
-        if observations[:count] != self._fitted_to:
-            surrogate = self._new_surrogate()
-            surrogate.to(rows.device).fit(rows[:count], known[:count])
+        leading = known[: _count_to_fit(known[:, -2])]
+        if not torch.equal(leading, self._fitted_to):
+            surrogate = self._new_surrogate().to(device)
+            surrogate.fit(*_parts(leading.to(device)))
             self._surrogate = surrogate
-            self._fitted_to = observations[:count]
-        if observations != self._conditioned_on:
-            self._belief = self._surrogate.to(rows.device).belief(rows, known)
-            self._conditioned_on = observations
+            self._fitted_to = leading
+        if not torch.equal(known, self._conditioned_on):
+            self._belief = self._surrogate.to(device).belief(*_parts(known.to(device)))
+            self._conditioned_on = known
         return self._belief
 
 
 class Beliefs:
-    """A model for each outcome, and one of success. Each call's trials must extend those of the last."""
+    """A model for each outcome, and one of success. Each method takes the finished trials, by their numbers."""
 
-    def __init__(self, domain: Domain, goals: Goals, device: torch.device, cautious: bool) -> None:
+    def __init__(self, domain: Domain, goals: Goals, device: torch.device) -> None:
         self._domain = domain
         self._device = device
-        wants_low = ~goals.is_objective & np.isinf(goals.low) & np.isfinite(goals.high)
-        self._outcomes = [GrowingModel(domain, -1 if is_low_good else 1, cautious) for is_low_good in wants_low]
+        # A warp would make a miss on one side of a target count for more than one on the other.
+        kinds = zip(goals.sign.tolist(), np.isnan(goals.target).tolist(), strict=True)
+        self._outcomes = [GrowingModel(domain, sign, is_warped=is_warped) for sign, is_warped in kinds]
         self._success = GrowingModel(domain)
 
     def working_device(self, trials: Trials) -> torch.device:
@@ -82,19 +70,20 @@ class Beliefs:
 
     def of_outcome(self, trials: Trials, outcome: int, device: torch.device) -> Belief | None:
         """The model of the outcome at this position, on `device`."""
-        return _on(device, self._outcomes[outcome].of(self._rows(trials), trials.results[:, outcome]))
+        return self._of(self._outcomes[outcome], trials, trials.results[:, outcome], device)
 
     def of_success(self, trials: Trials, device: torch.device) -> Belief | None:
-        """The model of 1 for a complete trial and 0 for a lost one, if there have been both."""
-        successes = np.where(trials.goals.are_complete(trials.results), 1.0, np.where(trials.lost, 0.0, np.nan))
-        return _on(device, self._success.of(self._rows(trials), successes))
+        """The model of 0 for a failed trial and 1 for any other, if there have been both."""
+        return self._of(self._success, trials, 1.0 - trials.failed, device)
 
-    def _rows(self, trials: Trials) -> Tensor:
-        return self._domain.read(trials.paths, trials.codes).to(self.working_device(trials))
+    def _of(self, model: GrowingModel, trials: Trials, values: NDArray, device: torch.device) -> Belief | None:
+        rows = self._domain.read(trials.paths, trials.codes)
+        belief = model.of(rows, values, trials.rounds, self.working_device(trials))
+        return None if belief is None else belief.to(device)
 
 
-def _on(device: torch.device, belief: Belief | None) -> Belief | None:
-    return None if belief is None else belief.to(device)
+def _parts(observations: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    return observations[:, :-2], observations[:, -2], observations[:, -1]
 
 
 def _count_to_fit(values: Tensor) -> int:

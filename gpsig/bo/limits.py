@@ -12,6 +12,7 @@ from torch import Tensor
 from gpsig.bo.arguments import Direction
 from gpsig.bo.region import Region, SharedBudget, slow_path_above, slow_path_below
 from gpsig.bo.rounding import round_to_sums, rounded_down, rounded_up, units_within
+from gpsig.bo.set_points import nearest_allowed
 
 ROUNDING = 16 * np.finfo(float).eps  # of a channel's largest value: what scaling a value and back can cost
 TOLERANCE = 1e-5  # of a channel's range: a path that was stored in float32 still keeps its limits
@@ -26,7 +27,8 @@ class Limits:
         low: `(steps, channels)`: the lower bound at each step.
         high: The upper bound.
         dt: How long each value is held.
-        total: `(channels,)`, as are `min_total`, `rate`, `start`, `end` and `resolution`.
+        total: `(channels,)`, as are `min_total`, `rate`, `start`, `end`, `resolution` and `changes`.
+        before: The values before the first step, from which a move is one of the `changes`.
     """
 
     bounds: NDArray
@@ -39,6 +41,8 @@ class Limits:
     start: NDArray
     end: NDArray
     resolution: NDArray
+    changes: NDArray
+    before: NDArray
     monotone: list[Direction]
     shared_total: dict[tuple[int, ...], float]
 
@@ -72,8 +76,20 @@ class Limits:
             total=self.total - spent,
             min_total=self.min_total - spent,
             start=np.full_like(self.start, np.nan),
+            changes=(self.changes - self.count_changes(prefix)).clip(0),
+            before=prefix[-1],
             shared_total={group: budget - spent[list(group)].sum() for group, budget in self.shared_total.items()},
         )
+
+    def count_changes(self, path: NDArray) -> NDArray:
+        """`(channels,)`: how often each changes its value."""
+        return (np.abs(np.diff(path, axis=0)) > TOLERANCE * self.width).sum(0)
+
+    def distances(self, paths: NDArray, others: NDArray) -> NDArray:
+        """The greatest difference in any value, as a part of its range, or in spending, as a part of any budget."""
+        differences = paths - others
+        means = np.abs(differences.sum(-2)) / self.steps / self.region.span.numpy()
+        return (np.maximum(np.abs(differences).max(-2), means) / self.width).max(-1)
 
     def to_unit(self, paths: NDArray) -> Tensor:
         """`(..., steps, channels)` paths, scaled so that `bounds` become 0 and 1."""
@@ -83,6 +99,10 @@ class Limits:
         """Undo `to_unit`, and move any path that breaks a limit to one that keeps them all."""
         unit = self.region.repair(paths.detach().cpu().double()).numpy()
         values = np.clip(self.bounds[:, 0] + unit * self.width, *self.envelopes)
+        if not np.isnan(self.changes).all():
+            return np.reshape(
+                [nearest_allowed(self, path) for path in values.reshape(-1, *self.low.shape)], values.shape
+            )
         if np.isnan(self.resolution).all():
             return values
         return self._in_whole_units(values.reshape(-1, *self.low.shape)).reshape(values.shape)
@@ -137,7 +157,7 @@ class Limits:
         return rounded_up(self.min_total / self.dt, self.resolution)
 
     @cached_property
-    def _pinned_bounds(self) -> tuple[NDArray, NDArray]:
+    def pinned_bounds(self) -> tuple[NDArray, NDArray]:
         """The bounds, in whole units, and closed on any fixed end."""
         low = rounded_up(self.low, self.resolution)
         high = rounded_down(self.high, self.resolution)
@@ -149,7 +169,7 @@ class Limits:
     @cached_property
     def reach(self) -> tuple[NDArray, NDArray]:
         """The least and the most that each step can be, given all the others' bounds. They cross in a conflict."""
-        low, high = map(torch.from_numpy, self._pinned_bounds)
+        low, high = map(torch.from_numpy, self.pinned_bounds)
         rise = torch.from_numpy((self.max_rise - self._rounding).clip(0))
         fall = torch.from_numpy((self.max_fall - self._rounding).clip(0))
         return slow_path_above(low, rise, fall).numpy(), slow_path_below(high, rise, fall).numpy()
@@ -158,7 +178,7 @@ class Limits:
     def envelopes(self) -> tuple[NDArray, NDArray]:
         """The lowest and the highest path that keep every limit but the budgets."""
         least, most = self.reach
-        lowest = np.minimum(least, self._pinned_bounds[1])
+        lowest = np.minimum(least, self.pinned_bounds[1])
         return lowest, np.maximum(lowest, most)
 
     def _in_whole_units(self, paths: NDArray) -> NDArray:
@@ -181,4 +201,4 @@ class Limits:
             rise, fall = np.rint(np.array([self.max_rise[channel], self.max_fall[channel]]) / unit[channel])
             paths[..., channel] = round_to_sums(values, allowed, rise=rise, fall=fall) * unit[channel]
             sums[:, channel] = paths[..., channel].sum(1)
-        return np.clip(paths, *self._pinned_bounds)
+        return np.clip(paths, *self.pinned_bounds)

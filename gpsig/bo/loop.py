@@ -15,8 +15,8 @@ from gpsig.bo.goals import Constraints, Goals, Objectives
 from gpsig.bo.optimizer import Optimizer
 from gpsig.bo.plans import Plan
 from gpsig.bo.problem import Problem
+from gpsig.bo.reading.records import refuse_unknown
 from gpsig.bo.space import PathSpace
-from gpsig.data.records import refuse_unknown
 from gpsig.data.typing import Numbers
 from gpsig.runtime.options import check_integer
 from gpsig.storage.files import FileName, locate
@@ -32,6 +32,7 @@ def maximize(
     *,
     objectives: Objectives = None,
     constraints: Constraints = None,
+    confidence: float | None = None,
     checkpoint: FileName | None = None,
     device: str | torch.device = "cpu",
     verbose: bool = True,
@@ -48,8 +49,9 @@ def maximize(
         space: The allowed paths and settings.
         evaluations: The number of trials, counting those already in `checkpoint`.
         seed: Fixes every random choice.
-        objectives: The name of the outcome to maximise, or a list of several. A `Problem` has its own by default.
+        objectives: As in `Optimizer`. A `Problem` has its own by default.
         constraints: `(low, high)` limits on outcomes, by name, with None for an open side. Likewise.
+        confidence: As in `Optimizer`.
         checkpoint: A file that is written after each trial. If it exists, the run resumes from it. `~` is the home
             folder.
         device: A card scores more candidates, and takes over the model once the trials are many.
@@ -82,7 +84,9 @@ def maximize(
     evaluations = check_integer("evaluations", evaluations, least=1)
     if isinstance(f, Problem):
         objectives, constraints = _goals_for(f, objectives, constraints)
-    optimizer = Optimizer(space, objectives=objectives, constraints=constraints, seed=seed, device=device)
+    optimizer = Optimizer(
+        space, objectives=objectives, constraints=constraints, confidence=confidence, seed=seed, device=device
+    )
     # The file is located once, since `f` may change the working folder.
     file = None if checkpoint is None else locate(checkpoint)
     if file is not None:
@@ -122,7 +126,7 @@ def _run_trials(f: Experiment, optimizer: Optimizer, evaluations: int, file: Pat
             path, settings = plan if isinstance(plan, Plan) else (plan, {})
             result = f(path.copy(), **settings)
             try:
-                optimizer.tell(plan, result)
+                optimizer.tell(plan, result, trial=optimizer.pending_numbers[0])
             except ValueError as error:
                 error.add_note(f"f returned {result!r}. That trial is still pending.")
                 raise

@@ -13,16 +13,19 @@ from botorch.posteriors import Posterior, PosteriorList, TransformedPosterior
 from numpy.typing import NDArray
 from scipy.stats import norm
 from torch import Tensor, nn
+from torch.nn.functional import pad
 
 from gpsig.bo.belief import Belief
 from gpsig.bo.grid import Grid
+from gpsig.bo.kernel import NEW_ROUND, NO_ROUND
 from gpsig.bo.plans import PlansLike, Prediction, read_plans
+from gpsig.bo.reading.path_format import PathFormat
+from gpsig.bo.reading.records import RecordsLike
 from gpsig.bo.space import PathSpace
 from gpsig.bo.warp import Warp
-from gpsig.data.path_format import PathFormat
-from gpsig.data.records import RecordsLike
 
 QUADRATURE_POINTS = 64
+ROWS_AT_ONCE = 1024
 
 
 class OutcomeModel(Model):
@@ -38,7 +41,7 @@ class OutcomeModel(Model):
 
     Attributes:
         names: The outcomes, in the order of the posterior's last axis.
-        gps: Their `ExactPathGP`s, of warped outcomes on scaled plans. They hold the learned hyperparameters.
+        gps: Their `ExactPathGP`s, of warped outcomes on scaled plans and their rounds.
 
     Examples:
         >>> from gpsig.bo import Optimizer, PathSpace
@@ -86,8 +89,8 @@ class OutcomeModel(Model):
             >>> optimizer.model.pack([3, 4], {"strain": "B"}).tolist()
             [[3.0, 4.0, 1.0]]
         """
-        batch, codes = read_plans(plans, settings, self._path_format, self._space.setting_codes)
-        paths = batch.paths.reshape(len(codes), self._space.steps * self._space.channels)
+        paths, codes = read_plans(plans, settings, self._path_format, self._space.setting_codes)
+        paths = paths.reshape(len(codes), self._space.steps * self._space.channels)
         return torch.from_numpy(np.column_stack([paths, codes]))
 
     def posterior(
@@ -102,7 +105,7 @@ class OutcomeModel(Model):
         Args:
             X: `(..., q, width)` rows, as `pack` makes them.
             output_indices: The outcomes to keep. By default, all.
-            observation_noise: Whether to add the learned noise.
+            observation_noise: Whether to add the learned noise, with the effect of one new round.
             posterior_transform: Applied to the result.
 
         Returns:
@@ -110,7 +113,7 @@ class OutcomeModel(Model):
         """
         if not isinstance(observation_noise, bool):
             raise TypeError("observation_noise must be True or False, since the noise is not Gaussian in these units.")
-        rows = self._unit_rows(X)
+        rows = pad(self._unit_rows(X), (0, 1), value=NEW_ROUND if observation_noise else NO_ROUND)
         posteriors: list[Posterior] = []
         for position in output_indices or range(self.num_outputs):
             model: Any = self.gps[position]
@@ -135,14 +138,17 @@ class OutcomeModel(Model):
         rows = rows.double()
         paths = rows[..., :path_width].unflatten(-1, (space.steps, space.channels))
         unit_paths = (paths - rows.new_tensor(space.bounds[:, 0])) / rows.new_tensor(space.limits.width)
-        unit_codes = (rows[..., path_width:] - rows.new_tensor(settings.low)) / rows.new_tensor(settings.width)
+        codes = rows[..., path_width:]
+        is_log = torch.from_numpy(settings.is_log).to(rows.device)
+        on_scales = codes.where(is_log, 1).log().where(is_log, codes)
+        unit_codes = (on_scales - rows.new_tensor(settings.origin)) / rows.new_tensor(settings.width)
         return torch.cat([(self._grid.to_points.to(rows) @ unit_paths).flatten(-2), unit_codes], -1)
 
 
 def predict(belief: Belief, rows: Tensor, level: float, observation_noise: bool) -> Prediction:
     """The median and the central interval at unit rows. A rising map takes quantiles to quantiles."""
-    mean, variance = belief.as_model().predict(rows, observation_noise=observation_noise)
-    reach = norm.ppf((1 + level) / 2) * variance.sqrt()
+    mean, variance = map(torch.cat, zip(*map(belief.moments, rows.split(ROWS_AT_ONCE)), strict=True))
+    reach = norm.ppf((1 + level) / 2) * (variance + observation_noise * belief.noise).sqrt()
     quantiles: list[NDArray] = [belief.warp.undo(scores).cpu().numpy() for scores in (mean, mean - reach, mean + reach)]
     return Prediction(*quantiles)
 

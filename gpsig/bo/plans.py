@@ -5,11 +5,11 @@ from typing import Any, NamedTuple, TypeAlias
 import pandas as pd
 from numpy.typing import NDArray
 
+from gpsig.bo.reading.path_format import Batch, PathFormat
+from gpsig.bo.reading.records import RecordsLike
+from gpsig.bo.reading.step_columns import from_step_columns, has_step_columns, other_columns
 from gpsig.bo.settings import Settings
 from gpsig.data.containers import as_pandas
-from gpsig.data.path_format import Batch, PathFormat
-from gpsig.data.records import RecordsLike
-from gpsig.data.step_columns import from_step_columns, has_step_columns
 from gpsig.data.typing import Numbers, PathsLike
 
 
@@ -84,50 +84,28 @@ def as_plans(paths: NDArray, codes: NDArray, settings: Settings) -> Any:
     return [Plan(path.copy(), settings.values(own_codes)) for path, own_codes in zip(paths, codes, strict=True)]
 
 
-def read_plans(
-    plans: Any,
-    given_settings: RecordsLike | None,
-    path_format: PathFormat,
-    settings: Settings,
-    *,
-    allow_missing: bool = False,
-) -> tuple[Batch, NDArray]:
-    """The paths and the `(n, settings)` codes of one plan or several, or of paths with their settings beside them."""
+def read_paths(plans: Any, path_format: PathFormat) -> tuple[Batch, RecordsLike | None]:
+    """The paths of one plan or several, or of a table like `to_frame`'s, and any named values that came with them."""
     if has_step_columns(plans, path_format):
-        batch, given_settings = _read_table(as_pandas(plans), given_settings, path_format, settings)
-    else:
-        batch, given_settings = _read_paths(plans, given_settings, path_format)
-    return batch, settings.read(given_settings, len(batch.paths), batch.ids, allow_missing=allow_missing)
-
-
-def _read_paths(
-    plans: Any, given_settings: RecordsLike | None, path_format: PathFormat
-) -> tuple[Batch, RecordsLike | None]:
-    """The paths and the settings of plans, or of bare paths."""
+        table = as_pandas(plans)
+        return from_step_columns(table, path_format), table[other_columns(table)]
     if is_plan(plans):
         plans = [plans]
-    if holds_plans(plans):
-        if given_settings is not None:
-            raise ValueError("These plans have their own settings. To give others, pass the plans' paths.")
-        given_settings = [own_settings for _, own_settings, *_ in plans]
-        plans = [path for path, *_ in plans]
-    return path_format.read(plans), given_settings
+    if isinstance(plans, list | tuple) and len(plans) > 0 and all(map(is_plan, plans)):
+        return path_format.read([path for path, *_ in plans]), [settings for _, settings, *_ in plans]
+    return path_format.read(plans), None
 
 
-def holds_plans(plans: object) -> bool:
-    """Whether this is one plan or several, which have their own settings, and not bare paths."""
-    return is_plan(plans) or (isinstance(plans, list | tuple) and len(plans) > 0 and all(map(is_plan, plans)))
-
-
-def _read_table(
-    table: pd.DataFrame, given_settings: RecordsLike | None, path_format: PathFormat, settings: Settings
-) -> tuple[Batch, RecordsLike | None]:
-    """The paths and the settings in a table like `to_frame`'s."""
-    batch = from_step_columns(table, path_format)
-    own_settings = [name for name in settings.names if name in table]
-    if own_settings and given_settings is not None:
-        raise ValueError(f"This table has its own settings. To give others, drop its columns {own_settings}.")
-    return batch, table[own_settings] if own_settings else given_settings
+def read_plans(
+    plans: Any, given: RecordsLike | None, path_format: PathFormat, settings: Settings
+) -> tuple[NDArray, NDArray]:
+    """The paths and the `(n, settings)` codes of one plan or several, or of paths with their settings `given`."""
+    batch, own = read_paths(plans, path_format)
+    if isinstance(own, pd.DataFrame):
+        own = own.filter(settings.names) if any(name in own for name in settings.names) else None
+    if own is not None and given is not None:
+        raise ValueError("These plans have their own settings. To give others, pass only their paths.")
+    return batch.paths, settings.read(given if own is None else own, len(batch.paths), batch.ids)
 
 
 def is_plan(entry: object) -> bool:

@@ -82,9 +82,9 @@ class Problem:
         """
         goals = Goals(self.objectives, self.constraints)
         if len(goals.objectives) > 1:
-            raise ValueError(f"No one plan is the best at all of {goals.objectives}. Use solve_front.")
+            raise ValueError(f"No one plan is the best at all of {list(goals.objectives)}. Use solve_front.")
         best = direct.best_trial(self.objective, self.space, goals, check_integer("starts", starts, least=1))
-        return Plan(best.path, best.settings) if best.settings else best.path, best.outcomes[goals.objectives[0]]
+        return Plan(best.path, best.settings) if best.settings else best.path, best.outcomes[goals.names[0]]
 
     @cpu_by_default
     def solve_front(self, points: int = 20, *, starts: int = 1) -> list[Trial]:

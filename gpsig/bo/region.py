@@ -1,12 +1,15 @@
 """A space's limits on paths scaled to the unit interval, and the map that enforces them."""
 
 from dataclasses import dataclass
+from functools import cached_property
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 BISECTIONS = 55  # these narrow a shift between -1 and 1 to less than float64's rounding
+LEAST_SPAN = 1e-4
+OVERSPEND = 1.5  # random paths would spend up to so many times a budget, so a third of them spend it all
 
 
 class SharedBudget(NamedTuple):
@@ -45,6 +48,11 @@ class Region:
     @property
     def channels(self) -> int:
         return self.lower.shape[1]
+
+    @cached_property
+    def span(self) -> Tensor:
+        """`(channels,)`: the part of each range, from its bottom, over which a path's mean is worth varying."""
+        return (OVERSPEND * self._allowed(torch.ones_like(self.max_mean))).clamp(LEAST_SPAN, 1)
 
     def repair(self, paths: Tensor) -> Tensor:
         """Move paths `(..., steps, channels)` into the region. Those inside stay where they are."""

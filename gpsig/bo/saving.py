@@ -1,26 +1,26 @@
 """The optimizer's file. `gpsig.storage.migrations.optimizer` brings earlier versions to the keys named here."""
 
-import hashlib
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
-from filelock import SoftFileLock
+from filelock import FileLock
 
 from gpsig.bo.goals import Goals
 from gpsig.bo.space import PathSpace
-from gpsig.bo.trials import Trials
+from gpsig.bo.trials import PENDING, Entry, Trials
 from gpsig.storage import files
 from gpsig.storage.files import FileName
 
 KIND = "optimizer"
 SPACE_KEYS = (
     *("steps", "bounds", "duration", "total", "min_total", "rate", "start", "end"),
-    *("shared_total", "monotone", "resolution", "settings", "channel_names"),
+    *("shared_total", "monotone", "resolution", "changes", "settings", "channel_names"),
 )
-ARRAY_KEYS = ("paths", "codes", "results", "in_space", "was_asked", "pending", "pending_codes")
 LOCK_SECONDS = 30  # to wait for another writer, whose turn takes a few milliseconds
 
 
@@ -29,75 +29,102 @@ class Run(NamedTuple):
 
     seed: int
     first_trials: int
+    confidence: float | None
     trials: Trials
 
 
 class Files:
-    """Reads and writes one optimizer's runs. It remembers what each file held, to erase no other writer's work."""
+    """Reads and writes one optimizer's runs. It remembers what each file held, to erase no unread trial."""
 
     def __init__(self) -> None:
-        self._digests: dict[Path, bytes] = {}
+        self._held: dict[Path, list[Entry]] = {}
 
     def load(self, file: FileName) -> Run:
         """Read what `save` wrote, in this or any earlier version."""
         run = _from_content(files.load(file, kind=KIND))
-        self._digests[files.locate(file)] = _digest(run.trials)
+        self._held[files.locate(file)] = list(run.trials.entries.values())
         return run
 
     def save(self, file: FileName, run: Run) -> None:
         """Write a run, whole or not at all."""
         location = files.locate(file)
-        digest = _digest(run.trials)
         location.parent.mkdir(parents=True, exist_ok=True)
-        with SoftFileLock(location.with_name(f".{location.name}.lock"), timeout=LOCK_SECONDS):
-            if location in self._digests and _stored_digest(location) not in (None, self._digests[location], digest):
-                raise FileExistsError(
-                    f"Another writer has changed the trials in {file} since this optimizer last read or wrote it, and "
-                    "saving would erase them. Load it again and tell your new trials to that, or save to another file."
-                )
+        entries = list(run.trials.entries.values())
+        with _locked(location):
+            self._refuse_unread(location, entries)
             files.save(location, _to_content(run), kind=KIND)
-        self._digests[location] = digest
+        self._held[location] = entries
+
+    def _refuse_unread(self, location: Path, entries: list[Entry]) -> None:
+        if not location.exists() or location.stat().st_size == 0:
+            return
+        try:
+            stored = _from_content(files.load(location, kind=KIND)).trials.entries.values()
+        except ValueError as error:
+            raise FileExistsError(f"{error} Saving would replace it, so save to another file, or delete it.") from None
+        known = [{entry.number: entry for entry in own} for own in (entries, self._held.get(location, []))]
+        unread = [entry.number for entry in stored if not any(_covers(own.get(entry.number), entry) for own in known)]
+        if unread:
+            raise FileExistsError(
+                f"Another writer has left {len(unread)} trials or results in {location} that this optimizer has not "
+                f"read, such as trial {unread[0]}, and saving would erase them. Go on from Optimizer.load of that "
+                "file, and tell your new trials to that. To start afresh, save to another file, or delete it."
+            )
+
+
+@contextmanager
+def _locked(location: Path) -> Iterator[None]:
+    """The system releases this lock if its holder is killed."""
+    lock_file = location.with_name(f".{location.name}.lock")
+    with FileLock(lock_file, timeout=LOCK_SECONDS):
+        try:
+            yield
+        finally:
+            # A writer that was waiting sees that the file is gone, and makes another. Windows deletes it on release.
+            with suppress(PermissionError):
+                lock_file.unlink()
+
+
+def _covers(entry: Entry | None, stored: Entry) -> bool:
+    """Whether an entry holds all that a stored one does."""
+    if entry is None or stored.status not in (PENDING, entry.status) or stored.round not in (None, entry.round):
+        return False
+    has_plan = np.array_equal(entry.path, stored.path) and np.array_equal(entry.codes, stored.codes)
+    has_results = ((entry.results == stored.results) | np.isnan(stored.results)).all()
+    return has_plan and bool(has_results) and stored.notes.items() <= entry.notes.items()
 
 
 def _to_content(run: Run) -> dict[str, Any]:
     trials = run.trials
     arguments = trials.space.arguments()
+    entries = trials.entries.values()
     return {
         "space": {key: arguments.get(key) for key in SPACE_KEYS},
         "goals": trials.goals.arguments(),
         "seed": run.seed,
         "first_trials": run.first_trials,
+        "confidence": run.confidence,
+        "note_names": trials.note_names,
         "channel_names": trials.path_format.channel_names,
         "step_names": trials.path_format.step_names,
-        **{key: torch.from_numpy(getattr(trials, key)) for key in ARRAY_KEYS},
-        "cancelled_count": trials.cancelled_count,
+        "next_number": trials.next_number,
+        "numbers": trials.numbers.tolist(),
+        "statuses": [entry.status for entry in entries],
+        **{key: torch.from_numpy(getattr(trials, key)) for key in ("paths", "codes", "results")},
+        "rounds": [entry.round for entry in entries],
+        "notes": [list(entry.notes.items()) for entry in entries],
     }
 
 
 def _from_content(content: dict[str, Any]) -> Run:
     space = PathSpace(**{key: content["space"][key] for key in SPACE_KEYS})
-    trials = Trials(
-        space=space,
-        goals=Goals(**content["goals"]),
-        path_format=replace(
-            space.path_format, channel_names=content["channel_names"], step_names=content["step_names"]
-        ),
-        cancelled_count=content["cancelled_count"],
-        **{key: content[key].numpy() for key in ARRAY_KEYS},
+    names = {key: content[key] for key in ("channel_names", "step_names")}
+    arrays = (content[key].numpy() for key in ("paths", "codes", "results"))
+    entries = map(
+        Entry, content["numbers"], content["statuses"], *arrays, content["rounds"], map(dict, content["notes"])
     )
-    return Run(content["seed"], content["first_trials"], trials)
-
-
-def _digest(trials: Trials) -> bytes:
-    digest = hashlib.sha256(f"{len(trials)} {len(trials.pending)} {trials.cancelled_count}".encode())
-    for key in ARRAY_KEYS:
-        digest.update(np.asarray(getattr(trials, key)).tobytes())
-    return digest.digest()
-
-
-def _stored_digest(location: Path) -> bytes | None:
-    """None if the file is gone or damaged, and so holds nothing to lose."""
-    try:
-        return _digest(_from_content(files.load(location, kind=KIND)).trials)
-    except (FileNotFoundError, ValueError):
-        return None
+    goals = Goals(**content["goals"])
+    trials = Trials(
+        space, goals, content["note_names"], replace(space.path_format, **names), {}, content["next_number"]
+    )
+    return Run(content["seed"], content["first_trials"], content["confidence"], trials.with_entries(entries))

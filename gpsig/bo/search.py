@@ -1,8 +1,9 @@
 """Maximise an acquisition function over a domain, with BoTorch's optimisers."""
 
 from collections.abc import Callable
-from typing import TypeAlias
+from typing import NamedTuple, TypeAlias
 
+import numpy as np
 import torch
 from botorch.generation import gen_candidates_scipy
 from torch import Tensor
@@ -17,8 +18,17 @@ CONSTRAINED_RESTARTS = 2  # SLSQP takes them one at a time, where L-BFGS-B takes
 ITERATIONS = 20
 ROUNDINGS = 16  # ways, for each climb's end, of rounding it up or down to a resolution
 SAME_PLAN = 1e-3  # of a range: a plan that differs by less in every value teaches nothing new
+RETREATS = (0.01, 0.03, 0.1, 0.2, 0.4, 0.7)  # parts of the way back to its start, for a climb that ends unsafe
 
-Acquisition: TypeAlias = Callable[[Tensor], Tensor]  # from the whole space's rows `(n, 1, width)` to `(n,)` values
+
+class Scores(NamedTuple):
+    """Those of `n` rows: the logarithm of each one's worth, and whether it is likely enough to keep the limits."""
+
+    values: Tensor
+    is_safe: Tensor
+
+
+Acquisition: TypeAlias = Callable[[Tensor], Scores]  # of the whole space's `(n, width)` rows
 # BoTorch's (columns, coefficients, bound): `row[columns] @ coefficients` is at least the bound, or equals it.
 Constraint: TypeAlias = tuple[Tensor, Tensor, float]
 
@@ -37,11 +47,10 @@ def are_repeats(rows: Tensor, tried: Tensor) -> Tensor:
 
 @torch.no_grad()
 def best_candidates(acquisition: Acquisition, domain: Domain, rows: Tensor, tried: Tensor, count: int) -> Tensor:
-    """The rows that score highest. One that repeats a `tried` row of the whole space comes after all that do not."""
+    """The safe rows that score highest. One that repeats a `tried` row of the whole space comes after all others."""
     whole_rows = domain.as_whole(rows)
-    by_score = acquisition(whole_rows[:, None]).cpu().argsort(descending=True, stable=True)
-    is_repeat = are_repeats(whole_rows, tried)
-    return rows[by_score[is_repeat[by_score].argsort(stable=True)][:count]]
+    values, is_safe = acquisition(whole_rows)
+    return rows[np.lexsort([-values, ~is_safe, are_repeats(whole_rows, tried)])[:count]]
 
 
 def best_row(
@@ -67,22 +76,32 @@ def best_row(
         `(width,)`: the row with the highest value found.
     """
     inequalities, equalities = linear_constraints(domain.region)
-    restarts = CONSTRAINED_RESTARTS if inequalities or equalities else RESTARTS
-    starts = best_candidates(acquisition, domain, candidates, tried, restarts)
-    ends, _ = gen_candidates_scipy(
-        starts[:, None],
-        lambda rows: acquisition(domain.as_whole(rows)),  # type: ignore[arg-type]  # it is only called
-        lower_bounds=domain.lower,
-        upper_bounds=domain.upper,
-        inequality_constraints=inequalities,
-        equality_constraints=equalities,
-        fixed_features={column: starts[:, column] for column in domain.held_columns} or None,
-        options={"maxiter": iterations, "max_optimization_problem_aggregation_size": 1},
+    is_constrained = inequalities or equalities or domain.has_few_changes
+    starts = best_candidates(
+        acquisition, domain, candidates, tried, CONSTRAINED_RESTARTS if is_constrained else RESTARTS
     )
+
+    def climb(starts: Tensor) -> Tensor:
+        no_change = starts.new_tensor([-1, 1])
+        held = domain.held_steps(starts[0])[:, None] + torch.tensor([-domain.region.channels, 0])
+        ends, _ = gen_candidates_scipy(
+            starts[:, None],
+            lambda rows: acquisition(domain.as_whole(rows[:, 0])).values,  # type: ignore[arg-type]  # it is only called
+            lower_bounds=domain.lower,
+            upper_bounds=domain.upper,
+            inequality_constraints=inequalities,
+            equality_constraints=equalities + [(columns, no_change, 0.0) for columns in held],
+            fixed_features={column: starts[:, column] for column in domain.held_columns} or None,
+            options={"maxiter": iterations, "max_optimization_problem_aggregation_size": 1},
+        )
+        return ends.detach()[:, 0]
+
+    ends = torch.cat([climb(some) for some in starts.split(1 if domain.has_few_changes else len(starts))])
+    is_unsafe = ~acquisition(domain.as_whole(ends)).is_safe
+    retreats = [ends.lerp(starts, part)[is_unsafe] for part in RETREATS]
     # A climb that stops short can end outside the region, and then be worse than its start once repaired.
-    ends = ends.detach()[:, 0]
-    finalists = domain.repair(torch.cat([ends, _shaken(ends, domain.unit_resolution, seed), starts]), exactly=True)
-    return best_candidates(acquisition, domain, finalists, tried, 1)[0]
+    finalists = torch.cat([ends, *retreats, _shaken(ends, domain.unit_resolution, seed), starts])
+    return best_candidates(acquisition, domain, domain.repair(finalists, exactly=True), tried, 1)[0]
 
 
 def linear_constraints(region: Region) -> tuple[list[Constraint], list[Constraint]]:

@@ -15,12 +15,12 @@ import pandas as pd
 from numpy.typing import NDArray
 
 from gpsig.bo.limits import TOLERANCE
+from gpsig.bo.reading.records import RecordsLike, read_records, refuse_unknown
 from gpsig.data.ids import NO_IDS, Ids
-from gpsig.data.records import OTHER_COLUMNS, RecordsLike, read_records, refuse_unknown
 from gpsig.runtime.options import check_number
 
-# A (low, high) tuple of real numbers, a range of integers, or a list of categories.
-SettingArgument: TypeAlias = tuple[float, float] | range | Sequence[Hashable]
+# A (low, high) or (low, high, "log") tuple for real numbers, a range of integers, or a list of categories.
+SettingArgument: TypeAlias = tuple[float, float] | tuple[float, float, str] | range | Sequence[Hashable]
 
 CSV_ROUNDING = 1e-14  # relative: pandas does not always read back the last digit that it wrote
 MOST_LEVELS_HELD = 10  # a climb leaves a setting with so few values as it is, and treats one with more as continuous
@@ -35,12 +35,14 @@ class Setting:
         low: The least code.
         high: The greatest.
         step: The distance between two codes, or 0 if the setting is continuous.
+        is_log: Whether its unit code follows its logarithm.
     """
 
     argument: SettingArgument
     low: float
     high: float
     step: float
+    is_log: bool = False
 
     @property
     def is_category(self) -> bool:
@@ -59,7 +61,7 @@ class Setting:
         """
         subject = f"The setting {name!r}{owner}"
         if not self.is_category:
-            return check_number(subject, value)
+            return check_number(subject, value, above=0 if self.is_log else None)
         categories = list(self.argument)
         if isinstance(value, Hashable):
             positions = {category: position for position, category in enumerate(categories)}
@@ -95,7 +97,11 @@ class Settings:
         self.low = np.array([setting.low for setting in self], dtype=float)
         self.high = np.array([setting.high for setting in self], dtype=float)
         self._step = np.array([setting.step for setting in self], dtype=float)
-        self.width = np.where(self.is_category | (self.high == self.low), 1, self.high - self.low)
+        self.is_log = np.array([setting.is_log for setting in self], dtype=bool)
+        self.numeric_names = [name for name, setting in self._settings.items() if not setting.is_category]
+        # These two are logarithms for a setting on that scale.
+        self.origin = self._on_scale(self.low)
+        self.width = np.where(self.is_category | (self.high == self.low), 1, self._on_scale(self.high) - self.origin)
 
     def __iter__(self) -> Iterator[Setting]:
         return iter(self._settings.values())
@@ -109,15 +115,10 @@ class Settings:
 
     def read(self, data: RecordsLike | None, count: int, ids: Ids = NO_IDS, *, allow_missing: bool = False) -> NDArray:
         """The codes of `count` trials. One dict holds for them all. With `allow_missing`, an absent one is NaN."""
-        records = read_records(data, self.names, ids, "settings")
-        if len(records) == 1 and (data is None or isinstance(data, Mapping)):
-            records *= count
-        ids.check_count(count, len(records), "settings")
+        records = read_records(data, self.names, ids, "settings", count=count)
         codes = np.full((count, len(self)), np.nan)
         for row, record in enumerate(records):
-            refuse_unknown(
-                list(record), self.names, "setting", f"Name each in PathSpace(settings=...). {OTHER_COLUMNS}"
-            )
+            refuse_unknown(list(record), self.names, "setting", "Name each in PathSpace(settings=...).")
             for column, (name, setting) in enumerate(self._settings.items()):
                 if name in record:
                     codes[row, column] = setting.code(name, record[name], ids.of_path(row, count))
@@ -139,41 +140,50 @@ class Settings:
 
     def breach(self, codes: NDArray) -> str | None:
         """The first of one trial's settings that is not allowed, in words, or None if all are. A NaN passes."""
-        nearest = self.from_unit(self.to_unit(codes))
-        is_outside = np.abs(nearest - codes) > TOLERANCE * self.width
+        is_outside = self.distances(codes, self.from_unit(self.to_unit(codes))) > TOLERANCE
         if not is_outside.any():
             return None
         column = is_outside.argmax()
         name = self.names[column]
         return f"the setting {name!r} must be in {self._settings[name].argument}, but is {codes[column]:g}"
 
+    def distances(self, codes: NDArray, others: NDArray) -> NDArray:
+        """Setting by setting, as parts of their ranges. Two categories are at least 1 apart."""
+        return np.abs(self.to_unit(codes) - self.to_unit(others))
+
     def to_unit(self, codes: NDArray) -> NDArray:
-        return (codes - self.low) / self.width
+        return (self._on_scale(codes) - self.origin) / self.width
 
     def from_unit(self, unit_codes: NDArray) -> NDArray:
         """The nearest allowed codes."""
         above_low = unit_codes * self.width
         steps = np.rint(above_low / np.where(self._step > 0, self._step, 1))
-        return np.clip(self.low + np.where(self._step > 0, steps * self._step, above_low), self.low, self.high)
+        scaled = self.origin + np.where(self._step > 0, steps * self._step, above_low)
+        return np.exp(scaled, out=scaled, where=self.is_log).clip(self.low, self.high)
 
     def spread(self, draws: NDArray) -> NDArray:
         """Unit codes from draws that are uniform in [0, 1). Each value of a setting is as likely as any other."""
-        codes = self.low - self._step / 2 + draws * (self.high - self.low + self._step)
-        return self.to_unit(self.from_unit(self.to_unit(codes)))
+        step = self._step / self.width
+        return self.to_unit(self.from_unit(draws * (self.to_unit(self.high) + step) - step / 2))
+
+    def _on_scale(self, codes: NDArray) -> NDArray:
+        return np.log(codes, out=np.array(codes, dtype=float), where=self.is_log)
 
 
 def _read_setting(name: str, argument: Any) -> Setting:
     if isinstance(argument, range) and len(argument) > 0:
         low, high = sorted([argument[0], argument[-1]])
         return Setting(argument, low, high, abs(argument.step))
-    if isinstance(argument, tuple) and len(argument) == 2 and not any(isinstance(end, str | bool) for end in argument):
-        least = check_number(f"The low end of the setting {name!r}", argument[0])
+    is_pair = isinstance(argument, tuple) and len(argument) >= 2 and argument[2:] in ((), ("log",))
+    if is_pair and not any(isinstance(end, str | bool) for end in argument[:2]):
+        is_log = len(argument) == 3
+        least = check_number(f"The low end of the setting {name!r}", argument[0], above=0 if is_log else None)
         most = check_number(f"The high end of the setting {name!r}", argument[1], least=least)
-        return Setting((least, most), least, most, 0)
+        return Setting((least, most, *argument[2:]), least, most, 0, is_log)
     if not isinstance(argument, list) or len(argument) == 0:
         raise ValueError(
-            f"The setting {name!r} must be a (low, high) tuple for a real number, a range for an integer, or a list "
-            f"of categories, and not empty. Got {argument!r}."
+            f"The setting {name!r} must be a (low, high) or (low, high, 'log') tuple for a real number, a range for an "
+            f"integer, or a list of categories, and not empty. Got {argument!r}."
         )
     are_labels = all(isinstance(choice, Hashable) and pd.isna(choice) is False and choice != "" for choice in argument)
     if not are_labels or len(set(argument)) < len(argument):
@@ -191,8 +201,8 @@ def _read_setting(name: str, argument: Any) -> Setting:
 def _are_alike_in_a_file(category: Any, value: Any) -> bool:
     """Whether a category that is written to a CSV file may be read back as this value."""
     if isinstance(category, str) and isinstance(value, str):
-        return category == value
+        return category.strip() == value.strip()
     try:
         return math.isclose(float(str(category)), float(str(value)), rel_tol=CSV_ROUNDING)
     except ValueError:
-        return str(category).lower() == str(value).lower()  # "true" and "TRUE" are both read as True
+        return str(category).lower() == str(value).strip().lower()  # "true" and "TRUE" are both read as True

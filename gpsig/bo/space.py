@@ -22,15 +22,15 @@ from gpsig.bo.arguments import (
 from gpsig.bo.domain import Domain
 from gpsig.bo.limits import Limits
 from gpsig.bo.plans import Plan, Trial, as_plans, is_plan
+from gpsig.bo.reading.path_format import PathFormat
+from gpsig.bo.reading.per_channel import PerChannel, read_limit
+from gpsig.bo.reading.records import RecordsLike
 from gpsig.bo.settings import SettingArgument, Settings
-from gpsig.data.path_format import PathFormat
-from gpsig.data.per_channel import PerChannel, read_limit
-from gpsig.data.records import RecordsLike
 from gpsig.data.typing import Numbers
 from gpsig.runtime.devices import cpu_by_default
 from gpsig.runtime.options import check_integer, check_number
 
-LIMIT_NAMES = ("total", "min_total", "rate", "start", "end", "resolution")
+LIMIT_NAMES = ("total", "min_total", "rate", "start", "end", "resolution", "changes")
 MOST_STEPS = 100_000
 
 
@@ -54,8 +54,9 @@ class PathSpace:
         shared_total: Budgets that channels share. `{(0, 1): 260}` asks for `path[:, [0, 1]].sum() * dt <= 260`.
         monotone: "up" for a channel that never falls, and "down" for one that never rises.
         resolution: Every value is a whole multiple of this.
-        settings: Choices that hold for a whole trial, by name: a `(low, high)` tuple for a real number, a `range` for
-            an integer, or a list of categories.
+        changes: The most times that a channel changes its value, as for a recipe of a few set points.
+        settings: Choices that hold for a whole trial, by name: a `(low, high)` tuple for a real number, or
+            `(low, high, "log")` for one on a log scale, a `range` for an integer, or a list of categories.
         channel_names: A name for each channel. By default, those of the rows of `bounds`, if it is such a table.
 
     Attributes:
@@ -63,8 +64,8 @@ class PathSpace:
         channels: The number of channels.
         steps: The number of values in each channel.
         duration: The length of the schedule.
-        total: `(channels,)`, with NaN where there is no limit. So are `min_total`, `rate`, `start`, `end` and
-            `resolution`.
+        total: `(channels,)`, with NaN where there is no limit. So are `min_total`, `rate`, `start`, `end`,
+            `resolution` and `changes`.
         settings: As given, and empty if there are none. So is `shared_total`.
         channel_names: The channels' names, or None if they have none.
 
@@ -103,6 +104,7 @@ class PathSpace:
         shared_total: SharedTotal | None = None,
         monotone: Direction | Sequence[Direction] = None,
         resolution: PerChannel = None,
+        changes: PerChannel = None,
         settings: Mapping[str, SettingArgument] | None = None,
         channel_names: Sequence[str] | None = None,
     ) -> None:
@@ -119,13 +121,16 @@ class PathSpace:
         self.start = read_limit("start", start, self.channels, names)
         self.end = read_limit("end", end, self.channels, names)
         self.resolution = read_limit("resolution", resolution, self.channels, names)
+        self.changes = read_limit("changes", changes, self.channels, names)
+        if ((self.changes < 0) | (self.changes % 1 > 0)).any():
+            raise ValueError(f"changes must be a whole number of at least 0, or None for no limit, got {changes!r}.")
         self.shared_total = read_shared_total(shared_total, self.channels, names)
         self.monotone = read_directions(monotone, self.channels)
         self.setting_codes = Settings(settings)
         self.settings = self.setting_codes.arguments()
 
         self.path_format = PathFormat(self.steps, self.channels, self.dt, names)
-        by_channel = {name: getattr(self, name) for name in LIMIT_NAMES}
+        by_channel = {name: getattr(self, name) for name in LIMIT_NAMES} | {"before": np.full(self.channels, np.nan)}
         self.limits = Limits(
             self.bounds, low, high, self.dt, monotone=self.monotone, shared_total=self.shared_total, **by_channel
         )

@@ -1,4 +1,4 @@
-"""The model behind the optimiser: a signature GP on warped results."""
+"""The model behind the optimiser: a GP on warped results."""
 
 import math
 from dataclasses import replace
@@ -7,28 +7,34 @@ from typing import Any, NamedTuple
 import torch
 from botorch.optim.closures import ForwardBackwardClosure
 from botorch.optim.core import scipy_minimize
-from gpytorch.likelihoods import GaussianLikelihood
 from numpy.typing import NDArray
 from torch import Tensor, nn
 
 from gpsig.bo.belief import Belief
 from gpsig.bo.features import typical_lengthscales
-from gpsig.bo.kernel import PlanKernel
+from gpsig.bo.kernel import VARIANCES, PlanKernel
+from gpsig.bo.region import Region
 from gpsig.bo.warp import Warp, knots, shortfalls
 from gpsig.gp import gaussian
 from gpsig.gp.calibration import optimism
 from gpsig.gp.conditioning import Block
-from gpsig.gp.priors import on_log_scale, penalty
+from gpsig.gp.priors import penalty
 
 LEAST_NOISE = 1e-8
+# The knee's median, in spreads of the values, and one that leaves them as they are.
+KNEE = 3.0
+FAR_KNEE = 1e4
 MOST_FITTED = 200  # trials that the hyperparameters are learned from; the model is conditioned on all
 SEARCHED_DEVIATIONS = 4  # how far from its prior's mean the fit may take a parameter
 FIT_OPTIONS = {"maxiter": 25, "ftol": 1e-4}
 
-# The kernel can pass through any results, so plans that lie far apart hardly tell noise from detail. A search gains by
-# taking it for detail. A cautious model takes it for noise: its prior on the variance is flat up to about this value.
-CAUTIOUS_NOISE = 0.3
-CAUTIOUS_START = CAUTIOUS_NOISE / 10  # the variance at which its fit begins
+# The kernel can pass through any results, so plans that lie far apart hardly tell noise from detail. The prior takes
+# it for noise: the density of the variance's logarithm rises as this power of the variance, up to about the next value.
+NOISE_POWER = 0.3
+MOST_NOISE = 0.3
+STARTING_NOISE = 0.03
+FEW_ROUNDS = 6  # with so many, their variance is doubled
+ROUND_ODDS = 0.5  # the median of the rounds' variance over the single trials'
 
 
 class Prior(NamedTuple):
@@ -53,37 +59,39 @@ class Surrogate(nn.Module):
     """The hyperparameters. Its methods take rows `(n, width)` and values that are not all equal.
 
     The GP is of scores, `-log(1 + shortfall / knee)`. They fall in proportion to the shortfall as far as the knee, and
-    with its logarithm beyond. With a `sign` of -1, the best value is the lowest. A `cautious` fit finds as much noise
-    as the results allow, and any other as little.
+    with its logarithm beyond. With a `sign` of -1, the best value is the lowest. A part of the noise is common to the
+    trials of one round.
     """
 
-    def __init__(self, points: int, channels: int, is_category: NDArray, sign: int = 1, cautious: bool = False) -> None:
+    def __init__(self, region: Region, is_category: NDArray, sign: int = 1, is_warped: bool = True) -> None:
         super().__init__()
         self._sign = sign
-        self._cautious = cautious
-        self.kernel = PlanKernel(points, channels, is_category)
-        self.likelihood = GaussianLikelihood(noise_constraint=on_log_scale(LEAST_NOISE))
+        self.kernel = PlanKernel(region, is_category)
+        self.log_noise = nn.Parameter(torch.zeros(()))
+        self.log_round_odds = nn.Parameter(torch.zeros(()))
         self.log_knee = nn.Parameter(torch.zeros(()))
         self.double()
         self.requires_grad_(False)
 
+        channels = region.channels
         scaled_lift: Any = self.kernel.signature.static_kernel
         self._priors = {
             "lengthscales": Prior(scaled_lift.base_kernel.raw_lengthscale, typical_lengthscales(channels), std=1.0),
             "amplitude": Prior(scaled_lift.raw_outputscale, median=1.0, std=1.0),
-            "variances": Prior(self.kernel.log_variances, median=1.0, std=2.0),
-            "knots": Prior(self.kernel.log_knot_lengthscales, median=2 * math.sqrt(channels), std=1.0),
-            "noise": Prior(self.likelihood.raw_noise, median=1e-4, std=3.0),
-            "knee": Prior(self.log_knee, median=1.0, std=1.0),
+            "variances": Prior(self.kernel.log_variances, median=list(VARIANCES.values()), std=2.0),
+            "knots": Prior(self.kernel.log_knot_lengthscales, median=2.5, std=1.0),
+            "views": Prior(self.kernel.log_view_lengthscales, median=[1.0, 2.0], std=1.0),
+            "noise": Prior(self.log_noise, median=1e-4, std=3.0),  # only for its bounds
+            "rounds": Prior(self.log_round_odds, median=ROUND_ODDS, std=1.5),
+            "knee": Prior(self.log_knee, median=KNEE if is_warped else FAR_KNEE, std=1.0),
         }
         if len(is_category):
             self._priors["settings"] = Prior(self.kernel.log_setting_lengthscales, median=2.0, std=1.0)
         for prior in self._priors.values():
             prior.logarithm.copy_(prior.mean())
-        if cautious:
-            self.likelihood.noise = CAUTIOUS_START
+        self.log_noise.fill_(math.log(STARTING_NOISE))
 
-    def fit(self, rows: Tensor, values: Tensor) -> None:
+    def fit(self, rows: Tensor, values: Tensor, rounds: Tensor) -> None:
         """Maximise the priors times the marginal likelihood of the values, which also chooses their warp."""
         chosen = _spread_by_rank(values)
         rows = rows[chosen]
@@ -102,11 +110,9 @@ class Surrogate(nn.Module):
             penalties = {
                 name: penalty(prior.logarithm, mean=means[name], std=prior.std) for name, prior in self._priors.items()
             }
-            if self._cautious:
-                # An exponential prior on the variance, as a density of its logarithm.
-                penalties["noise"] = (self.likelihood.noise / CAUTIOUS_NOISE - self.likelihood.raw_noise).sum()
+            penalties["noise"] = NOISE_POWER * (self.log_noise.exp() / MOST_NOISE - self.log_noise)
             total_penalty = sum(penalties.values())
-            return (total_penalty - self.log_likelihood(rows, chosen_shortfalls)) / len(rows)
+            return (total_penalty - self.log_likelihood(rows, chosen_shortfalls, rounds[chosen])) / len(rows)
 
         self.requires_grad_(True)
         try:
@@ -116,30 +122,34 @@ class Surrogate(nn.Module):
                 scipy_minimize(closure, parameters, bounds, options=dict(FIT_OPTIONS))  # type: ignore[arg-type]
         finally:
             self.requires_grad_(False)
-        if self._cautious:
-            # As in the exact model, allow for the hyperparameters having seen every result. The means do not change.
-            log_optimism = math.log(optimism(len(rows)))
-            self.kernel.log_variances.add_(log_optimism)
-            self.likelihood.raw_noise.add_(log_optimism)
+        # As in the exact model, allow for the hyperparameters having seen every result.
+        log_optimism = math.log(optimism(len(rows)))
+        self.kernel.log_variances.add_(log_optimism)
+        self.log_noise.add_(log_optimism)
+        # A variance from a few rounds may be far too small. Student would widen an interval by about this much.
+        widening = FEW_ROUNDS / len(rounds.unique())
+        self.log_noise.add_((widening * self.log_round_odds.sigmoid()).log1p())
+        self.log_round_odds.add_(math.log1p(widening))
 
-    def belief(self, rows: Tensor, values: Tensor) -> Belief:
+    def belief(self, rows: Tensor, values: Tensor, rounds: Tensor) -> Belief:
         """The GP of the values' scores less their most likely constant mean."""
         good_values = self._sign * values
         knee = self.log_knee.exp().item()
         spread = torch.log1p(shortfalls(good_values) / knee).std().item()
         warp = Warp(self._sign, *knots(good_values), knee=knee, spread=spread, offset=0)
         scores = warp.scores(values)
-        root = gaussian.cholesky(self._covariance(rows))
+        root = gaussian.cholesky(self._covariance(rows, rounds))
         offset = gaussian.likeliest_constant_mean(root, scores).item()
         scores = scores - offset
         white_scores = gaussian.whiten(root, scores[:, None])
         observed = Block(rows, root, white_scores, self.kernel.forward(rows, rows, diag=True))
-        return Belief(replace(warp, offset=offset), self.kernel, self.likelihood, observed, scores)
+        noise, share = map(float, self._noise())
+        return Belief(replace(warp, offset=offset), self.kernel, observed, scores, rounds, noise, share)
 
-    def log_likelihood(self, rows: Tensor, shortfalls: Tensor) -> Tensor:
+    def log_likelihood(self, rows: Tensor, shortfalls: Tensor, rounds: Tensor) -> Tensor:
         """The log density of `(n,)` shortfalls at flat rows, less its constant, under the most likely mean."""
         scores, log_jacobian = self._warp(shortfalls)
-        covariance = self._covariance(rows)
+        covariance = self._covariance(rows, rounds)
         # The likelihood is flat in the mean at its best value, so the mean needs no gradient.
         with torch.no_grad():
             root = gaussian.cholesky(covariance)
@@ -155,9 +165,14 @@ class Surrogate(nn.Module):
         log_jacobian = -((shortfalls + knee) * spread).log().sum()
         return scores / spread, log_jacobian
 
-    def _covariance(self, rows: Tensor) -> Tensor:
-        noise = self.likelihood.noise.expand(len(rows))
-        return self.kernel.forward(rows, rows) + noise.diag()
+    def _noise(self) -> tuple[Tensor, Tensor]:
+        """Its whole variance, and the rounds' share of that."""
+        return LEAST_NOISE + self.log_noise.exp(), self.log_round_odds.sigmoid()
+
+    def _covariance(self, rows: Tensor, rounds: Tensor) -> Tensor:
+        noise, share = self._noise()
+        correlation = (share * (rounds[:, None] == rounds)).diagonal_scatter(torch.ones_like(rounds))
+        return self.kernel.forward(rows, rows) + noise * correlation
 
 
 def _spread_by_rank(values: Tensor) -> Tensor:

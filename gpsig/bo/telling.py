@@ -1,105 +1,180 @@
-"""From the arguments of `tell` and `correct` to a new record."""
+"""Which trial each told row is of, and what it adds to that trial.
 
-from dataclasses import replace
+A row with a number is that trial. A row with none answers the pending proposal that it is close to, or else adds to a
+finished trial of the very same plan whose results it does not contradict. Any other row is a new trial.
+"""
+
+from itertools import count
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from gpsig.bo import tables
-from gpsig.bo.matching import are_equal
-from gpsig.bo.plans import PlansLike, read_plans
-from gpsig.bo.recognition import Recognition, Row
-from gpsig.bo.trials import Trials
-from gpsig.data.ids import NO_IDS, Ids
-from gpsig.data.path_format import Batch
-from gpsig.data.records import RecordsLike, check_one_order, holds_names, read_records, split_off
-from gpsig.data.results import read_results
+from gpsig.bo.reading.records import refuse_unknown
+from gpsig.bo.reading.results import read_results
+from gpsig.bo.tables import Row, read_fields, read_values
+from gpsig.bo.trials import CANCELLED, CLOSE, DONE, FAILED, PENDING, SAME, Entry, Trials, distances
+from gpsig.data.ids import NO_IDS
+
+FLOAT32_ROUNDING = 2e-7  # relative
 
 
-def with_results(
-    trials: Trials, plans: PlansLike, values: Any, settings: RecordsLike | None, repeats: bool | None
-) -> tuple[Trials, str | None]:
-    """The record with these results, and a warning if one is due. Each is of an earlier trial, or makes a new one."""
-    batch, codes, results = _read(trials, plans, values, settings)
-    labels = tables.trial_numbers(trials, plans) or [None] * len(codes)
-    names = map(batch.ids.name, range(len(codes)))
-    rows = [Row(*parts) for parts in zip(names, labels, batch.paths, codes, results, strict=True)]
-    recognition = Recognition(trials, rows, repeats)
-    doubt = _describe_doubt(recognition, rows)
-    # Named outcomes come from sheets, which get told twice. A bare number is often a function's, which does repeat.
-    if doubt and trials.goals.is_named:
-        raise ValueError(doubt)
-    new = [index for index in range(len(rows)) if index not in recognition.owners or index in recognition.doubtful]
-    if repeats is False:
-        _refuse_blank_answers(trials, [rows[index] for index in new])
-    updated = replace(trials, path_format=batch.path_format, results=recognition.results)
-    updated = updated.with_trials(batch.paths[new], codes[new], results[new])
-    if not doubt:
-        return updated, None
-    numbers = [number for number, index in enumerate(new, len(trials)) if index in recognition.doubtful]
-    return updated, f"{doubt} They are now recorded as new runs, which remove({numbers}) undoes."
-
-
-def with_correction(trials: Trials, position: int, values: Any) -> Trials:
-    """The record with one trial's outcomes changed. Where they are given by name, the others stay."""
-    names = trials.goals.names
-    (outcomes,) = read_results(values, names, 1, NO_IDS, is_named=trials.goals.is_named)
-    given = read_records(values, names, NO_IDS, "outcomes")[0] if holds_names(values, names) else names
-    results = trials.results.copy()
-    results[position] = np.where([name in given for name in names], outcomes, results[position])
-    return replace(trials, results=results)
-
-
-def _read(
-    trials: Trials, plans: PlansLike, values: Any, settings: RecordsLike | None
-) -> tuple[Batch, NDArray, NDArray]:
-    """The paths, codes and results. One table may hold outcomes and settings, since no name is of both."""
-    goals = trials.goals
-    known = trials.space.setting_codes
-    values, settings_in_values = split_off(values, known.names)
-    settings, values_in_settings = split_off(settings, goals.names)
-    batch, codes = read_plans(plans, settings, trials.path_format, known, allow_missing=True)
-    count = len(codes)
-    results = read_results(values, goals.names, count, batch.ids, is_named=goals.is_named)
-    check_one_order({"outcomes": values, "settings": settings}, [*goals.names, *known.names], batch.ids)
-
-    if settings_in_values is not None:
-        more_codes = known.read(settings_in_values, count, batch.ids, allow_missing=True)
-        codes = np.where(np.isnan(codes), more_codes, codes)
-        _refuse_two_values(codes, more_codes, known.names, batch.ids)
-    if values_in_settings is not None:
-        more_results = read_results(values_in_settings, goals.names, count, batch.ids, is_named=True)
-        _refuse_two_values(results, more_results, goals.names, batch.ids)
-    known.refuse_missing(codes, batch.ids)
-    return batch, codes, results
-
-
-def _refuse_two_values(used: NDArray, other: NDArray, names: list[str], ids: Ids) -> None:
-    differs = ~np.isnan(other) & ~are_equal(other, used)
-    if differs.any():
-        row, column = np.argwhere(differs)[0].tolist()
-        raise ValueError(
-            f"The results and the settings of path {ids.name(row)} disagree on {names[column]!r}. Give it only once."
+def with_rows(trials: Trials, rows: list[Row], repeats: bool | None) -> tuple[Trials, str | None]:
+    """The record with these rows told, and a warning if one is due. `repeats` is as in `Optimizer.tell`."""
+    numbers = [None if repeats and row.number in trials.finished.entries else row.number for row in rows]
+    _refuse_twice(numbers)
+    unnumbered = [index for index, number in enumerate(numbers) if number is None]
+    # The nearest rows choose first, and of those the fullest.
+    nearness = {index: trials.distances(rows[index].path, rows[index].codes) for index in unnumbered}
+    for index in sorted(unnumbered, key=lambda at: (nearness[at].min(initial=1), np.isnan(rows[at].results).sum())):
+        numbers[index] = _owner(
+            trials, rows[index], np.where(np.isin(trials.numbers, numbers), np.inf, nearness[index]), repeats
         )
 
+    restating = [
+        index for index in unnumbered if repeats is None and _only_restates(trials, numbers[index], rows[index])
+    ]
+    doubt = None
+    if restating:
+        doubt = (
+            f"{len(restating)} of these paths have the plan and the results of a recorded trial: path "
+            f"{rows[restating[0]].name} is like trial {numbers[restating[0]]}. If they were told before, pass "
+            "repeats=False, and only what is new is recorded. If they were run again, pass repeats=True."
+        )
+        # Named outcomes come from sheets, which get told twice. A bare number is often a function's, which does repeat.
+        if trials.goals.is_named:
+            raise ValueError(doubt)
 
-def _refuse_blank_answers(trials: Trials, rows: list[Row]) -> None:
-    """A sheet lists a batch as soon as it starts, so an empty row there need not be a failure."""
-    for row in rows:
-        if np.isnan(row.outcomes).all() and len(trials.answered_by(row.path, row.codes)):
-            raise ValueError(
-                f"Path {row.name} is pending and has no results. If it is still running, leave its row out. If it "
-                "failed, first record that with tell(plan, None)."
-            )
+    fresh = count(max([trials.next_number, *(number + 1 for number in numbers if number is not None)]))
+    given = [next(fresh) if number is None or index in restating else number for index, number in enumerate(numbers)]
+    if doubt:
+        doubt += f" They are now recorded as new runs, which remove({[given[index] for index in restating]}) undoes."
+    pairs = list(zip(given, rows, strict=True))
+    if not unnumbered:  # a table's order says nothing
+        pairs.sort(key=lambda pair: pair[0])
+    return trials.with_entries(_updated(trials, number, row) for number, row in pairs), doubt
 
 
-def _describe_doubt(recognition: Recognition, rows: list[Row]) -> str | None:
-    if not recognition.doubtful:
-        return None
-    first = min(recognition.doubtful)
-    return (
-        f"{len(recognition.doubtful)} of these paths have the plan and the results of a recorded trial: path "
-        f"{rows[first].name} is like trial {recognition.owners[first]}. If they were told before, pass repeats=False, "
-        "and only what is new is recorded. If they were run again, pass repeats=True."
+def with_correction(trials: Trials, entry: Entry, values: Any) -> Trials:
+    """As `Optimizer.correct`."""
+    names = trials.goals.names
+    (record,) = read_values(trials, values, NO_IDS, count=1)
+    record = record or dict.fromkeys(names)
+    label, notes = read_fields(trials, record)
+    refuse_unknown(list(record), [*names, *trials.note_names, trials.column("round")], "correctable name")
+    is_given = np.array([name in record for name in names])
+    results = np.where(is_given, read_results([record], names, NO_IDS)[0], entry.results)
+    corrected = entry._replace(
+        results=results,
+        status=(FAILED if np.isnan(results).all() else DONE) if is_given.any() else entry.status,
+        round=label if trials.column("round") in record else entry.round,
+        notes={name: note for name, note in entry.notes.items() if name not in record} | notes,
     )
+    return trials.with_entries([corrected])
+
+
+def describe_outside(trials: Trials, before: Trials) -> str | None:
+    """A warning of the trials that have finished outside the space since `before`."""
+    new = [entry for number, entry in trials.finished.entries.items() if number not in before.finished.entries]
+    outside = [entry for entry in new if not entry.in_space]
+    if not outside:
+        return None
+    first = outside[0]
+    others = f" So do {len(outside) - 1} more." if len(outside) > 1 else ""
+    return (
+        f"Trial {first.number} lies outside the space: {trials.breach(first.path, first.codes)}.{others} The model "
+        "learns from such a trial, but it is never the best."
+    )
+
+
+def answered_by(pending: Trials, path: NDArray, codes: NDArray) -> int | None:
+    """The number of the nearest proposal that this plan is close to."""
+    return _nearest(pending, pending.distances(path, codes))
+
+
+def _nearest(trials: Trials, gaps: NDArray) -> int | None:
+    return int(trials.numbers[gaps.argmin()]) if (gaps <= CLOSE).any() else None
+
+
+def _refuse_twice(numbers: list[int | None]) -> None:
+    values, counts = np.unique([number for number in numbers if number is not None], return_counts=True)
+    if (counts > 1).any():
+        raise ValueError(f"Several rows are trial {values[counts.argmax()]}. Leave the number of a new trial blank.")
+
+
+def _owner(trials: Trials, row: Row, gaps: NDArray, repeats: bool | None) -> int | None:
+    """The trial of a row that has no number. Those that other rows have taken are infinitely far."""
+    to_pending = np.where(np.isin(trials.numbers, trials.pending.numbers), gaps, np.inf)
+    is_same = np.isin(trials.numbers, trials.finished.numbers) & (gaps <= SAME)
+    if repeats or not is_same.any() or (to_pending <= SAME).any():
+        return _nearest(trials, to_pending)
+
+    is_told = ~np.isnan(row.results)
+    is_known = ~np.isnan(trials.results)
+    fits = is_same & ~_conflicts(row.results, trials.results).any(1)
+    if repeats is None:
+        fits &= trials.failed != is_told.any()
+    if not fits.any():  # in a sheet that holds no repeats, it then contradicts its trial
+        return int(trials.numbers[is_same][0]) if repeats is False else _nearest(trials, to_pending)
+    differences = np.where(fits, (is_told != is_known).sum(1), np.inf)
+    best = np.flatnonzero(differences == differences.min())
+    if len(best) > 1 and (is_told & ~is_known[best]).any():
+        raise ValueError(
+            f"Path {row.name} may complete any of the trials {trials.numbers[best].tolist()}. Say which with trial=, "
+            "or pass repeats=True for a new one."
+        )
+    return int(trials.numbers[best[0]])
+
+
+def _only_restates(trials: Trials, number: int | None, row: Row) -> bool:
+    entry = None if number is None else trials.finished.entries.get(number)
+    return entry is not None and not (np.isnan(entry.results) & ~np.isnan(row.results)).any()
+
+
+def _conflicts(told: NDArray, known: NDArray) -> NDArray:
+    """Outcome by outcome, whether both have a value and those differ."""
+    return np.abs(told - known) > FLOAT32_ROUNDING * np.abs(known)
+
+
+def _updated(trials: Trials, number: int, row: Row) -> Entry:
+    """A trial with what its row adds."""
+    entry = trials.entries.get(number)
+    if entry is None:
+        entry = Entry(number, PENDING, row.path, row.codes, np.full_like(row.results, np.nan), None, {})
+    distance = distances(trials.space, entry.path, entry.codes, row.path, row.codes)
+    is_finished = entry.status in (DONE, FAILED)
+    if is_finished and distance > CLOSE:
+        raise ValueError(
+            f"Trial {number} was run with another plan than this row has. If the row is a new trial, leave its number "
+            f"blank. If the recorded plan is wrong, first call remove({number})."
+        )
+    if not is_finished and distance > SAME:
+        entry = entry._replace(path=row.path, codes=row.codes)
+    _refuse_conflict(trials, entry, row)
+
+    results = np.where(np.isnan(entry.results), row.results, entry.results)
+    has_ended = row.status in (FAILED, CANCELLED)
+    if np.isnan(results).all():
+        status = row.status if has_ended and not is_finished else entry.status
+    elif has_ended and row.status != entry.status:
+        raise ValueError(
+            f"Trial {number} has results, but its row says that it is {row.status}. To keep them, clear that status. "
+            f"To drop them, clear them in the row and, if they were told before, call correct({number}, None)."
+        )
+    else:
+        status = DONE
+    label = entry.round if row.round is None else row.round
+    return entry._replace(status=status, results=results, round=label, notes={**entry.notes, **row.notes})
+
+
+def _refuse_conflict(trials: Trials, entry: Entry, row: Row) -> None:
+    conflicts = _conflicts(row.results, entry.results)
+    if conflicts.any():
+        outcome = conflicts.argmax()
+        name = trials.goals.names[outcome]
+        told = float(row.results[outcome])
+        correction = {name: told} if trials.goals.is_named else told
+        raise ValueError(
+            f"Path {row.name} is trial {entry.number}, whose {name} is {entry.results[outcome]}, not {told}. To change "
+            f"that, call correct({entry.number}, {correction}). Tell a new run by itself, with repeats=True."
+        )

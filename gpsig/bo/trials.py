@@ -1,7 +1,9 @@
-"""The record of an optimisation: finished, failed and pending trials."""
+"""The record of a campaign: every trial under the number that it has for life."""
 
-from dataclasses import dataclass, replace
-from typing import Self, TypeAlias
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 import torch
@@ -11,115 +13,184 @@ from scipy.stats import rankdata
 
 from gpsig.bo import faults
 from gpsig.bo.goals import Goals
-from gpsig.bo.matching import are_alike, are_equal
-from gpsig.bo.plans import PlansLike, Trial, read_plans
+from gpsig.bo.limits import TOLERANCE
+from gpsig.bo.plans import Trial
+from gpsig.bo.reading.path_format import PathFormat
 from gpsig.bo.space import PathSpace
-from gpsig.data.path_format import PathFormat
-from gpsig.data.records import RecordsLike
+from gpsig.runtime.options import check_integer
 
-PlanArrays: TypeAlias = tuple[NDArray, NDArray]  # (n, steps, channels) paths, and their (n, settings) codes
+PENDING, DONE, FAILED, CANCELLED = STATUSES = ("pending", "done", "failed", "cancelled")
+
+# Distances between two plans, as a part of each range and of each budget.
+SAME = TOLERANCE  # what float32 or a CSV file loses
+STRAY = 0.02  # of a measured path from the space, within which it counts as inside
+CLOSE = 0.051  # of a run from its proposal
 
 FEWEST_LEADERS = 3
 
 
-@dataclass(frozen=True)
-class Trials:
-    """Trials, from the first told to the last. A change makes a new record, so one that fails leaves no trace.
+class Entry(NamedTuple):
+    """One trial.
 
     Attributes:
-        space: The allowed plans.
-        goals: The outcomes, and what is asked of them.
+        path: `(steps, channels)`: as it was proposed while it is pending, and afterwards as it was run.
+        codes: `(settings,)`.
+        results: `(outcomes,)`, with NaN for a missing one.
+        round: The label that it shares with the trials that were run beside it, or None.
+        in_space: Whether it keeps the space's limits, or strays no further than a measurement may. The record sets it.
+    """
+
+    number: int
+    status: str
+    path: NDArray
+    codes: NDArray
+    results: NDArray
+    round: int | str | None
+    notes: Mapping[str, Any]
+    in_space: bool = True
+
+
+@dataclass(frozen=True)
+class Trials:
+    """Some trials, from the first told to the last. A change makes a new record, so one that fails leaves no trace.
+
+    Attributes:
+        note_names: The user's own columns.
         path_format: How the paths that are told are read.
-        paths: `(n, steps, channels)`.
-        codes: `(n, settings)`.
-        results: `(n, outcomes)`, with NaN for a missing one.
-        in_space: `(n,)`: whether each trial keeps the space's limits.
-        was_asked: `(n,)`: whether each answered a proposal.
-        pending: `(m, steps, channels)`: proposals that await their result.
-        pending_codes: `(m, settings)`.
-        cancelled_count: How many proposals were withdrawn.
+        entries: The trials, by their numbers.
+        next_number: Above that of every trial so far, even if it has been removed.
     """
 
     space: PathSpace
     goals: Goals
+    note_names: list[str]
     path_format: PathFormat
-    paths: NDArray
-    codes: NDArray
-    results: NDArray
-    in_space: NDArray
-    was_asked: NDArray
-    pending: NDArray
-    pending_codes: NDArray
-    cancelled_count: int
-
-    @classmethod
-    def empty(cls, space: PathSpace, goals: Goals) -> Self:
-        """The record before the first trial."""
-        no_paths = np.empty((0, space.steps, space.channels))
-        no_codes = np.empty((0, len(space.settings)))
-        return cls(
-            space=space,
-            goals=goals,
-            path_format=space.path_format,
-            paths=no_paths,
-            codes=no_codes,
-            results=np.empty((0, len(goals.names))),
-            in_space=np.empty(0, dtype=bool),
-            was_asked=np.empty(0, dtype=bool),
-            pending=no_paths,
-            pending_codes=no_codes,
-            cancelled_count=0,
-        )
+    entries: Mapping[int, Entry] = field(default_factory=dict)
+    next_number: int = 0
 
     def __len__(self) -> int:
-        return len(self.paths)
+        return len(self.entries)
 
-    def __getitem__(self, position: int) -> Trial:
-        settings = self.space.setting_codes.values(self.codes[position])
-        outcomes = dict(zip(self.goals.names, self.results[position].tolist(), strict=True))
-        return Trial(self.paths[position].copy(), settings, outcomes)
+    def with_entries(self, entries: Iterable[Entry]) -> Self:
+        """The record with these trials added or replaced. One that ends, or gets a new plan, goes to the end."""
+        known = dict(self.entries)
+        for entry in entries:
+            old = known.get(entry.number)
+            if old is not None and old.status == PENDING and (entry.status != PENDING or entry.path is not old.path):
+                del known[entry.number]
+            known[entry.number] = entry._replace(in_space=self._is_inside(entry.path, entry.codes))
+        return replace(self, entries=known, next_number=max(self.next_number, max(known, default=-1) + 1))
+
+    def only(self, numbers: Iterable[int]) -> Self:
+        """The record of just these trials, in this order."""
+        return replace(self, entries={number: self.entries[number] for number in numbers})
+
+    def entry(self, number: int) -> Entry:
+        """The trial with a number that the user has given."""
+        if check_integer("A trial's number", number, least=0) not in self.entries:
+            raise ValueError(f"There is no trial {number}. The index of `to_frame` has the trials' numbers.")
+        return self.entries[number]
 
     @property
+    def next_round(self) -> int:
+        return 1 + max((own.round for own in self.entries.values() if isinstance(own.round, int)), default=-1)
+
+    def column(self, name: str) -> str:
+        """What a table calls one of the record's own columns. The user's names come first."""
+        is_taken = name in (*self.space.settings, *self.goals.names, *self.note_names)
+        return self.column(f"_{name}") if is_taken else name
+
+    # Parts of the record
+
+    @cached_property
+    def finished(self) -> Self:
+        return self.only(number for number, entry in self.entries.items() if entry.status in (DONE, FAILED))
+
+    @cached_property
+    def pending(self) -> Self:
+        return self.only(number for number, entry in self.entries.items() if entry.status == PENDING)
+
+    @cached_property
+    def by_number(self) -> Self:
+        return self.only(sorted(self.entries))
+
+    # Arrays with an entry for each trial
+
+    @cached_property
+    def numbers(self) -> NDArray:
+        return np.array(list(self.entries), dtype=int)
+
+    @cached_property
+    def paths(self) -> NDArray:
+        return self._stacked("path", self.space.steps, self.space.channels)
+
+    @cached_property
+    def codes(self) -> NDArray:
+        return self._stacked("codes", len(self.space.settings))
+
+    @cached_property
+    def results(self) -> NDArray:
+        return self._stacked("results", len(self.goals.names))
+
+    @cached_property
+    def rounds(self) -> NDArray:
+        """The position of the first trial of each one's round. A trial with no round is in one of its own."""
+        first: dict[object, int] = {}
+        labels = enumerate(entry.round for entry in self.entries.values())
+        return np.array([own if label is None else first.setdefault(label, own) for own, label in labels], dtype=int)
+
+    @cached_property
     def failed(self) -> NDArray:
-        """`(n,)`: whether each trial gave no outcome at all."""
-        return np.isnan(self.results).all(1)
+        return np.array([entry.status == FAILED for entry in self.entries.values()], dtype=bool)
 
-    @property
-    def lost(self) -> NDArray:
-        """`(n,)`: whether each trial failed, or was asked for and lacks an outcome. Earlier data may lack any."""
-        return self.failed | (self.was_asked & ~self.goals.are_complete(self.results))
+    @cached_property
+    def in_space(self) -> NDArray:
+        return np.array([entry.in_space for entry in self.entries.values()], dtype=bool)
 
-    @property
+    @cached_property
     def feasible(self) -> NDArray:
-        """`(n,)`: whether each trial is in the space and meets the goals, and so may be reported as the best."""
+        """Whether each is in the space and meets the goals, and so may be reported as the best."""
         return self.in_space & self.goals.are_met(self.results)
 
-    def best_position(self, scores: NDArray | None = None) -> int:
-        """The position of the feasible trial that has the highest of `(n,)` scores, or by default of the objective."""
-        if len(self.goals.objectives) > 1:
-            raise ValueError(f"No one trial is the best at all of {self.goals.objectives}. Choose from `pareto`.")
-        positions = np.flatnonzero(self.feasible)
-        if len(positions) == 0:
+    def distances(self, path: NDArray, codes: NDArray) -> NDArray:
+        """Each one's from a plan, of whose path only the start may be given."""
+        return distances(self.space, self.paths[:, : len(path)], self.codes, path, codes)
+
+    # The best trials
+
+    def best(self) -> Trial:
+        """The feasible trial with the best measured objective."""
+        self.goals.require_one_objective()
+        if not self.feasible.any():
             raise ValueError(self.why_none_is_feasible())
-        scores = self.results[:, 0] if scores is None else scores
-        return int(positions[scores[positions].argmax()])
+        return self.pareto()[0]
 
-    def pareto_positions(self) -> NDArray:
-        """Those of the feasible trials that no other beats, by falling first objective."""
+    def pareto(self) -> list[Trial]:
+        """The feasible trials that no other beats, from the best in the first objective on."""
         positions = np.flatnonzero(self.feasible)
-        objectives = self.results[positions][:, self.goals.is_objective]
-        is_unbeaten = is_non_dominated(torch.from_numpy(objectives)).numpy()
-        return positions[is_unbeaten][np.argsort(-objectives[is_unbeaten, 0], kind="stable")]
+        merits = self.goals.merits(self.results[positions])
+        is_unbeaten = is_non_dominated(torch.from_numpy(merits)).numpy()
+        return [
+            Trial(
+                self.paths[position].copy(),
+                self.space.setting_codes.values(self.codes[position]),
+                dict(zip(self.goals.names, self.results[position].tolist(), strict=True)),
+            )
+            for position in positions[is_unbeaten][np.argsort(-merits[is_unbeaten, 0], kind="stable")]
+        ]
 
-    def leaders(self) -> NDArray:
-        """The Pareto set's positions. If those are few, the trials that break the limits least, or score best, join."""
-        is_beaten = np.ones(len(self), dtype=bool)
-        is_beaten[self.pareto_positions()] = False
-        excess = np.maximum(self.goals.low - self.results, self.results - self.goals.high).clip(0)
-        excess_ranks = rankdata(np.nan_to_num(excess, nan=np.inf), method="min", axis=0)[:, self.goals.is_limited]
-        first_objective = np.nan_to_num(self.results[:, 0], nan=-np.inf)
-        ranking = np.lexsort([-first_objective, excess_ranks.sum(1), is_beaten])  # the last key counts most
+    def leaders(self, results: NDArray) -> NDArray:
+        """The Pareto set's positions under these results. If they are few, those of the next best trials join."""
+        goals = self.goals
+        merits = np.nan_to_num(goals.merits(results), nan=-np.inf)
+        is_beaten = ~(self.in_space & goals.are_met(results))
+        is_beaten[~is_beaten] = ~is_non_dominated(torch.from_numpy(merits[~is_beaten])).numpy()
+        excess = np.maximum(goals.low - results, results - goals.high).clip(0)
+        excess_ranks = rankdata(np.nan_to_num(excess, nan=np.inf), method="min", axis=0)[:, goals.is_limited]
+        ranking = np.lexsort([-merits[:, 0], excess_ranks.sum(1), is_beaten])  # the last key counts most
         return ranking[: max(FEWEST_LEADERS, np.count_nonzero(~is_beaten))]
+
+    # Limits, and which are broken
 
     def why_none_is_feasible(self) -> str:
         """A sentence for an error or a warning."""
@@ -129,122 +200,28 @@ class Trials:
         return f"No trial meets the limits yet: {self.goals.complaint(self.results[candidates])}."
 
     def breach(self, path: NDArray, codes: NDArray) -> str | None:
-        """The first limit of the space that a plan breaks, in words, or None if it keeps them all."""
+        """The first limit of the space that a plan breaks, or None if it keeps them all."""
         in_path = faults.breach(self.space.limits, self.path_format.channel_names, path)
         return in_path or self.space.setting_codes.breach(codes)
 
-    def with_proposal(self, path: NDArray, codes: NDArray) -> Self:
-        """The record with one more pending plan."""
-        return replace(
-            self,
-            pending=np.concatenate([self.pending, path[None]]),
-            pending_codes=np.concatenate([self.pending_codes, codes[None]]),
-        )
-
-    def with_trials(self, paths: NDArray, codes: NDArray, results: NDArray) -> Self:
-        """The record with these new trials, and without the proposals that they answer."""
-        trials = self
-        in_space = np.zeros(len(codes), dtype=bool)
-        was_asked = np.zeros(len(codes), dtype=bool)
-        for row, (path, own_codes) in enumerate(zip(paths, codes, strict=True)):
-            answered = trials.answered_by(path, own_codes)
-            if len(answered) and are_equal(path, trials.pending[answered[0]]).all():
-                # float32 can cost a narrow range far from 0 more than the limits tolerate.
-                path = trials.pending[answered[0]]
-            in_space[row] = self.breach(path, own_codes) is None
-            was_asked[row] = len(answered) > 0
-            trials = trials._without(answered)
-        return replace(
-            trials,
-            paths=np.concatenate([self.paths, paths]),
-            codes=np.concatenate([self.codes, codes]),
-            results=np.concatenate([self.results, results]),
-            in_space=np.concatenate([self.in_space, in_space]),
-            was_asked=np.concatenate([self.was_asked, was_asked]),
-        )
-
-    def without_trials(self, positions: list[int]) -> Self:
-        """The record without these trials. They count as withdrawn, so that no random path is drawn twice."""
-        is_kept = ~np.isin(np.arange(len(self)), positions)
-        return replace(
-            self,
-            paths=self.paths[is_kept],
-            codes=self.codes[is_kept],
-            results=self.results[is_kept],
-            in_space=self.in_space[is_kept],
-            was_asked=self.was_asked[is_kept],
-            cancelled_count=self.cancelled_count + int(np.count_nonzero(~is_kept)),
-        )
-
-    def without_proposals(self, plans: PlansLike, settings: RecordsLike | None) -> Self:
-        """The record with these pending plans withdrawn."""
-        batch, codes = read_plans(plans, settings, self.path_format, self.space.setting_codes)
-        trials = self
-        for position, (path, own_codes) in enumerate(zip(batch.paths, codes, strict=True)):
-            matches = trials._matches(path, own_codes)
-            if len(matches) == 0:
-                raise ValueError(f"Path {batch.ids.name(position)} is not pending. `pending` lists the paths that are.")
-            trials = trials._without(matches[:1])
-        return trials
-
-    def without_running(self, prefix: NDArray, codes: NDArray) -> Self:
-        """The record without any proposal that a run with this start follows. An exact fit comes before a near one."""
-        matches = self._matches(prefix, codes)
-        exact = matches[self._distances(prefix, codes)[matches] == 0]
-        matches = exact if len(exact) else matches
-        if len(np.unique(self.pending[matches], axis=0)) > 1:
-            raise ValueError(
-                f"The pending proposals {sorted(matches.tolist())} all begin like this prefix. Say which one the batch "
-                "was following with replaces=plan, or pass replaces=[] for none."
-            )
-        return self._without(matches[:1])
-
-    def runs_of(self, path: NDArray, codes: NDArray) -> NDArray:
-        """The positions of the trials that ran this very plan."""
-        return np.flatnonzero(are_equal(path, self.paths).all((1, 2)) & are_equal(codes, self.codes).all(1))
-
-    def runs_like(self, path: NDArray, codes: NDArray, *, among: NDArray) -> NDArray:
-        """Those of some trials that this plan may stand for, or that may stand for it."""
-        told = (path[None], codes[None])
-        recorded = (self.paths[among], self.codes[among])
-        return among[self._stand_for(told, recorded) | self._stand_for(recorded, told)]
-
-    def is_pending(self, path: NDArray, codes: NDArray) -> bool:
-        """Whether this very plan is pending."""
-        return bool((self._distances(path, codes) == 0).any())
-
-    def answered_by(self, path: NDArray, codes: NDArray) -> NDArray:
-        """The position of the proposal that a new trial of this plan answers, in an array that may be empty."""
-        # A repeat of an old trial does not answer a proposal that merely lies close to it.
-        return self._matches(path, codes, must_be_rounded=len(self.runs_of(path, codes)) > 0)[:1]
-
-    def _without(self, proposals: NDArray) -> Self:
-        return replace(
-            self,
-            pending=np.delete(self.pending, proposals, axis=0),
-            pending_codes=np.delete(self.pending_codes, proposals, axis=0),
-        )
-
-    def _matches(self, path: NDArray, codes: NDArray, *, must_be_rounded: bool = False) -> NDArray:
-        """The proposals that a path, or its start, may stand for, from the nearest on."""
-        proposals = (self.pending[:, : len(path)], self.pending_codes)
-        positions = np.flatnonzero(
-            self._stand_for((path[None], codes[None]), proposals, must_be_rounded=must_be_rounded)
-        )
-        return positions[self._distances(path, codes)[positions].argsort(kind="stable")]
-
-    def _stand_for(self, runs: PlanArrays, proposals: PlanArrays, *, must_be_rounded: bool = False) -> NDArray:
-        """`(m,)`: whether each run may stand for its proposal. One side has m plans, and the other has one."""
-        run_paths, run_codes = runs
-        paths, codes = proposals
+    def inside(self, path: NDArray, codes: NDArray) -> tuple[NDArray, NDArray]:
+        """A plan itself if it is in the space, and otherwise one near it that is."""
+        if self.breach(path, codes) is None:
+            return path, codes
         settings = self.space.setting_codes
-        alike_channels = are_alike(run_paths, paths, self.space.limits.width, must_be_rounded=must_be_rounded)
-        alike_numbers = are_alike(run_codes[:, None], codes[:, None], settings.width, must_be_rounded=must_be_rounded)
-        alike_settings = np.where(settings.is_category, run_codes == codes, alike_numbers)
-        return np.logical_and(alike_channels.all(1), alike_settings.all(1))
+        return self.space.from_unit(self.space.to_unit(path)), settings.from_unit(settings.to_unit(codes))
 
-    def _distances(self, path: NDArray, codes: NDArray) -> NDArray:
-        """`(m,)`: each proposal's largest difference, as a part of the range."""
-        in_path = np.abs(self.pending[:, : len(path)] - path) / self.space.limits.width
-        in_settings = np.abs(self.pending_codes - codes) / self.space.setting_codes.width
-        return np.maximum(in_path.max(axis=(1, 2)), in_settings.max(axis=1, initial=0))
+    def _is_inside(self, path: NDArray, codes: NDArray) -> bool:
+        least = self.space.min_total
+        spends_too_little = path.sum(0) * self.space.dt < least - STRAY * np.abs(least)
+        distance = distances(self.space, path, codes, *self.inside(path, codes))
+        return bool(distance <= STRAY and not spends_too_little.any())
+
+    def _stacked(self, name: str, *shape: int) -> NDArray:
+        return np.array([getattr(entry, name) for entry in self.entries.values()], float).reshape(len(self), *shape)
+
+
+def distances(space: PathSpace, paths: NDArray, codes: NDArray, other_paths: NDArray, other_codes: NDArray) -> NDArray:
+    """The greatest difference between two plans, as a part of a range or of a budget. The arrays broadcast."""
+    in_settings = space.setting_codes.distances(codes, other_codes).max(-1, initial=0)
+    return np.maximum(space.limits.distances(paths, other_paths), in_settings)

@@ -1,29 +1,32 @@
-"""Pictures of an optimisation: its progress, its best schedule and its Pareto front."""
+"""Pictures of an optimisation: its progress, its recommended schedule and its Pareto front."""
 
 from __future__ import annotations
 
 from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 import matplotlib.pyplot as plt
 import numpy as np
+import pandas as pd
 from matplotlib.axes import Axes
 from matplotlib.ticker import MaxNLocator
 
 from gpsig.plots.axes import Panels, many_axes, one_axes
 
 if TYPE_CHECKING:
-    from gpsig.bo import Optimizer, Plan, Trial
+    from gpsig.bo import Optimizer, Plan, Prediction, Trial
     from gpsig.data.typing import Numbers
 
 UNNAMED = "value"
+LEVEL = 0.9  # of the recommendation's interval
 MARK_HEIGHT = 0.02  # of the axes: trials that have no value are marked along the bottom
 SCHEDULE_SIZE = (6.4, 1.2, 1.8)  # inches: the width, the height of the titles, and that of each channel
 
 
 def plot_progress(optimizer: Optimizer, *, objective: str | None = None, ax: Axes | None = None) -> Axes:
-    """Draw each trial's objective, and the best feasible one so far. Trials are numbered from 0, as in `to_frame`.
+    """Draw each trial's objective by its number, the best feasible one so far, and the recommendation's interval.
 
     Args:
         optimizer: An optimizer with some trials, such as `maximize` returns.
@@ -41,19 +44,30 @@ def plot_progress(optimizer: Optimizer, *, objective: str | None = None, ax: Axe
         >>> plot_progress(optimizer).lines[0].get_ydata().tolist()
         [2.0, 2.0, 3.0]
     """
-    names = optimizer.objectives or [UNNAMED]
+    from gpsig.bo.goals import Goals  # only now, since the other plots need no BoTorch
+
+    names = list(optimizer.objectives or [UNNAMED])
     name = names[0] if objective is None and len(names) == 1 else objective
     if name not in names:
         raise ValueError(f"objective must be one of {names}, got {objective!r}.")
-    values = _objective(optimizer, name)
-    numbers = np.arange(len(values))
+    order = optimizer.numbers.argsort()
+    numbers, values = optimizer.numbers[order], _objective(optimizer, name)[order]
+    feasible, failed = optimizer.feasible[order], optimizer.failed[order]
+    merits = Goals(optimizer.objectives).merits(optimizer.values.reshape(len(order), len(names)))[
+        order, names.index(name)
+    ]
 
     ax = one_axes(ax)
-    best_so_far = np.fmax.accumulate(np.where(optimizer.feasible, values, np.nan))
-    ax.plot(numbers, best_so_far, drawstyle="steps-post", color="C1", label="best so far")
-    _draw_trials(ax, numbers, values, optimizer.feasible)
-    _mark_along_bottom(ax, numbers[optimizer.failed], "x", "C3", "failed")
-    _mark_along_bottom(ax, numbers[np.isnan(values) & ~optimizer.failed], "^", "0.5", f"no {name} yet")
+    records = np.fmax.accumulate(np.where(feasible, merits, np.nan))
+    best_so_far = pd.Series(values).where(feasible & (merits == records)).ffill().to_numpy()
+    ax.plot(numbers, best_so_far, drawstyle="steps-post", color="C1", label="best measured so far")
+    _draw_trials(ax, numbers, values, feasible)
+    _mark_along_bottom(ax, numbers[failed], "x", "C3", "failed")
+    _mark_along_bottom(ax, numbers[np.isnan(values) & ~failed], "^", "0.5", f"no {name} yet")
+    with suppress(ValueError):  # there may be no recommendation yet
+        median, low, high = _predictions(optimizer, optimizer.recommend())[name]
+        ax.axhline(median[0], color="C2", linestyle="--", label="expected of the recommendation")
+        ax.axhspan(low[0], high[0], color="C2", alpha=0.15, linewidth=0, zorder=0)
     ax.set(xlabel="trial", ylabel=name)
     ax.xaxis.set_major_locator(MaxNLocator(integer=True))
     ax.legend()
@@ -63,10 +77,11 @@ def plot_progress(optimizer: Optimizer, *, objective: str | None = None, ax: Axe
 def plot_schedule(
     optimizer: Optimizer, plan: Plan | Trial | Numbers | None = None, *, ax: Panels | None = None
 ) -> Panels:
-    """Draw the best trial's path between its bounds, with a panel for each channel.
+    """Draw the recommended plan between its bounds, with a panel for each channel, under the outcomes expected of it.
 
     Args:
-        optimizer: An optimizer. Without `plan`, it needs a feasible trial.
+        optimizer: An optimizer. Without `plan`, it needs a feasible trial. While it can recommend none, the best
+            measured one is drawn.
         plan: Something else to draw: a proposal, a bare path, or a trial. With several objectives, choose one from
             `optimizer.pareto`.
         ax: An axes for each channel. By default, a new figure.
@@ -79,13 +94,10 @@ def plot_schedule(
         >>> from gpsig.plots import plot_schedule
         >>> optimizer = Optimizer(PathSpace([(0, 1)], steps=4))
         >>> optimizer.tell(optimizer.ask(3), [2, 1, 3])
-        >>> plot_schedule(optimizer)[0].get_title()
+        >>> plot_schedule(optimizer, optimizer.pareto[0])[0].get_title()
         'value 3'
     """
-    if plan is None:
-        _ = optimizer.best_value  # which says why, if there is no one best trial
-        plan = optimizer.pareto[0]
-    path, title = _path_and_title(optimizer, plan)
+    path, title = _recommended(optimizer) if plan is None else _path_and_title(optimizer, plan)
     space = optimizer.space
     if ax is None:
         width, titles, each = SCHEDULE_SIZE
@@ -125,7 +137,7 @@ def plot_pareto(optimizer: Optimizer, *, objectives: tuple[str, str] | None = No
         >>> plot_pareto(optimizer).lines[0].get_xydata().tolist()
         [[3.0, 2.0], [1.0, 5.0]]
     """
-    known = optimizer.objectives or [UNNAMED]
+    known = list(optimizer.objectives or [UNNAMED])
     names = list(known if objectives is None else objectives)
     if len(names) != 2 or not set(names) <= set(known):
         raise ValueError(f"A front is drawn for two of the objectives {known}, got {names}.")
@@ -142,6 +154,26 @@ def plot_pareto(optimizer: Optimizer, *, objectives: tuple[str, str] | None = No
     return ax
 
 
+def _recommended(optimizer: Optimizer) -> tuple[np.ndarray, str]:
+    _ = optimizer.best_value  # which says why, if there is no one best trial
+    try:
+        plan = optimizer.recommend()
+    except ValueError:
+        path, title = _path_and_title(optimizer, optimizer.pareto[0])
+        return path, f"Best measured, with no recommendation yet\n{title}"
+    path, settings = _path_and_title(optimizer, plan)
+    title = "Recommended"
+    with suppress(ValueError):  # an outcome may have no model yet
+        medians = {name: float(own.median[0]) for name, own in _predictions(optimizer, plan).items()}
+        title += f", expecting {_in_words(medians)}"
+    return path, f"{title}\n{settings}".strip()
+
+
+def _predictions(optimizer: Optimizer, plan: Any) -> dict[str, Prediction]:
+    predictions = optimizer.predict(plan, level=LEVEL)
+    return predictions if isinstance(predictions, dict) else {UNNAMED: predictions}
+
+
 def _path_and_title(optimizer: Optimizer, plan: Any) -> tuple[np.ndarray, str]:
     """The title has a line for any outcomes, and one for any settings."""
     from gpsig.bo.plans import Trial, is_plan  # only now, since the other plots need no BoTorch
@@ -154,7 +186,7 @@ def _path_and_title(optimizer: Optimizer, plan: Any) -> tuple[np.ndarray, str]:
 
 def _objective(optimizer: Optimizer, name: str) -> np.ndarray:
     values = optimizer.values
-    return values if values.ndim == 1 else values[:, (optimizer.objectives or []).index(name)]
+    return values if values.ndim == 1 else values[:, list(optimizer.objectives or []).index(name)]
 
 
 def _draw_trials(ax: Axes, x: np.ndarray, y: np.ndarray, is_feasible: np.ndarray) -> None:

@@ -44,26 +44,26 @@ def edited(batch, **values):
 @pytest.mark.parametrize(
     "sheet", [SHEET, edited("B4", impurity=2.5), edited("B2", impurity=2), edited("B5", titre=7), SHEET[::-1]]
 )
-@pytest.mark.parametrize("count", [3, 5])
+@pytest.mark.parametrize("count", [3, 4])
 def test_a_sheet_that_is_told_again_is_refused_until_it_is_said_to_hold_no_repeats(sheet, count):
     optimizer = told(SHEET[:count])
-    with pytest.raises(ValueError, match=r"path 'B1' is like trial 0.*repeats=False"):
+    with pytest.raises(ValueError, match=r"path 'B.' is like trial ..*repeats=False"):
         optimizer.tell(FEEDS, sheet)
     assert_frame_equal(optimizer.to_frame(), told(SHEET[:count]).to_frame())
     optimizer.tell(FEEDS, sheet, repeats=False)
-    assert_frame_equal(optimizer.to_frame(), told(sheet.sort_index()).to_frame())
+    expected = told(sheet.sort_index()).to_frame().replace({"status": {"failed": "pending"}})
+    assert_frame_equal(optimizer.to_frame(), expected)
 
 
 def test_an_empty_row_of_a_sheet_does_not_make_a_running_batch_a_failure():
     optimizer = Optimizer(PLAIN, **GOALS)
     plans = optimizer.ask(2)
     sheet = {"titre": [1, None], "impurity": [0, None]}
-    with pytest.raises(ValueError, match="Path 1 is pending and has no results"):
-        optimizer.tell(plans, sheet, repeats=False)
-    assert len(optimizer.pending) == 2
+    optimizer.tell(plans, sheet, repeats=False)
+    assert optimizer.pending_numbers.tolist() == [1]
     optimizer.tell(plans[1], None)
     optimizer.tell(plans, sheet, repeats=False)
-    assert optimizer.failed.tolist() == [True, False]
+    assert optimizer.failed.tolist() == [False, True]
 
 
 @pytest.mark.parametrize("again", [{"titre": 1, "impurity": 0}, {"impurity": 0}])
@@ -90,9 +90,9 @@ def test_bare_numbers_that_are_told_again_are_recorded_with_a_warning():
 def test_a_function_may_repeat_itself_when_it_is_asked_to():
     result = maximize(lambda _: {"titre": 1}, PathSpace([(1, 1)], 2), 3, objectives="titre", verbose=False)
     assert result.values.tolist() == [1, 1, 1]
-    optimizer = Optimizer(PathSpace([(0, 1)], 2), objectives="titre")
+    optimizer = Optimizer(PathSpace([(0, 1)], 2, resolution=1), objectives="titre")
     for _ in range(6):  # of which at most four differ
-        optimizer.tell(optimizer.ask().round(), 1)
+        optimizer.tell(optimizer.ask(), 1)
     assert (len(optimizer.values), len(optimizer.pending)) == (6, 0)
 
 
@@ -105,9 +105,11 @@ def test_the_numbers_in_the_table_of_trials_say_which_trial_a_row_is(form):
     assert_frame_equal(optimizer.to_frame(), told(edited(["B2", "B5"], impurity=[2, 0.5])).to_frame())
 
 
-def test_two_copies_of_a_campaign_merge():
+def test_the_trials_of_another_campaign_join_without_their_numbers():
     mine, theirs = told(SHEET.iloc[[0, 1, 2]]), told(SHEET.iloc[[0, 1, 3, 4]])
-    mine.tell(theirs.to_frame())
+    with pytest.raises(ValueError, match="Trial 2 was run with another plan"):
+        mine.tell(theirs.to_frame())
+    mine.tell(theirs.to_frame().reset_index(drop=True), repeats=False)
     assert_frame_equal(mine.to_frame(), told().to_frame())
 
 
@@ -121,30 +123,16 @@ def test_a_row_that_contradicts_its_own_trial_is_refused():
 # Late outcomes
 
 
-@pytest.mark.parametrize(
-    "as_run", [np.round, lambda values: np.floor(100 * values) / 100, lambda values: 0.97 * values]
-)
-@pytest.mark.parametrize("order", [1, -1])
-def test_a_late_outcome_finds_its_trial_as_proposed_or_as_run(as_run, order):
+@pytest.mark.parametrize("as_run", [lambda values: np.floor(100 * values) / 100, lambda values: 0.97 * values])
+def test_a_late_outcome_finds_its_trial_by_the_plan_that_was_told_or_by_its_number(as_run):
     optimizer = Optimizer(SPACE, **GOALS)
-    plan, _ = optimizer.ask(2)
-    run = (as_run(plan.path), plan.settings | {"dose": as_run(plan.settings["dose"])})
-    first, second = [run, plan][::order]
-    optimizer.tell(first, {"titre": 4})
-    optimizer.tell(second, {"impurity": 2.5})
-    assert repr(optimizer) == "Optimizer(1 trials, 1 feasible, 0 failed, 1 pending)"
-    assert_array_equal(optimizer.best_path, first[0])
-
-
-def test_a_late_outcome_that_may_answer_a_proposal_must_say_which_it_is():
-    optimizer = Optimizer(PathSpace([(0, 5)], 6, end=0), **GOALS)
-    plan = optimizer.ask()
-    optimizer.tell(plan.round(1), {"titre": 4})
-    optimizer.ask(prefix=0.99 * plan[:5])
-    with pytest.raises(ValueError, match="or may answer a pending proposal"):
-        optimizer.tell(plan, {"impurity": 1})
-    optimizer.tell(plan, {"titre": 4, "impurity": 1})
-    assert optimizer.feasible.tolist() == [True] and len(optimizer.pending) == 1
+    plans = optimizer.ask(3)
+    runs = [(as_run(plan.path), plan.settings | {"dose": as_run(plan.settings["dose"])}) for plan in plans[:2]]
+    optimizer.tell(runs, {"titre": [4, 3]})
+    optimizer.tell(runs[0], {"impurity": 2.5})
+    optimizer.tell(plans[1], {"impurity": 2.5}, trial=1)
+    assert repr(optimizer) == "Optimizer(2 trials, 2 feasible, 0 failed, 1 pending)"
+    assert_array_equal(optimizer.paths, [path for path, _ in runs])
 
 
 def test_earlier_experiments_that_lie_close_together_stay_apart():
@@ -167,7 +155,7 @@ def test_a_corrected_campaign_is_saved_to_its_file_with_its_proposals(tmp_path):
     optimizer.save(tmp_path / "run.pt")
     loaded = Optimizer.load(tmp_path / "run.pt")
     expected = edited(["B3", "B4"], titre=[3.22, np.nan])[1:4]
-    assert_frame_equal(loaded.to_frame(), told(expected).to_frame())
+    assert_frame_equal(loaded.to_frame()[:3], told(expected).to_frame().rename(lambda number: number + 1))
     assert_array_equal([pending.path for pending in loaded.pending], [plan.path])
     assert_array_equal(loaded.ask().path, SPACE.sample(7)[6].path)  # no random path comes twice
 
@@ -227,10 +215,10 @@ def test_one_table_may_hold_settings_and_outcomes(values, settings):
         (FEEDS.assign(strain="A"), SHEET, None, "Keep one for each channel"),
         (FEEDS.assign(amino="off"), SHEET, None, "column 'amino' .* text"),
         (pd.concat({"site": FEEDS}), SHEET, None, r"must be \(id, time\)"),
-        (FEEDS, SHEET.reset_index(), None, "Unknown outcome 'batch'.* set_index"),
-        (FEEDS, SETTINGS, None, "Unknown outcome 'strain'"),
-        (FEEDS, SHEET, edited("B3", dose=1), "path 'B3' disagree on 'dose'"),
-        (FEEDS, ASSAYS, edited("B3", titre=1), "path 'B3' disagree on 'titre'"),
+        (FEEDS, SHEET.reset_index(), None, "Unknown name 'batch'.* set_index"),
+        (FEEDS, SETTINGS, None, "none of the outcomes"),
+        (FEEDS, SHEET, edited("B3", dose=1), "Path 'B3' has two values of 'dose'"),
+        (FEEDS, ASSAYS, edited("B3", titre=1), "Path 'B3' has two values of 'titre'"),
         (FEEDS, edited("B3", dose=np.nan), None, "'dose' of path 'B3'"),
         (FEEDS, edited("B3", strain=None), None, "'strain' of path 'B3'"),
         (FEEDS, SHEET.assign(titre=[1, 1, "<LOD", 1, 1]), None, "'titre' of path 'B3'"),
@@ -251,6 +239,6 @@ def test_a_finer_log_is_taken_after_the_cure_that_the_error_gives():
     assert optimizer.best_path == pytest.approx(PATHS[0])
 
 
-def test_a_column_that_was_added_to_the_table_of_trials_is_named_in_the_cure():
-    with pytest.raises(ValueError, match=r"table.drop\(columns=\['batch', 'strains'\]\)"):
+def test_a_column_that_was_added_to_the_table_of_trials_is_named_with_the_cure():
+    with pytest.raises(ValueError, match=r"Unknown name 'batch'.*Optimizer\(notes="):
         told().tell(told().to_frame().assign(batch=BATCHES, strains=1))

@@ -1,7 +1,6 @@
 """Named outcomes with limits, several objectives, settings, half-run batches, and what the model can be asked."""
 
 import io
-from types import SimpleNamespace
 
 import numpy as np
 import pandas as pd
@@ -14,8 +13,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 from scipy.stats import norm
 
 from gpsig.bo import Optimizer, PathSpace, Plan, acquisition, maximize, problems
-from gpsig.bo.belief import AnalyticModel, Moments
-from gpsig.bo.domain import Domain
+from gpsig.bo.belief import Moments
 from gpsig.bo.warp import Warp, knots
 
 SPACE = PathSpace([(0, 1)], 4, settings={"strain": ["A", "B", "C"], "dose": (0, 2)})
@@ -111,33 +109,27 @@ def test_two_objectives_spread_along_their_front():
     assert 0.85 < a @ np.diff(b, prepend=0) / (np.pi / 4) < 1
 
 
-def test_the_hypervolume_factor_is_the_mean_gain_in_area(learned):
-    beliefs = list(learned._beliefs().values())
-    row = beliefs[0].rows[:2].mean(0).round()[None]
-    mean, variance = torch.tensor([belief.moments(row) for belief in beliefs], dtype=torch.float64).numpy().T
-    corner, floor = mean - 0.3 * np.sqrt(variance), mean - 2 * np.sqrt(variance)
-    factor = acquisition.log_improvement(AnalyticModel(beliefs), torch.tensor(corner)[None], floor.tolist())
-    sides = (np.random.default_rng(0).normal(mean, np.sqrt(variance), (400_000, 2)) - floor).clip(0)
-    gains = sides.prod(1) - np.minimum(sides, corner - floor).prod(1)
-    assert factor(row[None]).exp().item() == pytest.approx(gains.mean(), rel=0.01)
+@pytest.mark.parametrize(("objectives", "error"), [(2, 0.01), (4, 0.25)])
+def test_the_hypervolume_factor_is_the_mean_gain_in_volume(objectives, error):
+    """With many objectives each proposal looks along one ray, so only the rays together rank two plans as it does."""
+    rng = np.random.default_rng(0)
+    means = np.array([[0.3], [0.8]]) + rng.normal(0, 0.1, objectives)
+    sides = (rng.normal(means, 0.5, (400_000, *means.shape)) + 2).clip(0)
+    gains = (sides.prod(-1) - np.minimum(sides, 2).prod(-1)).mean(0)
+    moments = Moments(torch.tensor(means), torch.full(means.shape, 0.25, dtype=torch.float64))
+    corner = torch.zeros(1, objectives, dtype=torch.float64)
+    seeds = range(1 if objectives == 2 else 200)
+    factors = np.mean(
+        [acquisition.log_improvement(corner, [-2] * objectives, seed)(moments).exp() for seed in seeds], 0
+    )
+    assert factors[1] / factors[0] == pytest.approx(gains[1] / gains[0], rel=error)
+    assert objectives > 2 or factors == pytest.approx(gains, rel=error)
 
 
 def test_the_hypervolume_factor_has_a_gradient_however_hopeless_a_plan_is():
-    def posterior(X, posterior_transform):
-        return Moments(X, torch.full_like(X, 1e-4))
-
-    model = SimpleNamespace(num_outputs=2, posterior=posterior)
-    rows = torch.linspace(0.6, 0.7, 2000, dtype=torch.float64)[:, None, None].repeat(1, 1, 2)
-    factor = acquisition.log_improvement(model, torch.ones(1, 2, dtype=torch.float64), [0, 0])
-    assert torch.autograd.grad(factor(rows.requires_grad_()).sum(), rows)[0].isfinite().all()
-
-
-def test_a_belief_is_the_exact_gps_posterior(learned):
-    belief = learned._beliefs()["titre"]
-    rows = torch.rand(6, 6, generator=torch.Generator().manual_seed(0), dtype=torch.float64).round(decimals=1)
-    scores = torch.tensor([0.3, -1.0], dtype=torch.float64)
-    expected = belief.as_model().condition_on_observations(rows[:2], scores, 0.01).predict(rows)
-    torch.testing.assert_close(tuple(belief.told(rows[:2], scores, 0.01).moments(rows)), expected)
+    means = torch.linspace(0.6, 0.7, 2000, dtype=torch.float64)[:, None].repeat(1, 2).requires_grad_()
+    factor = acquisition.log_improvement(torch.ones(1, 2, dtype=torch.float64), [0, 0])
+    assert torch.autograd.grad(factor(Moments(means, torch.full_like(means, 1e-4))).sum(), means)[0].isfinite().all()
 
 
 def test_a_missing_outcome_leaves_the_others_in_the_model():
@@ -171,7 +163,7 @@ def test_outcomes_and_settings_in_any_form(form):
     optimizer.tell(PATHS[0], OUTCOMES.loc[0], settings=SETTINGS.loc[0], repeats=True)
     expected = pd.concat([SETTINGS, OUTCOMES], axis=1).loc[[0, 1, 2, 0]]
     assert (
-        optimizer.to_frame().iloc[:, :4].astype(str).to_numpy().tolist()
+        optimizer.to_frame().iloc[:, 2:6].astype(str).to_numpy().tolist()
         == expected.astype({"titre": float}).astype(str).to_numpy().tolist()
     )
     assert (optimizer.best_value, optimizer.best_settings) == (1, {"strain": "B", "dose": 0.5})
@@ -206,8 +198,8 @@ def test_indexes_that_disagree_are_not_paired_by_position(paths, other_ids):
 @pytest.mark.parametrize(
     ("values", "settings", "message"),
     [
-        ({"titre": 1, "impurty": 0}, {}, "Unknown outcome 'impurty'.* Did you mean 'impurity'"),
-        ({"titre": 1, "volume": 0}, {}, r"Unknown outcome 'volume'.* \(None, None\)"),
+        ({"titre": 1, "impurty": 0}, {}, "Unknown name 'impurty'.* Did you mean 'impurity'"),
+        ({"titre": 1, "volume": 0}, {}, r"Unknown name 'volume'.* \(None, None\)"),
         (3.0, {}, "by name"),
         ([3.0, 0.1], {}, "by name"),
         ({"titre": "high"}, {}, "'titre' .* holds text"),
@@ -265,10 +257,10 @@ def test_a_late_outcome_completes_its_trial_and_reaches_the_models():
     late.tell(row.assign(impurity=outcomes[5]["impurity"]))
 
     punctual = Optimizer(SPACE, **GOALS, first_trials=13)
-    punctual.tell(plans, outcomes)
+    punctual.tell(punctual.ask(12), outcomes)
     punctual.cancel(punctual.ask())
     punctual.first_trials = 12
-    pd.testing.assert_frame_equal(late.to_frame(), punctual.to_frame())
+    pd.testing.assert_frame_equal(late.to_frame()[:12], punctual.to_frame()[:12])
     np.testing.assert_equal(tuple(late.ask()), tuple(punctual.ask()))
 
 
@@ -346,7 +338,7 @@ def test_a_proposal_is_closed_only_by_its_own_category():
     path, settings = optimizer.ask(settings={"strain": "B"})
     optimizer.tell(path, 1, settings=settings | {"strain": "A"})
     assert optimizer.pending[0].settings == settings and settings["strain"] == "B"
-    optimizer.tell(path, 1, settings=settings | {"dose": round(settings["dose"])})
+    optimizer.tell(path, 1, settings=settings | {"dose": round(settings["dose"], 1)})
     assert optimizer.pending == []
 
 
@@ -414,7 +406,7 @@ def test_a_table_of_trials_is_read_right_or_refused_in_any_column_order():
 def test_a_table_of_trials_stands_for_its_plans(learned):
     table = learned.to_frame().iloc[::-1, ::-1]
     assert_allclose(learned.predict(table)["titre"], learned.predict(SPACE.sample(40)[::-1])["titre"])
-    with pytest.raises(ValueError, match="its own settings"):
+    with pytest.raises(ValueError, match="their own settings"):
         learned.predict(table, {"strain": "A", "dose": 1})
     with pytest.raises(ValueError, match="its own results"):
         Optimizer(SPACE, **GOALS).tell(table, table[["titre"]])
@@ -550,11 +542,3 @@ def test_an_objective_that_has_never_varied_leaves_the_search_to_chance():
     optimizer, paths = Optimizer(PLAIN, **GOALS), PLAIN.sample(11)
     optimizer.tell(paths[:10], {"titre": 0, "impurity": paths[:10].mean((1, 2))})
     assert_array_equal(optimizer.ask(), paths[10])
-
-
-def test_a_jagged_change_costs_more_than_a_smooth_one_and_less_as_trials_grow():
-    domain = Domain(PLAIN.limits, PLAIN.setting_codes)
-    leaders = torch.tensor([[0, 0.5, 0, 0.5], [1, 1, 0, 0]], dtype=torch.float64)
-    rows = torch.tensor([[0.2, 0.7, 0.2, 0.7], [1, 1, 0, 0.5]], dtype=torch.float64)[:, None]
-    assert_allclose(acquisition.log_smoothness_prior(domain, leaders, 10)(rows), [0, -3 / 4], atol=1e-12)
-    assert_allclose(acquisition.log_smoothness_prior(domain, leaders, 40)(rows), [0, -3 / 16], atol=1e-12)

@@ -60,3 +60,42 @@ def test_a_running_batch_gets_a_plan_even_if_the_model_cannot_be_fitted(monkeypa
     with pytest.warns(UserWarning, match="The model failed"):
         plan = optimizer.ask(prefix=[0.4] * 6)
     assert SPACE.contains(plan) and (plan[:6] == 0.4).all()
+
+
+def test_a_lucky_round_does_not_win_the_recommendation():
+    rng = np.random.default_rng(0)
+    paths = SPACE.sample(32)
+    rounds = np.arange(32) // 8
+    measured = response(paths) + np.array([0, 0, 0, 0.6])[rounds] + rng.normal(0, 0.01, 32)
+    optimizer = Optimizer(SPACE, objectives="y")
+    optimizer.tell(paths, {"y": measured, "round": [f"week {each}" for each in rounds]})
+    best = optimizer.recommend()[None]
+    assert response(optimizer.best_path[None]) < response(best) == response(paths).max()
+    _, low, high = optimizer.predict(best, level=0.9)["y"]
+    assert low < response(best) + 0.15 < high  # which is the mean over the rounds
+
+
+def limited(confidence, count=24):
+    """Gain and waste both rise with the feed, so the best plan is at the limit."""
+    rng = np.random.default_rng(1)
+    optimizer = Optimizer(SPACE, objectives="gain", constraints={"waste": (None, 0.5)}, confidence=confidence)
+    paths = SPACE.sample(count)
+    optimizer.tell(paths, {name: rng.normal(paths.mean((1, 2)), 0.04) for name in ("gain", "waste")})
+    return optimizer
+
+
+@pytest.mark.parametrize("confidence", [0.6, 0.97])
+def test_every_plan_has_the_confidence_that_is_asked(confidence):
+    optimizer = limited(confidence)
+    plans = [*optimizer.ask(3), optimizer.recommend()]
+    highs = optimizer.predict(plans, level=2 * confidence - 1)["waste"].high
+    assert (highs < 0.5 + 1e-9).all() and (highs[:3] > 0.47).all()
+
+
+def test_no_plan_is_recommended_that_is_not_safe_enough():
+    optimizer = Optimizer(SPACE, objectives="gain", constraints={"waste": (None, 0.5)}, confidence=0.99)
+    optimizer.tell(SPACE.sample(12), {"gain": np.arange(12), "waste": [0.4, 0.7, 0.6] * 4})
+    with pytest.raises(ValueError, match=r"chance of 0.99.* lower"):
+        optimizer.recommend()
+    with pytest.warns(UserWarning, match="No plan is so safe"):
+        optimizer.ask()

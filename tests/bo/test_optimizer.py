@@ -1,4 +1,3 @@
-import doctest
 import random
 
 import numpy as np
@@ -10,7 +9,6 @@ from scipy.stats import multivariate_normal
 
 from gpsig import NumericalError
 from gpsig.bo import Optimizer, PathSpace, maximize, problems, strategy
-from gpsig.bo.campaign import Campaign
 from gpsig.bo.surrogate import Surrogate
 from gpsig.bo.warp import shortfalls
 
@@ -110,16 +108,18 @@ def test_the_size_of_a_penalty_does_not_matter():
 
 
 def test_the_surrogates_likelihood_is_the_density_of_the_shortfalls():
-    surrogate = Surrogate(8, 1, is_category=np.array([], dtype=bool))
+    surrogate = Surrogate(SPACE.limits.region, is_category=np.array([], dtype=bool))
     rows = torch.rand(6, 8, dtype=torch.float64)
     given = torch.tensor([0, 0.1, 0.4, 0.5, 1.2, 3], dtype=torch.float64)
-    covariance = (surrogate.kernel(rows).to_dense() + surrogate.likelihood.noise * torch.eye(6)).numpy()
+    rounds = torch.tensor([0.0, 0, 0, 1, 1, 2], dtype=torch.float64)
+    own = (2 * torch.eye(6).double() + (rounds[:, None] == rounds)) / 3  # a third of the noise starts as the rounds'
+    covariance = (surrogate.kernel(rows).to_dense() + (surrogate.log_noise.exp() + 1e-8) * own).numpy()
     logarithms = np.log1p(given.numpy())  # the knee starts at 1
     spread = logarithms.std(ddof=1)
     best = minimize_scalar(lambda mean: -multivariate_normal([mean] * 6, covariance).logpdf(-logarithms / spread))
     log_slopes = -logarithms - np.log(spread)
     expected = -best.fun + log_slopes.sum() + 3 * np.log(2 * np.pi)
-    assert surrogate.log_likelihood(rows, given).item() == pytest.approx(expected, rel=1e-8)
+    assert surrogate.log_likelihood(rows, given, rounds).item() == pytest.approx(expected, rel=1e-8)
 
 
 def test_it_finds_an_optimum_on_the_edge_of_failure():
@@ -201,7 +201,7 @@ def test_a_rounded_trial_that_breaks_the_budget_is_never_the_best():
     first, second = optimizer.ask(2)
     optimizer.tell(first.astype(np.float32), 0.0)
     with pytest.warns(UserWarning, match="lies outside.* total=5, but the path uses 5.72"):
-        optimizer.tell(second + 0.09, 1.0)
+        optimizer.tell(second + 0.09, 1.0, trial=1)
     assert (optimizer.best_value, len(optimizer.pending)) == (0, 0)
 
 
@@ -216,7 +216,7 @@ def test_a_cards_many_candidates_are_scored_apart_from_the_climb(monkeypatch):
     monkeypatch.setattr(strategy, "best_candidates", counting)
     optimizer = started(SPACE, lambda path: path.sum())
     optimizer.tell(optimizer.ask(), np.nan)
-    optimizer._bold._candidate_multiple = strategy.CARD_CANDIDATES
+    optimizer._strategy._candidate_multiple = strategy.CARD_CANDIDATES
     optimizer.tell(optimizer.ask(2), [1.0, 2.0])
     assert scored == [4096, 4096]
 
@@ -246,10 +246,3 @@ def test_torchs_default_device_does_not_matter(tmp_path):
         optimizer.save(tmp_path / "run.pt")
         assert_array_equal(Optimizer.load(tmp_path / "run.pt").ask(), expected)
         assert SPACE.contains(optimizer.recommend()) and optimizer.pareto and optimizer.predict(expected).median < 1
-
-
-def test_the_examples_of_inherited_methods_run():
-    runner = doctest.DocTestRunner()
-    for example in doctest.DocTestFinder().find(Campaign, globs={}):
-        runner.run(example)
-    assert runner.tries > 0 and runner.failures == 0

@@ -2,6 +2,8 @@
 
 import errno
 import os
+import subprocess
+import sys
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 
@@ -74,11 +76,16 @@ def test_version_2_keeps_a_campaigns_limits_settings_and_outcomes():
     assert [plan.settings for plan in optimizer.pending] == [plans[3].settings]
 
 
-def test_the_stored_sample_has_todays_keys(tmp_path):
-    Optimizer.load(STORED / "optimizer_v2.pt").save(tmp_path / "run.pt")
-    stored, written = (
-        torch.load(file, weights_only=True) for file in (STORED / "optimizer_v2.pt", tmp_path / "run.pt")
-    )
+def test_version_3_opens_whole_and_has_todays_keys(tmp_path):
+    optimizer = Optimizer.load(STORED / "optimizer_v3.pt")
+    table = optimizer.to_frame()
+    assert table.index.tolist() == [0, 2, 3, 4] and table["round"].tolist() == ["May", 0, 1, 1]
+    assert table["status"].tolist() == ["done", "failed", "cancelled", "pending"]
+    assert table.loc[0, ["batch", "cost", "pH"]].tolist() == ["B1", 2.5, 7.1]
+    assert (optimizer.objectives, optimizer.confidence) == ({"cost": "min", "pH": 7.0}, 0.95)
+    assert (optimizer.space.changes, optimizer.space.settings) == (1, {"k": (1e-3, 1, "log")})
+    optimizer.save(tmp_path / "run.pt")
+    stored, written = (torch.load(file) for file in (STORED / "optimizer_v3.pt", tmp_path / "run.pt"))
     assert repr(written) == repr(stored)
 
 
@@ -158,7 +165,7 @@ def test_a_second_writer_is_refused_and_keeps_its_trials(tmp_path):
     with pytest.raises(FileExistsError, match="Another writer"):
         second.save(file)
     merged = Optimizer.load(file)
-    merged.tell(second.to_frame())
+    merged.tell(second.to_frame().reset_index(drop=True))
     merged.save(file)
     assert_array_equal(Optimizer.load(file).values, [1, 2])
     assert list(tmp_path.iterdir()) == [file]
@@ -180,7 +187,17 @@ def test_writers_at_the_same_moment_lose_no_trial(tmp_path):
     assert sorted(Optimizer.load(file).values) == list(range(8))
 
 
-def test_a_new_campaign_replaces_an_old_file(tmp_path):
+def test_a_new_campaign_erases_no_old_one(tmp_path):
     maximize(np.sum, SPACE, 2, checkpoint=tmp_path / "run.pt", verbose=False)
-    Optimizer(SPACE).save(tmp_path / "run.pt")
-    assert len(Optimizer.load(tmp_path / "run.pt").values) == 0
+    with pytest.raises(FileExistsError, match="2 trials or results"):
+        Optimizer(SPACE).save(tmp_path / "run.pt")
+    assert len(Optimizer.load(tmp_path / "run.pt").values) == 2
+
+
+def test_a_writer_that_is_killed_does_not_block_the_file(tmp_path):
+    file = tmp_path / "run.pt"
+    lock = "import filelock, os, sys; lock = filelock.FileLock(sys.argv[1]); lock.acquire(); os._exit(1)"
+    subprocess.run([sys.executable, "-c", lock, tmp_path / ".run.pt.lock"], check=False)
+    assert len(list(tmp_path.iterdir())) == 1
+    Optimizer(SPACE).save(file)
+    assert list(tmp_path.iterdir()) == [file]

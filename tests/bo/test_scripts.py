@@ -55,11 +55,12 @@ def test_every_method_begins_with_the_same_trials(optimisation, tmp_path, monkey
     monkeypatch.setattr(optimisation, "EVALUATIONS", 11)
     optimisation.main(["--problems", "catalyst_mixing", "--seeds", "0", "--output", str(tmp_path)])
     first = {
-        method: np.ravel(json.loads(next(tmp_path.glob(f"*-{method}*-0.json")).read_text())["results"])[:10]
-        for method in optimisation.SEARCHES
+        method: np.ravel(json.loads((tmp_path / f"regret-catalyst_mixing-{method}-0.json").read_text()))[:10]
+        for method in optimisation.METHODS
     }
-    np.testing.assert_allclose([first["flat"], first["sobol"]], [first["signature"]] * 2)
-    assert np.corrcoef(first["knots"], first["signature"])[0, 1] > 0.9 and (tmp_path / "regret.png").exists()
+    np.testing.assert_allclose([first["flat"], first["sobol"]], [first["gpsig"]] * 2)
+    np.testing.assert_allclose(first["cobyqa"], first["knots"])
+    assert np.corrcoef(first["knots"], first["gpsig"])[0, 1] > 0.9
 
 
 def test_the_benchmarks_hypervolume_counts_only_feasible_trials(optimisation):

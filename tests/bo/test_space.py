@@ -10,7 +10,7 @@ from gpsig.bo import Optimizer, PathSpace
 from gpsig.bo.candidates import nearby_paths
 from gpsig.bo.domain import Domain
 from gpsig.bo.grid import Grid
-from gpsig.bo.search import best_row
+from gpsig.bo.search import Scores, best_row
 
 
 def random_limits(rng):
@@ -38,6 +38,10 @@ def as_inequalities(bounds, steps, duration, total=None, min_total=None, rate=No
     return np.vstack([part for part, _ in rows]), np.concatenate([[right] * len(part) for part, right in rows])
 
 
+def linear(gains):
+    return lambda rows: Scores(rows @ gains, torch.ones(len(rows), dtype=torch.bool))
+
+
 def test_emptiness_agrees_with_linear_programming_and_every_path_obeys():
     rng, empty = np.random.default_rng(0), 0
     for _ in range(120):
@@ -50,7 +54,7 @@ def test_emptiness_agrees_with_linear_programming_and_every_path_obeys():
             continue
         space = PathSpace(**limits)
         wild = 3 * torch.randn(8, space.steps, 1, dtype=torch.float64)
-        nearby = nearby_paths(wild, torch.Generator().manual_seed(0))
+        nearby = nearby_paths(wild, space.limits.region.span, torch.Generator().manual_seed(0))
         paths = np.concatenate([space.sample(8), space.from_unit(wild), space.from_unit(nearby)])
         assert (paths[..., 0] @ matrix.T <= right + 1e-12).all()
         assert (paths.sum(1) * space.dt <= limits.get("total", np.inf)).all()
@@ -151,7 +155,7 @@ def test_the_search_finds_the_linear_programmes_vertex(limits):
     space, gains = PathSpace(**limits), np.array([1, 3, -2, 0.5, 4, -1, 2, -3])
     domain = Domain(space.limits, space.setting_codes)
     rows = domain.smooth_rows(8, seed=0)
-    found = best_row(lambda rows: rows[:, 0] @ torch.tensor(gains), domain, rows, rows, seed=0)
+    found = best_row(linear(torch.tensor(gains)), domain, rows, rows, seed=0)
     assert gains @ found.numpy() == pytest.approx(-linprog(-gains, *as_inequalities(**limits)).fun, abs=1e-6)
 
 
@@ -185,7 +189,7 @@ def test_the_limit_that_a_trial_breaks_is_named(limits, fault):
         optimizer.tell([plan, plan], [2, 3])
     one, several = (str(warning.message) for warning in caught)
     assert one.startswith(f"Trial 0 lies outside the space: {fault}.") and not space.contains(plan)
-    assert several.startswith(f"2 of these trials lie outside the space. The first is trial 1: {fault}.")
+    assert several.startswith(f"Trial 1 lies outside the space: {fault}. So do 1 more.")
 
 
 def test_a_long_path_is_searched_on_fewer_points():
@@ -289,7 +293,7 @@ def test_the_search_spends_a_shared_budget_where_it_gains_most(resolution):
     best = milp(-gains.T.ravel(), constraints=LinearConstraint(matrix, low, high), integrality=~np.isnan(units))
     domain = Domain(space.limits, space.setting_codes)
     rows, unit_gains = domain.repair(domain.smooth_rows(8, seed=0)), torch.tensor(gains * [4, 2]).flatten()
-    (path,), _ = domain.write(best_row(lambda rows: rows[:, 0] @ unit_gains, domain, rows, rows, seed=0)[None])
+    (path,), _ = domain.write(best_row(linear(unit_gains), domain, rows, rows, seed=0)[None])
     assert (path * gains).sum() == pytest.approx(-best.fun, abs=1e-5)
 
 

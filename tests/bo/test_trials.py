@@ -172,10 +172,7 @@ def test_a_square_table_indexed_by_times_could_be_either_way_round():
         told(pd.DataFrame(np.eye(4), DAYS, list("abcd")), [1, 2, 3, 4], channels=1)
 
 
-@pytest.mark.parametrize(
-    ("high", "rounded"),
-    [(5, np.round), (5, np.floor), (5, np.ceil), (1, np.round), (2, lambda x: np.round(2 * x) / 2)],
-)
+@pytest.mark.parametrize(("high", "rounded"), [(20, np.floor), (20, np.ceil), (10, np.round)])
 def test_a_rounded_trial_closes_its_own_proposal(high, rounded):
     optimizer = Optimizer(PathSpace([(0, high)], steps=10))
     for _ in range(4):

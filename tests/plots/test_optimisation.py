@@ -8,6 +8,7 @@ from gpsig.bo import Optimizer, PathSpace
 from gpsig.plots import plot_pareto, plot_progress, plot_schedule
 
 SPACE = PathSpace([(0, [1, 2, 3]), (5, 9)], 3, duration=6, settings={"strain": ["A"]})
+NO_RECOMMENDATION = "Best measured, with no recommendation yet"
 RESULTS = {"a": [5, 1, None, 3, 2], "b": [5, 4, None, 1, 0], "c": [2, 0, None, 0, 0]}
 
 
@@ -35,15 +36,23 @@ def test_progress_has_the_tables_numbers_and_tells_a_missing_objective_from_a_fa
     optimizer = told("a")
     optimizer.correct(3, {"a": None})
     marks = {line.get_label(): line.get_xdata().tolist() for line in plot_progress(optimizer).lines}
-    assert marks == {"best so far": optimizer.to_frame().index.tolist(), "failed": [2], "no a yet": [3]}
+    assert marks == {"best measured so far": optimizer.to_frame().index.tolist(), "failed": [2], "no a yet": [3]}
 
 
-def test_the_schedule_is_the_best_feasible_trials():
+def test_the_schedule_is_the_recommended_one_and_not_the_luckiest():
+    optimizer = Optimizer(PathSpace([(0, 1)], steps=2))
+    optimizer.tell([[0.8, 0.8]] * 6, [1.0, 1.1, 0.9, 1.2, 0.8, 1.0])
+    optimizer.tell([[0.2, 0.2]] * 6, [0.0, 0.1, 1.3, 0.2, -0.1, 0.0])
+    (ax,) = plot_schedule(optimizer)
+    assert ax.patches[1].get_data().values.tolist() == [0.8, 0.8] and "1.3" not in ax.get_title()
+
+
+def test_while_nothing_is_safe_enough_the_schedule_is_the_best_feasible_trials():
     optimizer = told("a")
     feed, heat = plot_schedule(optimizer)
     assert_array_equal(heat.patches[1].get_data().values, optimizer.paths[3, :, 1])
     assert [part.tolist() for part in feed.patches[0].get_data()] == [[1, 2, 3], [0, 2, 4, 6], [0, 0, 0]]
-    assert (feed.get_title(), heat.get_ylabel()) == ("a 3, b 1, c 0\nstrain A", "heat")
+    assert (feed.get_title(), heat.get_ylabel()) == (f"{NO_RECOMMENDATION}\na 3, b 1, c 0\nstrain A", "heat")
 
 
 def test_a_proposal_or_a_bare_path_is_drawn_too():

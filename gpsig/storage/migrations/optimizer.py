@@ -23,12 +23,31 @@ def _from_version_1(content: dict[str, Any]) -> dict[str, Any]:
         "paths": trials["paths"],
         "codes": trials["paths"].new_empty((len(trials["paths"]), 0)),
         "results": trials["values"][:, None],
-        "in_space": trials["allowed"],
-        "was_asked": torch.zeros_like(trials["allowed"]),  # which matters only where some of the outcomes are missing
         "pending": trials["pending"],
         "pending_codes": trials["pending"].new_empty((len(trials["pending"]), 0)),
         "cancelled_count": content["cancelled"],
     }
 
 
-STEPS: list[Callable[[dict[str, Any]], dict[str, Any]]] = [_from_version_1]
+def _from_version_2(content: dict[str, Any]) -> dict[str, Any]:
+    """Version 2 kept pending proposals apart, and had no rounds. Finished trials keep their positions as numbers."""
+    results = content["results"]
+    waiting = len(content["pending"])
+    count = len(results) + waiting
+    return {
+        **{key: content[key] for key in ("goals", "seed", "first_trials", "channel_names", "step_names")},
+        "space": content["space"] | {"changes": None},
+        "confidence": None,
+        "note_names": [],
+        "next_number": count + content["cancelled_count"],
+        "numbers": list(range(count)),
+        "statuses": ["failed" if own.isnan().all() else "done" for own in results] + ["pending"] * waiting,
+        "paths": torch.cat([content["paths"], content["pending"]]),
+        "codes": torch.cat([content["codes"], content["pending_codes"]]),
+        "results": torch.cat([results, results.new_full((waiting, results.shape[1]), torch.nan)]),
+        "rounds": [None] * count,
+        "notes": [[]] * count,
+    }
+
+
+STEPS: list[Callable[[dict[str, Any]], dict[str, Any]]] = [_from_version_1, _from_version_2]

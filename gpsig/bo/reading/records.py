@@ -16,7 +16,12 @@ from gpsig.data.typing import SupportsArray
 # One dict, a list with one for each path, a dict of columns, or a table with a row for each path.
 RecordsLike: TypeAlias = Mapping[str, object] | Sequence[Mapping[str, object] | None] | SupportsArray
 
-OTHER_COLUMNS = "If it is a column of ids, make it the index with set_index. Drop any other."
+Record: TypeAlias = dict[Any, Any]  # one path's values, by name
+
+
+def is_blank(value: object) -> bool:
+    """Whether it is None, NaN, NA, masked or an empty text."""
+    return not value.strip() if isinstance(value, str) else value is np.ma.masked or pd.isna(value) is True
 
 
 def holds_names(data: object, names: Sequence[str]) -> bool:
@@ -29,15 +34,24 @@ def holds_names(data: object, names: Sequence[str]) -> bool:
     return isinstance(data, Mapping) or (is_frame(data) and len(names) > 0)
 
 
-def read_records(data: Any, names: Sequence[str], ids: Ids, noun: str) -> list[dict[Hashable, Any]]:
-    """A dict for each row that `data` has, in the paths' order. None stands for a row with no values.
+def read_records(data: Any, names: Sequence[str], ids: Ids, noun: str, *, count: int | None = None) -> list[Record]:
+    """A dict for each row that `data` has, in the paths' order. None, or a failure's mark, is a row with no values.
 
     Args:
         data: Anything in `RecordsLike`, or one row of a table.
         names: The names that are expected. Others are passed on.
         ids: The paths' ids, by which pandas objects are matched.
         noun: What errors call the data, in the plural.
+        count: The number of rows that there must be. One dict, or None, then holds for them all.
     """
+    records = _records(data, names, ids, noun)
+    if count is not None:
+        records *= count if len(records) == 1 and isinstance(data, Mapping | None) else 1
+        ids.check_count(count, len(records), noun)
+    return records
+
+
+def _records(data: Any, names: Sequence[str], ids: Ids, noun: str) -> list[Record]:
     data = as_pandas(data)
     if isinstance(data, Mapping):
         return _rows_of_columns(data, ids, noun)
@@ -48,30 +62,12 @@ def read_records(data: Any, names: Sequence[str], ids: Ids, noun: str) -> list[d
     if isinstance(data, pd.Series) and data.index.isin(names).any():
         return [data.to_dict()]
     rows = ids.align(data, noun) if isinstance(data, list | tuple | pd.Series) else [data]
+    rows = [None if is_blank(row) or (isinstance(row, float | np.floating) and row == -np.inf) else row for row in rows]
     if not all(row is None or isinstance(row, Mapping | pd.Series) for row in rows):
         raise ValueError(
             f"The {noun} must be given by name: a dict with the keys {list(names)}, a list of those, or a table."
         )
     return [{} if row is None else dict(row) for row in rows]
-
-
-def split_off(data: Any, names: Sequence[str]) -> tuple[Any, Any]:
-    """Records without these names, and records of only these. Unless they hold both kinds, the second is None."""
-    table = as_pandas(data)
-    if isinstance(table, list | tuple):
-        rows = [split_off(row, names) if isinstance(row, Mapping | pd.Series) else (row, None) for row in table]
-        if any(named is not None for _, named in rows):
-            return [rest for rest, _ in rows], [named for _, named in rows]
-    if not (isinstance(table, Mapping) or is_pandas(table)):
-        return data, None
-    keys = list(table.keys())
-    named = [key for key in keys if key in names]
-    others = [key for key in keys if key not in names]
-    if not named or not others:
-        return data, None
-    if is_pandas(table):
-        return table.drop(columns=named) if is_frame(table) else table.drop(named), table[named]
-    return {key: table[key] for key in others}, {key: table[key] for key in named}
 
 
 def check_one_order(given: Mapping[str, Any], names: Sequence[str], ids: Ids) -> None:
@@ -111,7 +107,7 @@ def refuse_unknown(given: Sequence[Hashable], known: Sequence[str], noun: str, c
             raise ValueError(f"Unknown {noun} {name!r}. The {noun}s are {list(known)}. {guess}{cure}".rstrip())
 
 
-def _rows_of_columns(columns: Mapping[Hashable, Any], ids: Ids, noun: str) -> list[dict[Hashable, Any]]:
+def _rows_of_columns(columns: Mapping[Hashable, Any], ids: Ids, noun: str) -> list[Record]:
     """A dict of single values is one row. Beside longer columns, a single value holds for every row."""
     check_one_order({noun: columns}, [], ids)
     entries = {name: _entries(ids.align(column, noun)) for name, column in columns.items()}

@@ -9,10 +9,10 @@ from typing import Any
 import pandas as pd
 from numpy.typing import NDArray
 
+from gpsig.bo.reading.path_format import Batch, PathFormat
 from gpsig.data.arrays import as_array
 from gpsig.data.containers import as_pandas, is_frame
 from gpsig.data.ids import Ids
-from gpsig.data.path_format import Batch, PathFormat
 
 STEP_COLUMN = re.compile(r"(.*)\[(\d+)\]")
 CHANNEL_ORDER = "channel order"  # a column that lists the channels' names in JSON, since columns get sorted
@@ -28,34 +28,31 @@ def to_step_columns(paths: NDArray, path_format: PathFormat) -> pd.DataFrame:
     return table
 
 
+def is_step(column: Hashable) -> re.Match[str] | None:
+    """Whether a column is named like a path's value. The match has its channel and its step."""
+    return STEP_COLUMN.fullmatch(column) if isinstance(column, str) else None
+
+
 def has_step_columns(data: object, path_format: PathFormat) -> bool:
-    """Whether this is a table with a column for each step of each channel."""
-    table = as_pandas(data)
-    labels = _channel_labels(table)
-    columns = sorted(match[0] for match in _matches(table))
-    return len(labels) == path_format.channels and columns == sorted(_column_names(labels, path_format.steps))
+    """Whether this is such a table. One path's channels may have names such as `valve[0]`, but they are fewer."""
+    return len(_matches(as_pandas(data))) > path_format.channels
 
 
-def other_columns(data: object, path_format: PathFormat) -> list[Hashable]:
-    """The columns of such a table that are not of its paths. Anything that is no such table is refused."""
-    table = as_pandas(data)
-    found = _matches(table)
-    if not found:
-        raise TypeError(
-            "Give the paths' results too, or None for a failure. "
-            "Only a table like `to_frame`'s, with columns such as 'path[0]', can be told by itself."
-        )
-    if not has_step_columns(table, path_format):
-        raise ValueError(
-            f"The table must have columns for steps 0 to {path_format.steps - 1} of {path_format.channels} channels, "
-            f"but it has {len(found)} such columns, of {_channel_labels(table)}."
-        )
-    return [column for column in table if column != CHANNEL_ORDER and not _match(column)]
+def other_columns(table: pd.DataFrame) -> list[Hashable]:
+    """The columns of a table that are not of its paths."""
+    return [column for column in table if column != CHANNEL_ORDER and not is_step(column)]
 
 
 def from_step_columns(table: pd.DataFrame, path_format: PathFormat) -> Batch:
     """The paths in such a table, whose index holds their ids."""
-    labels = _in_channel_order(_channel_labels(table), table, path_format)
+    found = sorted(match[0] for match in _matches(table))
+    labels = _channel_labels(table)
+    if len(labels) != path_format.channels or found != sorted(_column_names(labels, path_format.steps)):
+        raise ValueError(
+            f"The table must have columns for steps 0 to {path_format.steps - 1} of {path_format.channels} channels, "
+            f"but it has {len(found)} such columns, of {labels}."
+        )
+    labels = _in_channel_order(labels, table, path_format)
     values = as_array(table[_column_names(labels, path_format.steps)], "The table of paths")
     paths = values.reshape(len(table), path_format.channels, path_format.steps).transpose(0, 2, 1)
     if labels == _unnamed_channels(path_format.channels):
@@ -89,11 +86,7 @@ def _channel_labels(table: Any) -> list[str]:
 
 
 def _matches(table: Any) -> list[re.Match[str]]:
-    return [match for match in map(_match, table.columns) if match] if is_frame(table) else []
-
-
-def _match(column: Hashable) -> re.Match[str] | None:
-    return STEP_COLUMN.fullmatch(column) if isinstance(column, str) else None
+    return [match for match in map(is_step, table.columns) if match] if is_frame(table) else []
 
 
 def _unnamed_channels(channels: int) -> list[str]:

@@ -1,0 +1,120 @@
+"""Paths that change their set point only a few times."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
+import numpy as np
+from numpy.typing import NDArray
+from scipy import sparse
+from scipy.optimize import Bounds, LinearConstraint, milp
+
+if TYPE_CHECKING:
+    from gpsig.bo.limits import Limits
+
+
+def in_stretches(paths: NDArray, changes: NDArray, before: NDArray) -> NDArray:
+    """Like `(n, steps, channels)` paths, but with at most so many changes in each channel, by binary segmentation.
+
+    Each stretch has its mean. `changes` is NaN for no limit. `before` is NaN too, or the value before the first step.
+    """
+    paths = paths.copy()
+    for channel in np.flatnonzero(~np.isnan(changes)):
+        values = paths[..., channel]
+        is_held = not np.isnan(before[channel])
+        if is_held:
+            values = np.insert(values, 0, before[channel], axis=1)
+        stretches = _stretches(values, int(changes[channel]))
+        means = _means(values, stretches)
+        paths[..., channel] = np.where(stretches == 0, before[channel], means)[:, 1:] if is_held else means
+    return paths
+
+
+def _stretches(values: NDArray, changes: int) -> NDArray:
+    """`(n, steps)`: the stretch of each step, from 0. Each cut is where it most lowers the squared error."""
+    steps = np.arange(values.shape[1])
+    stretches = np.zeros(values.shape, dtype=int)
+    for _ in range(min(changes, len(steps) - 1)):
+        excess = (values - _means(values, stretches)).cumsum(1)  # which is 0 again at the end of each stretch
+        middles = _means(np.broadcast_to(steps, values.shape), stretches)
+        firsts = np.maximum.accumulate(steps * (np.diff(stretches, prepend=0) > 0), axis=1)
+        left = steps - firsts + 1
+        right = np.rint(2 * (middles - firsts)) + 1 - left
+        gains = np.where(right > 0, excess**2 * (1 / left + 1 / right.clip(1)), -1)
+        stretches += steps > gains.argmax(1)[:, None]
+    return stretches
+
+
+def _means(values: NDArray, stretches: NDArray) -> NDArray:
+    owners = stretches + values.shape[1] * np.arange(len(values))[:, None]
+    return (np.bincount(owners.ravel(), values.ravel()) / np.bincount(owners.ravel()).clip(1))[owners]
+
+
+def nearest_allowed(limits: Limits, path: NDArray) -> NDArray | None:
+    """A `(steps, channels)` path near this one that keeps all the limits, or None if none does.
+
+    It changes where this one does, if that can be done.
+    """
+    wanted = in_stretches(path[None], limits.changes, limits.before)[0]
+    may_change = (np.diff(wanted, axis=0, prepend=limits.before[None]) != 0) | np.isnan(limits.changes)
+    found = _solved(limits, wanted, may_change)
+    return _solved(limits, wanted, None) if found is None else found
+
+
+def _solved(limits: Limits, wanted: NDArray, may_change: NDArray | None) -> NDArray | None:
+    """By a mixed-integer linear program, whose variables are the values, their misses, and whether each is a change."""
+    steps, channels = wanted.shape
+    is_whole = ~np.isnan(limits.resolution)
+    unit = np.where(is_whole, limits.resolution, limits.width)
+    is_first = np.arange(steps)[:, None] == 0
+    has_last = ~(is_first & np.isnan(limits.before))  # a value before it, that is
+
+    def flat(values: NDArray | float) -> NDArray:
+        return np.broadcast_to(values, wanted.shape).ravel()
+
+    same = sparse.eye_array(wanted.size)
+    changed = same - sparse.eye_array(wanted.size, k=-channels)
+    sums = sparse.kron(np.ones((1, steps)), sparse.eye_array(channels), format="csr")
+    last = flat(np.where(is_first, np.nan_to_num(limits.before), 0) / unit)
+    reach = sparse.diags_array(flat((limits.width + np.abs(np.nan_to_num(limits.before - wanted[0]))) / unit))
+    free = flat(np.where(has_last, 0, np.inf))
+    rules = [
+        ([same, same, None], flat(wanted / unit), np.inf),
+        ([same, -same, None], -np.inf, flat(wanted / unit)),
+        ([changed, None, reach], last - free, np.inf),
+        ([changed, None, -reach], -np.inf, last + free),
+        (
+            [changed, None, None],
+            flat(np.where(is_first, -np.inf, -limits.max_fall / unit)),
+            flat(np.where(is_first, np.inf, limits.max_rise / unit)),
+        ),
+        ([None, None, sums @ sparse.diags_array(flat(has_last) * 1.0)], -np.inf, np.fmin(limits.changes, np.inf)),
+        ([sums, None, None], np.fmax(limits.min_sum / unit, -np.inf), np.fmin(limits.max_sum / unit, np.inf)),
+    ]
+    for group, budget in limits.shared_total.items():
+        shares = sparse.csr_array(flat(np.isin(np.arange(channels), group) * unit)[None])
+        rules.append(([shares, None, None], -np.inf, budget / limits.dt))
+    sizes = [next(block for block in blocks if block is not None).shape[0] for blocks, _, _ in rules]
+    sides = (
+        np.concatenate([np.broadcast_to(rule[side], size) for rule, size in zip(rules, sizes, strict=True)])
+        for side in (1, 2)
+    )
+
+    lowest, highest = (flat(side / unit) for side in limits.envelopes)
+    least_changes, most_changes = (flat(0), flat(1)) if may_change is None else (flat(may_change),) * 2
+    result = milp(
+        # With the changes free, any solution will do: the nearest could take very long to find.
+        np.r_[flat(0), flat(unit / limits.width * (may_change is not None)), flat(0)],
+        integrality=np.r_[flat(is_whole), flat(0), flat(1)],
+        bounds=Bounds(np.r_[lowest, flat(0), least_changes], np.r_[highest, flat(np.inf), most_changes]),
+        constraints=LinearConstraint(sparse.block_array([blocks for blocks, _, _ in rules]), *sides),
+        options={"mip_rel_gap": 0.1},
+    )
+    if result.x is None:
+        return None
+    values, _, is_change = result.x.reshape(3, steps, channels)
+    whole_values = np.clip(np.rint(values) * unit, *limits.pinned_bounds)
+    values = np.where(is_whole, whole_values, np.clip(values * unit, *limits.envelopes))
+    # The solver's tolerance must not make a change.
+    starts = np.maximum.accumulate(np.arange(1, steps + 1)[:, None] * ((is_change > 0.5) | ~has_last), axis=0)
+    return np.take_along_axis(np.vstack([limits.before, values]), starts, axis=0)
