@@ -2,6 +2,7 @@
 
 import json
 import re
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -43,9 +44,10 @@ def table(function):
 
 
 def shown(values, style):
-    return values.map(
-        lambda value: "" if pd.isna(value) else format(value, style).replace("-", "−", value < 0).replace("%", " %")
-    )
+    def text(value):
+        return format(value, style).replace("-", "−", value < 0).replace("%", " %").replace("e-0", "e-")
+
+    return values.map(lambda value: "" if pd.isna(value) else text(value))
 
 
 def columns(rows, first, *specs):
@@ -268,6 +270,194 @@ def optimisation_parts():
 def optimisation_timing():
     specs = ("Outcomes", "outcomes", "d"), ("gpsig, seconds", "gpsig", ".2f"), ("Default GP, flat", "flat", ".2f")
     return columns(results("optimisation_timing", "problem").rename("`{}`".format), "Problem", *specs)
+
+
+def slashed(rows, first, *specs):
+    """As `columns`, but the rows with one label share a line, as in "value / gradients"."""
+    cells = columns(rows, first, *specs).groupby(level=0, sort=False)
+    joined = cells.agg(" / ".join)
+    for heading, name, _ in specs:
+        if (rows[name].groupby(level=0).nunique() == 1).all():  # it is the same figure, given twice
+            joined[heading] = cells[heading].first()
+    return joined
+
+
+def beside_pysiglib(name):
+    specs = (
+        ("gpsig, ms", "ms", ",.1f"),
+        ("pySigLib, ms", "pySigLib ms", ",.0f"),
+        ("Times faster", "times faster", ".0f"),
+    )
+    errors = ("gpsig's error", "error", ".0e"), ("pySigLib's error", "pySigLib error", ".0e")
+    return slashed(results(name, "paths"), "Paths", *specs, *errors)
+
+
+TABLES |= {name: partial(beside_pysiglib, name) for name in ("gram_rbf", "gram_cheapest", "gram_linear")}
+
+
+@table
+def gram_awkward():
+    rows = results("gram_awkward", "kind", "paths")
+    rows.index = [f"{kind.capitalize()}: {paths}" for kind, paths in rows.index]
+    specs = (
+        ("gpsig, ms", "ms", ",.2f"),
+        ("pySigLib, ms", "pySigLib ms", ",.2f"),
+        ("Times faster", "times faster", ".1f"),
+    )
+    return slashed(rows, "Paths", *specs)
+
+
+@table
+def gram_variants():
+    rows = results("gram_variants", "paths").drop(columns="work")
+    return slashed(rows, "Paths", *((name[0].upper() + name[1:], name, ".2f") for name in rows))
+
+
+@table
+def long_paths():
+    large = results("gram_large", "paths").rename("Gram of {}, with gradients (`gram.py`)".format)
+    rows = pd.concat([results("long_paths", "job"), large]).rename(lambda job: job.replace("1 pairs", "One pair"))
+    specs = ("Times faster than pySigLib", "times faster", ".0f"), ("MB beyond the imports", "MB", ".0f")
+    return columns(rows, "Job", ("Seconds", "seconds", ".2f"), *specs)
+
+
+@table
+def peak():
+    specs = ("Billion cells a second", "billion cells a second", ".2f"), ("Share of peak", "share of peak", ".0%")
+    return columns(results("peak", "paths"), "Paths", *specs)
+
+
+@table
+def start_up():
+    first = ("Seconds to the first Gram", "seconds to the value", ".1f")
+    more = ("More to its gradients", "more to the gradients", ".2f")
+    return columns(results("start_up", "cache").rename(str.capitalize), "Numba's cache", first, more)
+
+
+@table
+def truncated():
+    rows = results("truncated", "set")
+
+    def figures(kernel):
+        accuracy, fit, seconds = (rows[f"{kernel}: {name}"].dropna() for name in ("accuracy", "R²", "CPU seconds"))
+        means = {f"Mean accuracy on {len(accuracy)} sets": accuracy.mean(), f"Mean R² on {len(fit)} sets": fit.mean()}
+        scores = pd.concat([pd.Series(means), accuracy[["PLAID", "PickupGestureWiimoteZ", "Epilepsy", "Libras"]]])
+        return pd.concat([shown(scores, ".3f"), pd.Series({"CPU seconds in all": f"{seconds.sum():.0f}"})])
+
+    return pd.DataFrame({"Full": figures("full"), "Truncated": figures("truncated")}).rename_axis("")
+
+
+@table
+def levels():
+    return slashed(
+        results("levels", "job"),
+        "Job",
+        ("ms", "ms", ".0f"),
+        ("Times faster than the recurrence", "recurrence / levels", ".0f"),
+        ("Than that in blocks", "recurrence in blocks / levels", ".0f"),
+        ("Time over the order-4 Gram's", "levels / Gram", ".2f"),
+    )
+
+
+@table
+def features_scale():
+    rows = results("features_scale", "paths", "length")
+    rows.index = [f"{paths:,} of {length:,} x 4" for paths, length in rows.index]
+    memory = "MB beyond the input, its copy and the result"
+    return columns(rows, "Paths", ("Seconds", "seconds", ".1f"), (memory, memory, ".0f"))
+
+
+@table
+def features_accuracy():
+    rows = results("features_accuracy", "set")
+    names = {"Nyström": "`SignatureFeatures`"}
+    names |= {name: f"Random, by {name}" for name in ("diagonal projection", "tensor projection")}
+    figures = {
+        label: {"mean": rows[name].mean(), "one": rows[name]["PenDigits"], "time": rows[f"{name}: CPU seconds"].sum()}
+        for name, label in names.items()
+    }
+    specs = ("Mean accuracy", "mean", ".3f"), ("PenDigits", "one", ".3f"), ("CPU seconds in all", "time", ".1f")
+    return columns(pd.DataFrame(figures).T, "Features", *specs)
+
+
+@table
+def prefixes():
+    rows = results("prefixes", "job").rename(lambda job: job.replace("1 pairs", "One pair"))
+    orders = {"`order=None`": rows[rows["order"].isna()], "`order=4`": rows[rows["order"] == 4]}
+    each = [slashed(own, "Job", (heading, "grid / last corner", ".1f")) for heading, own in orders.items()]
+    return pd.concat(each, axis=1)
+
+
+@table
+def fading():
+    return columns(
+        results("fading", "window").rename(str),
+        "Window, in years",
+        ("Without `Fade`", "RMSE, without Fade", ".1f"),
+        ("With `Fade`", "RMSE, with Fade", ".1f"),
+        ("Its half-life", "half-life", ".1f"),
+        ("Linear autoregression", "RMSE, autoregression", ".1f"),
+    )
+
+
+@table
+def matern_accuracy():
+    error = ("Largest error against mpmath", "largest error, relative above 1", ".1e")
+    return columns(results("matern_accuracy", "of"), "Of", error)
+
+
+@table
+def matern_speed():
+    specs = ("ms", "ms", ".1f"), ("With gradients", "ms with gradients", ".0f")
+    rival = ("Times faster than scikit-learn", "scikit-learn's time over ours", ".0f")
+    return columns(results("matern_speed", "job"), "Job", *specs, rival)
+
+
+@table
+def sampling():
+    rows = results("sampling", "a million points of").rename(lambda name: name[0].upper() + name[1:])
+    return columns(rows, "A million points of", ("Seconds", "seconds", ".2f"))
+
+
+@table
+def hurst():
+    return slashed(
+        results("hurst", "H").rename(str),
+        "H",
+        ("Bias, noise / motion", "bias", "+.4f"),
+        ("Standard error", "standard error", ".3f"),
+        ("Coverage of ±1.96 standard errors", "95 % coverage", ".1%"),
+        ("Misread without `kind`", "misread", ".0%"),
+        ("With no warning", "with no warning", ".1%"),
+    )
+
+
+@table
+def hurst_misfits():
+    refused = ("Refused, and rightly named", "rightly named", ".0%")
+    unchecked = ("Median H with `check=False`", "H with check=False", ".2f")
+    return columns(results("hurst_misfits", "changed by").rename(str.capitalize), "Changed by", refused, unchecked)
+
+
+@table
+def mmd_test():
+    rows = results("mmd_test", "H", "standardised")
+    rows.index = [pair + ", each path standardised" * standardised for pair, standardised in rows.index]
+    return columns(rows, "Hurst exponents", ("Rejected", "rejected", ".1%"), ("Trials", "trials", ",d"))
+
+
+@table
+def gpu_instructions():
+    rows = results("gpu_instructions", "pass", "card")
+    rows.index = [f"{name.capitalize()}, {card}" for name, card in rows.index]
+    return columns(
+        rows,
+        "Pass and card",
+        ("Instructions for a cell, at the best length", "at best", ".0f"),
+        ("At the worst", "at worst", ".0f"),
+        ("The worst length", "worst length", "d"),
+        ("Worst over best", "worst over best", ".2f"),
+    )
 
 
 def as_markdown(name):

@@ -1,11 +1,9 @@
 """The README's and the manual's code runs, and their tables are true."""
 
-import json
 import re
 import runpy
 
 import gpytorch
-import pandas as pd
 import pytest
 import torch
 
@@ -18,8 +16,6 @@ BLOCK = re.compile(r"^```python\n(.*?)^```", re.DOTALL | re.MULTILINE)
 PAGES = [
     page for page in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))] if BLOCK.search(page.read_text("utf-8"))
 ]
-MEASURED = re.compile(r"^<!-- results: (.+) -->\n\n(?:\|.*\n){2}((?:\|.*\n)+)", re.MULTILINE)
-TABLES = [table for page in sorted(ROOT.glob("docs/*.md")) for table in MEASURED.findall(page.read_text("utf-8"))]
 STATIC_KERNELS = (ROOT / "docs/other-libraries.md").read_text("utf-8").split("## Static kernels")[1]
 CONVERGED = {"method": "polynomial", "order": 20}
 
@@ -36,32 +32,6 @@ def test_the_generated_tables_are_up_to_date():
     with_tables = runpy.run_path(str(ROOT / "benchmarks/tables.py"))["with_tables"]
     for page in ROOT.glob("docs/*.md"):
         assert page.read_text("utf-8") == with_tables(page.read_text("utf-8")), "Run benchmarks/tables.py"
-
-
-def is_rounded_from(text, values):
-    """Whether a figure is one of the values, as it is, as a percentage, or in thousandths."""
-    mantissa, _, exponent = text.partition("e")
-    half_digit = 0.5 * 10.0 ** (int(exponent or 0) - len(mantissa.partition(".")[2]))
-    slack = 5e-4 * abs(float(text))  # the files keep four digits
-    return any(abs(unit * value - float(text)) <= half_digit + slack for value in values for unit in (1, 100, 1000))
-
-
-def recorded_values(name):
-    """A benchmark's figures, with the mean and the sum of each column."""
-    rows = json.loads((ROOT / f"benchmarks/results/{name}.json").read_text("utf-8"))["rows"]
-    table = pd.DataFrame(rows).select_dtypes("number")
-    return [*table.stack().dropna(), *table.mean(), *table.sum()]
-
-
-@pytest.mark.parametrize(("names", "table"), TABLES, ids=[names for names, _ in TABLES])
-def test_a_table_agrees_with_its_benchmarks_results(names, table):
-    """A figure in _italics_ is one that others have published."""
-    values = [value for name in names.split() for value in recorded_values(name)]
-    cells = [cell.strip(" *") for line in table.splitlines() for cell in line.split("|")[2:-1]]
-    numeric = [cell.replace(",", "").replace("−", "-") for cell in cells if re.match(r"[-−+]?\d", cell)]
-    figures = [figure for cell in numeric for figure in re.findall(r"-?\d+\.?\d*(?:e-?\d+)?", cell)]
-    assert figures
-    assert [figure for figure in figures if not is_rounded_from(figure, values)] == []
 
 
 @pytest.mark.parametrize(("theirs", "ours"), re.findall(r"^\| `(.+)` \| `(.+)` \|$", STATIC_KERNELS, re.MULTILINE))
