@@ -88,6 +88,12 @@ def rows_of_table(trials: Trials, table: Any) -> tuple[list[Row], PathFormat]:
     if number in table.index.names and number not in table:
         table = table.assign(**{number: table.index.get_level_values(number)})
         others.append(number)
+    if len(others) == table.shape[1] and number not in table:
+        raise ValueError(
+            f"This table has no column {number!r}, and none such as 'path[0]': it begins with {others[:3]}. In a file, "
+            "the names must be on the first line. Otherwise give each row its number from `to_frame`, or give the "
+            "paths and then their results."
+        )
     records = table[others].to_dict("records")
     if len(others) < table.shape[1]:
         batch = from_step_columns(table, trials.path_format)

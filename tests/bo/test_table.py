@@ -175,3 +175,9 @@ def test_a_measured_path_that_strays_can_be_the_best_and_is_recommended_inside_t
     optimizer.tell([[33, 33, 33], [37.01, 35, 32]], [1, 5])
     assert optimizer.best_value == 5 and optimizer.best_path[0] == 37.01
     assert_allclose(optimizer.recommend()[:, 0], [37, 35, 32])
+
+
+def test_a_title_above_the_names_is_the_cause_that_is_given(campaign, tmp_path):
+    (file := tmp_path / "trials.csv").write_text("Spring campaign" + "," * 16 + "\n" + campaign.to_frame().to_csv())
+    with pytest.raises(ValueError, match=r"'Spring campaign'.* must be on the first line"):
+        fresh().tell(file)
