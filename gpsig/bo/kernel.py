@@ -17,6 +17,7 @@ KNOTS = 5
 WAVES = 12
 SLOW_WAVES = 2.5  # beyond this many half periods, a wave's weight falls with the square of its frequency
 TOTAL_POINTS = 12  # at which running totals are compared
+SETTING_LENGTHSCALE = 0.5  # of a setting's own effect, as a part of its range
 LEVEL_VARIANCE = 1.0  # of the constant, which the rounds' effects leave uncertain
 
 # The medians of the parts' variances, in the order in which `PlanKernel` lists them.
@@ -42,7 +43,7 @@ class PlanKernel(Kernel):
     Beside the signature kernel are RBF kernels on three views: each channel's mean around a few knots, its running
     total, and the slow waves in it and in its square. Two linear kernels on those waves stand for a gain that is
     quadratic in the controls at each moment, and changes smoothly with time. That is how an objective looks near its
-    optimum. In the settings' RBF kernel, two categories differ by 1 or by 0.
+    optimum. In the settings' RBF kernel, two categories differ by 1 or by 0. Each setting also has an effect of its own.
     """
 
     is_category: Tensor
@@ -68,6 +69,7 @@ class PlanKernel(Kernel):
         self.log_knot_lengthscales = nn.Parameter(torch.zeros(self._widths[0]))
         self.log_view_lengthscales = nn.Parameter(torch.zeros(2))
         self.log_setting_lengthscales = nn.Parameter(torch.zeros(len(is_category)))
+        self.log_setting_variances = nn.Parameter(torch.zeros(len(is_category)))
 
     def forward(self, x1: Tensor, x2: Tensor, diag: bool = False, **params: Any) -> Tensor:
         def products(first: Tensor, second: Tensor) -> Tensor:
@@ -87,13 +89,14 @@ class PlanKernel(Kernel):
         v = u if x1 is x2 else self._views(x2)
         linear = variances[-2] * products(u.waves, v.waves) + variances[-1] * products(u.squares, v.squares)
         if diag and x1 is x2:
-            return linear + variances[:-2].sum() + LEVEL_VARIANCE
+            return linear + variances[:-2].sum() + self.log_setting_variances.exp().sum() + LEVEL_VARIANCE
         smooth = (-torch.stack([*map(squares, u.scaled, v.scaled)], -1) / 2).exp() @ variances[1:-2]
         covariance = linear + smooth + variances[0] * self.signature.forward(u.paths, v.paths, diag=diag).to_dense()
         if len(self.is_category):
             apart = differences(x1[..., len(self.span) :], x2[..., len(self.span) :])
-            scaled = apart.where(~self.is_category, apart != 0) / self.log_setting_lengthscales.exp()
-            covariance = covariance * (-scaled.square().sum(-1) / 2).exp()
+            halves = apart.where(~self.is_category, apart != 0).square() / 2
+            covariance = covariance * (-halves @ (-2 * self.log_setting_lengthscales).exp()).exp()
+            covariance = covariance + (-halves / SETTING_LENGTHSCALE**2).exp() @ self.log_setting_variances.exp()
         return covariance + LEVEL_VARIANCE
 
     def _views(self, rows: Tensor) -> _Views:

@@ -69,6 +69,7 @@ class Limits:
         low[0] = np.maximum(low[0], prefix[-1] - self.max_fall)
         high[0] = np.minimum(high[0], prefix[-1] + self.max_rise)
         spent = prefix.sum(0) * self.dt
+        set_points = np.where(np.isnan(self.resolution), prefix, np.rint(prefix / self.resolution) * self.resolution)
         return replace(
             self,
             low=low,
@@ -76,8 +77,8 @@ class Limits:
             total=self.total - spent,
             min_total=self.min_total - spent,
             start=np.full_like(self.start, np.nan),
-            changes=(self.changes - self.count_changes(prefix)).clip(0),
-            before=prefix[-1],
+            changes=(self.changes - self.count_changes(set_points)).clip(0),
+            before=set_points[-1],
             shared_total={group: budget - spent[list(group)].sum() for group, budget in self.shared_total.items()},
         )
 

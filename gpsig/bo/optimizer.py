@@ -277,7 +277,8 @@ class Optimizer:
             [1.0, 3.0]
         """
         removed = {self._trials.entry(number).number for number in _listed(trials)}
-        self._trials = self._trials.only(number for number in self._trials.entries if number not in removed)
+        rest = self._trials.only(number for number in self._trials.entries if number not in removed)
+        self._trials = replace(rest, removed=rest.removed | removed)
 
     @cpu_by_default
     def cancel(

@@ -59,11 +59,16 @@ class Files:
         if not location.exists() or location.stat().st_size == 0:
             return
         try:
-            stored = _from_content(files.load(location, kind=KIND)).trials.entries.values()
+            stored = _from_content(files.load(location, kind=KIND)).trials
         except ValueError as error:
             raise FileExistsError(f"{error} Saving would replace it, so save to another file, or delete it.") from None
         known = [{entry.number: entry for entry in own} for own in (entries, self._held.get(location, []))]
-        unread = [entry.number for entry in stored if not any(_covers(own.get(entry.number), entry) for own in known)]
+        unread = [
+            number
+            for number, entry in stored.entries.items()
+            if not any(_covers(own.get(number), entry) for own in known)
+        ]
+        unread += sorted(stored.removed & known[0].keys())
         if unread:
             raise FileExistsError(
                 f"Another writer has left {len(unread)} trials or results in {location} that this optimizer has not "
@@ -108,6 +113,7 @@ def _to_content(run: Run) -> dict[str, Any]:
         "channel_names": trials.path_format.channel_names,
         "step_names": trials.path_format.step_names,
         "next_number": trials.next_number,
+        "removed": sorted(trials.removed),
         "numbers": trials.numbers.tolist(),
         "statuses": [entry.status for entry in entries],
         **{key: torch.from_numpy(getattr(trials, key)) for key in ("paths", "codes", "results")},
@@ -124,7 +130,7 @@ def _from_content(content: dict[str, Any]) -> Run:
         Entry, content["numbers"], content["statuses"], *arrays, content["rounds"], map(dict, content["notes"])
     )
     goals = Goals(**content["goals"])
-    trials = Trials(
-        space, goals, content["note_names"], replace(space.path_format, **names), {}, content["next_number"]
-    )
+    path_format = replace(space.path_format, **names)
+    numbering = content["next_number"], frozenset(content["removed"])
+    trials = Trials(space, goals, content["note_names"], path_format, {}, *numbering)
     return Run(content["seed"], content["first_trials"], content["confidence"], trials.with_entries(entries))

@@ -85,8 +85,8 @@ class PathSpace:
 
         >>> space = PathSpace([(0, 9)] * 2, 6, shared_total={(0, 1): 20}, resolution=1, settings={"strain": ["A", "B"]})
         >>> path, settings = space.sample(1)[0]
-        >>> print(path.sum(), list(settings))
-        20.0 ['strain']
+        >>> print(path.sum() <= 20, (path % 1).max(), list(settings))
+        True 0.0 ['strain']
     """
 
     @cpu_by_default

@@ -87,6 +87,7 @@ class Surrogate(nn.Module):
         }
         if len(is_category):
             self._priors["settings"] = Prior(self.kernel.log_setting_lengthscales, median=2.0, std=1.0)
+            self._priors["own effects"] = Prior(self.kernel.log_setting_variances, median=0.5, std=1.5)
         for prior in self._priors.values():
             prior.logarithm.copy_(prior.mean())
         self.log_noise.fill_(math.log(STARTING_NOISE))

@@ -1,6 +1,7 @@
 """A campaign as one table, and the rows of whatever is told: such a table, or paths with their results beside them."""
 
 import os
+import re
 from collections.abc import Hashable, Mapping, Sequence
 from itertools import combinations
 from numbers import Real
@@ -67,7 +68,8 @@ def to_table(trials: Trials) -> pd.DataFrame:
     columns: dict[str, Any] = {
         trials.column("round"): pd.array(rounds, object if any(isinstance(own, str) for own in rounds) else "Int64"),
         trials.column("status"): [entry.status for entry in entries],
-        **{name: [entry.notes.get(name) for entry in entries] for name in trials.note_names},
+        # Beside a blank, pandas would turn whole numbers into floats.
+        **{name: pd.Series([own.notes.get(name) for own in entries], dtype=object) for name in trials.note_names},
         **{name: [settings.values(codes)[name] for codes in trials.codes] for name in settings.names},
         **dict(zip(trials.goals.names, trials.results.T, strict=True)),
         trials.column("feasible"): trials.feasible,
@@ -95,6 +97,9 @@ def rows_of_table(trials: Trials, table: Any) -> tuple[list[Row], PathFormat]:
             "paths and then their results."
         )
     records = table[others].to_dict("records")
+    if number in table:  # errors then name a row as the user does
+        labels = enumerate(map(_label, table[number]), start=1)
+        table.index = pd.Index([f"row {row}" if own is None else f"trial {own}" for row, own in labels])
     if len(others) < table.shape[1]:
         batch = from_step_columns(table, trials.path_format)
     else:
@@ -217,7 +222,7 @@ def _label(value: Hashable) -> int | str | None:
         return None
     text = str(value).strip()
     whole = text.removesuffix(".0")
-    return int(whole) if whole.removeprefix("-").isdecimal() else text
+    return int(whole) if re.fullmatch(r"0|-?[1-9][0-9]*", whole) else text
 
 
 def _tidied(note: Any) -> Any:

@@ -138,6 +138,8 @@ def _conflicts(told: NDArray, known: NDArray) -> NDArray:
 
 def _updated(trials: Trials, number: int, row: Row) -> Entry:
     """A trial with what its row adds."""
+    if number in trials.removed:
+        raise ValueError(f"Trial {number} was removed. Delete its row or, to record it anew, leave its number blank.")
     entry = trials.entries.get(number)
     if entry is None:
         entry = Entry(number, PENDING, row.path, row.codes, np.full_like(row.results, np.nan), None, {})
@@ -146,7 +148,7 @@ def _updated(trials: Trials, number: int, row: Row) -> Entry:
     if is_finished and distance > CLOSE:
         raise ValueError(
             f"Trial {number} was run with another plan than this row has. If the row is a new trial, leave its number "
-            f"blank. If the recorded plan is wrong, first call remove({number})."
+            f"blank. If the recorded plan is wrong, also call remove({number})."
         )
     if not is_finished and distance > SAME:
         entry = entry._replace(path=row.path, codes=row.codes)
@@ -156,7 +158,7 @@ def _updated(trials: Trials, number: int, row: Row) -> Entry:
     has_ended = row.status in (FAILED, CANCELLED)
     if np.isnan(results).all():
         status = row.status if has_ended and not is_finished else entry.status
-    elif has_ended and row.status != entry.status:
+    elif has_ended:
         raise ValueError(
             f"Trial {number} has results, but its row says that it is {row.status}. To keep them, clear that status. "
             f"To drop them, clear them in the row and, if they were told before, call correct({number}, None)."
@@ -164,7 +166,11 @@ def _updated(trials: Trials, number: int, row: Row) -> Entry:
     else:
         status = DONE
     label = entry.round if row.round is None else row.round
-    return entry._replace(status=status, results=results, round=label, notes={**entry.notes, **row.notes})
+    # A file gives every note back as text.
+    changed = {
+        name: note for name, note in row.notes.items() if name not in entry.notes or note != str(entry.notes[name])
+    }
+    return entry._replace(status=status, results=results, round=label, notes={**entry.notes, **changed})
 
 
 def _refuse_conflict(trials: Trials, entry: Entry, row: Row) -> None:

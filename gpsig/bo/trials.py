@@ -59,6 +59,7 @@ class Trials:
         path_format: How the paths that are told are read.
         entries: The trials, by their numbers.
         next_number: Above that of every trial so far, even if it has been removed.
+        removed: The numbers of those that have been.
     """
 
     space: PathSpace
@@ -67,6 +68,7 @@ class Trials:
     path_format: PathFormat
     entries: Mapping[int, Entry] = field(default_factory=dict)
     next_number: int = 0
+    removed: frozenset[int] = frozenset()
 
     def __len__(self) -> int:
         return len(self.entries)

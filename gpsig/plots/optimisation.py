@@ -53,17 +53,17 @@ def plot_progress(optimizer: Optimizer, *, objective: str | None = None, ax: Axe
     order = optimizer.numbers.argsort()
     numbers, values = optimizer.numbers[order], _objective(optimizer, name)[order]
     feasible, failed = optimizer.feasible[order], optimizer.failed[order]
-    merits = Goals(optimizer.objectives).merits(optimizer.values.reshape(len(order), len(names)))[
-        order, names.index(name)
-    ]
+    goals = Goals(optimizer.objectives)
+    merits = goals.merits(optimizer.values.reshape(len(order), len(names)))[order, names.index(name)]
+    poor_side = 1 - MARK_HEIGHT if goals.objectives[name] == "min" else MARK_HEIGHT
 
     ax = one_axes(ax)
     records = np.fmax.accumulate(np.where(feasible, merits, np.nan))
     best_so_far = pd.Series(values).where(feasible & (merits == records)).ffill().to_numpy()
     ax.plot(numbers, best_so_far, drawstyle="steps-post", color="C1", label="best measured so far")
     _draw_trials(ax, numbers, values, feasible)
-    _mark_along_bottom(ax, numbers[failed], "x", "C3", "failed")
-    _mark_along_bottom(ax, numbers[np.isnan(values) & ~failed], "^", "0.5", f"no {name} yet")
+    _mark_along(ax, poor_side, numbers[failed], "x", "C3", "failed")
+    _mark_along(ax, poor_side, numbers[np.isnan(values) & ~failed], "^", "0.5", f"no {name} yet")
     with suppress(ValueError):  # there may be no recommendation yet
         median, low, high = _predictions(optimizer, optimizer.recommend())[name]
         ax.axhline(median[0], color="C2", linestyle="--", label="expected of the recommendation")
@@ -196,9 +196,9 @@ def _draw_trials(ax: Axes, x: np.ndarray, y: np.ndarray, is_feasible: np.ndarray
         ax.scatter(x[is_other], y[is_other], s=16, facecolors="none", edgecolors="0.5", label="not feasible")
 
 
-def _mark_along_bottom(ax: Axes, numbers: np.ndarray, marker: str, color: str, label: str) -> None:
+def _mark_along(ax: Axes, height: float, numbers: np.ndarray, marker: str, color: str, label: str) -> None:
     if len(numbers):
-        heights = np.full(len(numbers), MARK_HEIGHT)
+        heights = np.full(len(numbers), height)
         ax.plot(numbers, heights, marker, color=color, transform=ax.get_xaxis_transform(), label=label)
 
 

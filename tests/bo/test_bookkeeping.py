@@ -100,7 +100,7 @@ def test_a_function_may_repeat_itself_when_it_is_asked_to():
 def test_the_numbers_in_the_table_of_trials_say_which_trial_a_row_is(form):
     optimizer = told()
     table = optimizer.to_frame()
-    table.loc[[1, 4], "impurity"] = [2, 0.5]
+    table.loc[[1, 4], ["impurity", "status"]] = [[2, "done"], [0.5, "done"]]
     optimizer.tell(form(table))
     assert_frame_equal(optimizer.to_frame(), told(edited(["B2", "B5"], impurity=[2, 0.5])).to_frame())
 

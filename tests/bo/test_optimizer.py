@@ -114,10 +114,10 @@ def test_the_surrogates_likelihood_is_the_density_of_the_shortfalls():
     rounds = torch.tensor([0.0, 0, 0, 1, 1, 2], dtype=torch.float64)
     own = (2 * torch.eye(6).double() + (rounds[:, None] == rounds)) / 3  # a third of the noise starts as the rounds'
     covariance = (surrogate.kernel(rows).to_dense() + (surrogate.log_noise.exp() + 1e-8) * own).numpy()
-    logarithms = np.log1p(given.numpy())  # the knee starts at 1
+    logarithms = np.log1p(given.numpy() / 3)  # the knee starts at 3
     spread = logarithms.std(ddof=1)
     best = minimize_scalar(lambda mean: -multivariate_normal([mean] * 6, covariance).logpdf(-logarithms / spread))
-    log_slopes = -logarithms - np.log(spread)
+    log_slopes = -logarithms - np.log(3 * spread)
     expected = -best.fun + log_slopes.sum() + 3 * np.log(2 * np.pi)
     assert surrogate.log_likelihood(rows, given, rounds).item() == pytest.approx(expected, rel=1e-8)
 

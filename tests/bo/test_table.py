@@ -181,3 +181,46 @@ def test_a_title_above_the_names_is_the_cause_that_is_given(campaign, tmp_path):
     (file := tmp_path / "trials.csv").write_text("Spring campaign" + "," * 16 + "\n" + campaign.to_frame().to_csv())
     with pytest.raises(ValueError, match=r"'Spring campaign'.* must be on the first line"):
         fresh().tell(file)
+
+
+def test_labels_survive_a_file(tmp_path):
+    optimizer = Optimizer(PLAIN, notes=["batch"])
+    optimizer.tell(optimizer.ask(3)[:2], {"value": [1, 2], "batch": [7, 20250304123456789], "round": ["007", 7]})
+    optimizer.to_frame().to_csv(file := tmp_path / "trials.csv")
+    optimizer.tell(file)
+    table = optimizer.to_frame()
+    assert table["batch"].tolist() == [7, 20250304123456789, None] and table["round"].tolist() == ["007", 7, 0]
+    assert ",20250304123456789," in file.read_text()
+
+
+def test_neither_an_old_sheet_nor_a_second_writer_brings_a_removed_trial_back(campaign, tmp_path):
+    campaign.save(file := tmp_path / "run.pt")
+    other = Optimizer.load(file)
+    campaign.remove(1)
+    campaign.save(file)
+    with pytest.raises(ValueError, match="Trial 1 was removed"):
+        Optimizer.load(file).tell(other.to_frame())
+    with pytest.raises(FileExistsError, match="trial 1"):
+        other.save(file)
+
+
+@pytest.mark.parametrize(("column", "value"), [("heat[2]", np.nan), ("strain", "Z")])
+def test_an_error_names_the_trial_and_not_its_position(campaign, column, value):
+    table = campaign.to_frame()
+    table.loc[4, column] = value
+    with pytest.raises(ValueError, match="trial 4"):
+        fresh().tell(table[::-1].reset_index())
+
+
+def test_results_in_a_row_that_says_failed_are_refused_whoever_reads_it(campaign):
+    table = campaign.to_frame()
+    table.loc[2, "titre"] = 1
+    for optimizer in (campaign, fresh()):
+        with pytest.raises(ValueError, match="has results, but its row says"):
+            optimizer.tell(table)
+
+
+def test_readings_in_a_prefix_stand_for_the_nearest_set_points():
+    with pytest.warns(UserWarning, match="breaks a limit"):
+        plan = Optimizer(PathSpace([(0, 2)], 6, changes=2, resolution=0.1)).ask(prefix=[0.501, 0.499, 0.5, 0.501])
+    assert_allclose(plan[4:], plan[4:].round(1))

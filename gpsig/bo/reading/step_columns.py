@@ -6,6 +6,7 @@ from collections.abc import Hashable
 from contextlib import suppress
 from typing import Any
 
+import numpy as np
 import pandas as pd
 from numpy.typing import NDArray
 
@@ -53,14 +54,18 @@ def from_step_columns(table: pd.DataFrame, path_format: PathFormat) -> Batch:
             f"but it has {len(found)} such columns, of {labels}."
         )
     labels = _in_channel_order(labels, table, path_format)
-    values = as_array(table[_column_names(labels, path_format.steps)], "The table of paths")
+    columns = _column_names(labels, path_format.steps)
+    values = as_array(table[columns], "The table of paths")
+    ids = Ids.from_index(table.index, "wide")
+    for row, column in np.argwhere(~np.isfinite(values)):
+        raise ValueError(f"Path {ids.name(row)} has no finite {columns[column]}. Give the value that was applied.")
     paths = values.reshape(len(table), path_format.channels, path_format.steps).transpose(0, 2, 1)
     if labels == _unnamed_channels(path_format.channels):
         batch = path_format.read(paths)
     else:
         points = pd.MultiIndex.from_product([range(len(table)), range(path_format.steps)])
         batch = path_format.read(pd.DataFrame(paths.reshape(-1, path_format.channels), points, labels))
-    return batch._replace(ids=Ids.from_index(table.index, "wide"))
+    return batch._replace(ids=ids)
 
 
 def _in_channel_order(labels: list[str], table: pd.DataFrame, path_format: PathFormat) -> list[str]:

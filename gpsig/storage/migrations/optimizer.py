@@ -40,6 +40,7 @@ def _from_version_2(content: dict[str, Any]) -> dict[str, Any]:
         "confidence": None,
         "note_names": [],
         "next_number": count + content["cancelled_count"],
+        "removed": [],
         "numbers": list(range(count)),
         "statuses": ["failed" if own.isnan().all() else "done" for own in results] + ["pending"] * waiting,
         "paths": torch.cat([content["paths"], content["pending"]]),
