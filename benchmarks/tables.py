@@ -5,7 +5,6 @@ import re
 from functools import partial
 from pathlib import Path
 
-import numpy as np
 import pandas as pd
 
 ROOT = Path(__file__).parents[1]
@@ -255,15 +254,6 @@ def optimisation_regret():
     rivals = {"flat": "Default GP, flat", "knots": "Default GP, 5 knots", "cobyqa": "COBYQA, 5 knots"}
     headings = {"gpsig": "gpsig", **rivals, "sobol": "Random smooth paths"}
     return by_problem(results("optimisation_regret", "problem", "method"), headings)
-
-
-@table
-def optimisation_parts():
-    ratios = {}
-    for task, heading in (("noise", "With noise"), ("regret", "Without noise")):
-        logarithms = np.log(results(f"optimisation_{task}_parts", "problem", "method")["median"].unstack(sort=False))
-        ratios[heading] = shown(np.exp(logarithms.sub(logarithms.pop("gpsig"), axis=0).mean()), ".2f")
-    return pd.DataFrame(ratios).fillna("").rename(str.capitalize).rename_axis("Change")
 
 
 @table
