@@ -43,7 +43,7 @@ class PlanKernel(Kernel):
     Beside the signature kernel are RBF kernels on three views: each channel's mean around a few knots, its running
     total, and the slow waves in it and in its square. Two linear kernels on those waves stand for a gain that is
     quadratic in the controls at each moment, and changes smoothly with time. That is how an objective looks near its
-    optimum. In the settings' RBF kernel, two categories differ by 1 or by 0. Each setting also has an effect of its own.
+    optimum. In the settings' RBF kernel, two categories differ by 1 or by 0. Each also has an effect of its own.
     """
 
     is_category: Tensor
