@@ -78,7 +78,7 @@ def _solved(limits: Limits, wanted: NDArray, may_change: NDArray | None) -> NDAr
     last = flat(np.where(is_first, np.nan_to_num(limits.before), 0) / unit)
     reach = sparse.diags_array(flat((limits.width + np.abs(np.nan_to_num(limits.before - wanted[0]))) / unit))
     free = flat(np.where(has_last, 0, np.inf))
-    rules = [
+    rules: list[tuple] = [  # each has its blocks of the matrix, its least and its most
         ([same, same, None], flat(wanted / unit), np.inf),
         ([same, -same, None], -np.inf, flat(wanted / unit)),
         ([changed, None, reach], last - free, np.inf),

@@ -120,7 +120,7 @@ def rows_of_plans(
         blank_fails: Whether a plan with no result has failed, or is still pending.
     """
     batch, own = read_paths(plans, trials.path_format)
-    if is_frame(own) and not set(trials.goals.names).isdisjoint(own):
+    if isinstance(own, pd.DataFrame) and not set(trials.goals.names).isdisjoint(own):
         raise ValueError(
             f"This table has its own results. Tell it by itself, or drop its columns {trials.goals.names}."
         )
@@ -174,7 +174,7 @@ def _rows(trials: Trials, batch: Batch, records: list[Record], blank: str | None
     codes = settings.read(own_settings, len(records), batch.ids, allow_missing=True)
     numbers = [_number(trials, record) for record in records]
     for position, number in enumerate(numbers):
-        if number in trials.entries:
+        if number is not None and number in trials.entries:
             codes[position] = np.where(np.isnan(codes[position]), trials.entries[number].codes, codes[position])
     settings.refuse_missing(codes, batch.ids)
 

@@ -27,9 +27,8 @@ def with_rows(trials: Trials, rows: list[Row], repeats: bool | None) -> tuple[Tr
     # The nearest rows choose first, and of those the fullest.
     nearness = {index: trials.distances(rows[index].path, rows[index].codes) for index in unnumbered}
     for index in sorted(unnumbered, key=lambda at: (nearness[at].min(initial=1), np.isnan(rows[at].results).sum())):
-        numbers[index] = _owner(
-            trials, rows[index], np.where(np.isin(trials.numbers, numbers), np.inf, nearness[index]), repeats
-        )
+        is_taken = np.isin(trials.numbers, [number for number in numbers if number is not None])
+        numbers[index] = _owner(trials, rows[index], np.where(is_taken, np.inf, nearness[index]), repeats)
 
     restating = [
         index for index in unnumbered if repeats is None and _only_restates(trials, numbers[index], rows[index])
@@ -157,7 +156,7 @@ def _updated(trials: Trials, number: int, row: Row) -> Entry:
     results = np.where(np.isnan(entry.results), row.results, entry.results)
     has_ended = row.status in (FAILED, CANCELLED)
     if np.isnan(results).all():
-        status = row.status if has_ended and not is_finished else entry.status
+        status = str(row.status) if has_ended and not is_finished else entry.status
     elif has_ended:
         raise ValueError(
             f"Trial {number} has results, but its row says that it is {row.status}. To keep them, clear that status. "
