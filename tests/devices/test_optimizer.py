@@ -36,7 +36,11 @@ def test_one_objective(assert_same_on_the_card, tmp_path):
         paths = run_first_trials(optimizer, lambda path: path[:2].sum() - path.sum() / 2)
         results = [*optimizer.predict(paths), optimizer.model.num_outputs]
         results += [optimizer.ask(2).shape, optimizer.ask(prefix=PREFIX, replaces=[])[:2]]
-        return [*results, reloaded(optimizer, tmp_path / "run.pt", device).ask().shape, optimizer.recommend().shape]
+        return [
+            *results,
+            reloaded(optimizer, tmp_path / f"{device}.pt", device).ask().shape,
+            optimizer.recommend().shape,
+        ]
 
     assert_same_on_the_card(use)
 
@@ -54,6 +58,6 @@ def test_settings_several_objectives_and_a_constraint(assert_same_on_the_card, t
         results = [*optimizer.predict(plans).values(), len(optimizer.ask(2))]
         continued = optimizer.ask(prefix=PREFIX, settings={"heat": 0.5, "kind": "u"}, replaces=[])
         results += [continued.path[:2], continued.settings["heat"]]
-        return [*results, reloaded(optimizer, tmp_path / "run.pt", device).ask().path.shape]
+        return [*results, reloaded(optimizer, tmp_path / f"{device}.pt", device).ask().path.shape]
 
     assert_same_on_the_card(use)
