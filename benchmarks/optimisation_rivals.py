@@ -19,7 +19,7 @@ from scipy.spatial.distance import cdist
 
 from gpsig.bo import Optimizer, PathSpace, problems
 from gpsig.bo.acquisition import log_improvement
-from gpsig.bo.belief import Moments
+from gpsig.bo.belief import Forecast
 from gpsig.bo.domain import Domain
 from gpsig.bo.plans import as_plans
 from gpsig.bo.search import Scores, best_row, restart_candidates
@@ -107,7 +107,7 @@ class DefaultGP(RandomSearch):
 
         def moments(inputs):
             each = [models[name].posterior(inputs) for name in goals.objectives]
-            return Moments(*(torch.cat([getattr(own, name)[:, 0] for own in each], 1) for name in Moments._fields))
+            return Forecast(*(torch.cat([getattr(own, name)[:, 0] for own in each], 1) for name in Forecast._fields))
 
         limits = dict(goals.constraints)
         factors = []
@@ -119,7 +119,7 @@ class DefaultGP(RandomSearch):
 
         def acquisition(candidates):
             values = sum(factor(one_hot(candidates, settings)[:, None]) for factor in factors)
-            return Scores(values, torch.ones_like(values, dtype=torch.bool))
+            return Scores(values, torch.zeros_like(values))
 
         candidates = restart_candidates(domain, rows[trials.leaders(trials.results)], seed=seed)
         row = best_row(acquisition, domain, candidates, rows, seed=seed, iterations=ITERATIONS)

@@ -20,7 +20,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 from torch.special import log_ndtr
 
-from gpsig.bo.belief import Belief, Moments
+from gpsig.bo.belief import Belief, Forecast
 from gpsig.bo.domain import Domain
 from gpsig.bo.search import Acquisition, Scores
 from gpsig.bo.trials import Trials
@@ -47,7 +47,7 @@ LEAST_VOLUME = 1e-100  # nearer to 0, the gradient of its logarithm could overfl
 REFERENCE_MARGIN = 0.1  # with no limit, the reference point is this part of the front's extent below its worst
 RAY_POINTS = 16
 
-Improvement = Callable[[Moments], Tensor]  # from `(m, objectives)` moments of merits to `(m,)` logarithms
+Improvement = Callable[[Forecast], Tensor]  # from `(m, objectives)` moments of merits to `(m,)` logarithms
 
 
 class Outlook:
@@ -69,6 +69,7 @@ class Outlook:
         self._goals = trials.goals
         self._whole = whole
         self._beliefs = beliefs
+        self._limited = {outcome: belief for outcome, belief in beliefs.items() if self._goals.is_limited[outcome]}
         self._success = success
         # Each one's low limit, high limit and target, as scores.
         marks = torch.from_numpy(np.stack([self._goals.low, self._goals.high, self._goals.target], 1))
@@ -93,8 +94,7 @@ class Outlook:
 
     def chances(self, rows: Tensor) -> Tensor:
         """`(m,)`: each row's least chance of keeping a limit."""
-        limited = {outcome: belief for outcome, belief in self._beliefs.items() if self._goals.is_limited[outcome]}
-        each = [self._log_chance(outcome, belief.moments(rows)) for outcome, belief in limited.items()]
+        each = [self._log_chance(outcome, belief.moments(rows)) for outcome, belief in self._limited.items()]
         return torch.stack([rows.new_zeros(len(rows)), *each]).amin(0).exp()
 
     def acquisition(
@@ -119,17 +119,17 @@ class Outlook:
         log_prior = _log_smoothness_prior(
             self._whole, domain.as_whole(self.leaders(domain)).to(self.rows), len(results)
         )
-        limited = {outcome: belief for outcome, belief in self._beliefs.items() if goals.is_limited[outcome]}
+        limited = self._limited
         if len(baseline) == 0:  # then nothing else keeps a round's plans apart
             limited = {outcome: _believing(belief, pending) for outcome, belief in limited.items()}
 
         def score(given: Tensor) -> Scores:
             rows = given.to(self.rows)
             total = log_prior(rows)
-            is_safe = torch.ones_like(total, dtype=torch.bool)
+            risks = torch.full_like(total, -math.inf)
             if improvement is not None:
                 mean, variance = self._merits(objectives, rows)
-                total = total + improvement(Moments(mean, std_factor**2 * variance))
+                total = total + improvement(Forecast(mean, std_factor**2 * variance))
             for outcome, belief in limited.items():
                 log_chance = self._log_chance(outcome, belief.moments(rows))
                 if least is None:
@@ -137,13 +137,13 @@ class Outlook:
                     continue
                 shortfall = (math.log(least) - log_chance) / (1 - least)
                 total = total + log_chance - (BARRIER * shortfall).clamp_min(0) ** 2
-                is_safe &= shortfall <= 0
+                risks = risks.maximum(shortfall)
             if self._success is not None:
                 # Its noise absorbs failures that come by chance, so only those with a pattern steer the search.
                 mean, variance = self._success.moments(rows)
                 halfway = (self._success.scores.min() + self._success.scores.max()) / 2
                 total = total + log_ndtr((mean - halfway) / (variance + LEAST_VARIANCE).sqrt())
-            return Scores(total.to(given.device), is_safe.to(given.device))
+            return Scores(total.to(given.device), risks.to(given.device))
 
         return score
 
@@ -168,22 +168,22 @@ class Outlook:
         rows = torch.cat([rows, pending])
         return rows[self.chances(rows) >= least]
 
-    def _log_chance(self, outcome: int, moments: Moments) -> Tensor:
+    def _log_chance(self, outcome: int, moments: Forecast) -> Tensor:
         low, high, _ = self._marks[outcome]
         std = (moments.variance + LEAST_VARIANCE).sqrt()
         if math.isinf(low) or math.isinf(high):
             return log_ndtr((high - moments.mean if math.isinf(low) else moments.mean - low) / std)
         return log_prob_normal_in((low - moments.mean) / std, (high - moments.mean) / std)
 
-    def _merits(self, objectives: dict[int, Belief], rows: Tensor) -> Moments:
+    def _merits(self, objectives: dict[int, Belief], rows: Tensor) -> Forecast:
         """`(m, objectives)`, the higher the better."""
         each = []
         for outcome, belief in objectives.items():
             mean, variance = belief.moments(rows)
             target = self._marks[outcome][2]
             sign = int(self._goals.sign[outcome])
-            each.append(Moments(sign * mean, variance) if math.isnan(target) else _closeness(mean - target, variance))
-        return Moments(*(torch.stack(parts, 1) for parts in zip(*each, strict=True)))
+            each.append(Forecast(sign * mean, variance) if math.isnan(target) else _closeness(mean - target, variance))
+        return Forecast(*(torch.stack(parts, 1) for parts in zip(*each, strict=True)))
 
     def _improvement(self, objectives: dict[int, Belief], baseline: Tensor, seed: int) -> Improvement:
         floors = []
@@ -223,7 +223,7 @@ def _log_improvement_along_ray(front: Tensor, reference: Tensor, seed: int) -> I
     steps = torch.logspace(-3, 1, RAY_POINTS).to(front)  # scores have a spread of 1
     points = reference + (reach + steps[:, None]) * direction
 
-    def improvement(moments: Moments) -> Tensor:
+    def improvement(moments: Forecast) -> Tensor:
         deviations = (moments.mean[:, None] - points) / (moments.variance[:, None] + LEAST_VARIANCE).sqrt()
         return (log_ndtr(deviations).sum(-1) + steps.log()).logsumexp(1)
 
@@ -241,15 +241,15 @@ class _Given(Model):
     def num_outputs(self) -> int:
         return self._outputs
 
-    def posterior(self, X: Tensor, posterior_transform: None = None) -> Moments:  # type: ignore[override]
-        return Moments(*X.chunk(2, -1))
+    def posterior(self, X: Tensor, posterior_transform: None = None) -> Forecast:  # type: ignore[override]
+        return Forecast(*X.chunk(2, -1))
 
 
-def _closeness(mean: Tensor, variance: Tensor) -> Moments:
+def _closeness(mean: Tensor, variance: Tensor) -> Forecast:
     """Those of minus the size of a normal miss."""
     std = (variance + LEAST_VARIANCE).sqrt()
     size = std * math.sqrt(2 / math.pi) * (-((mean / std) ** 2) / 2).exp() + mean * (mean / std / math.sqrt(2)).erf()
-    return Moments(-size, (mean**2 + variance - size**2).clamp_min(0))
+    return Forecast(-size, (mean**2 + variance - size**2).clamp_min(0))
 
 
 def _believing(belief: Belief, rows: Tensor) -> Belief:

@@ -18,7 +18,7 @@ from gpsig.gp.priors import on_log_scale
 from gpsig.models import ExactPathGP
 
 
-class Moments(NamedTuple):
+class Forecast(NamedTuple):
     """A posterior at each row by itself."""
 
     mean: Tensor
@@ -52,10 +52,10 @@ class Belief:
     def rows(self) -> Tensor:
         return self.observed.rows
 
-    def moments(self, rows: Tensor) -> Moments:
+    def moments(self, rows: Tensor) -> Forecast:
         """The `(m,)` mean and variance of the scores, without noise, at `(m, width)` rows."""
         query = self._query(rows)
-        return Moments(query.mean[:, 0], query.variance().clamp(min=0))
+        return Forecast(query.mean[:, 0], query.variance().clamp(min=0))
 
     def told(self, rows: Tensor, scores: Tensor, noise: Tensor | float) -> Self:
         """The belief once it has also seen these scores, with this variance of noise."""

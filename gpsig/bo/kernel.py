@@ -79,10 +79,10 @@ class PlanKernel(Kernel):
             return first - second if diag else first[..., :, None, :] - second[..., None, :, :]
 
         def squares(first: Tensor, second: Tensor) -> Tensor:
-            lengths = [each.square().sum(-1) for each in (first, second)]
-            return (lengths[0] + lengths[1] if diag else lengths[0][..., None] + lengths[1][..., None, :]) - (
-                2 * products(first, second)
-            )
+            if diag:
+                return (first - second).square().sum(-1)
+            lengths = first.square().sum(-1)[..., :, None] + second.square().sum(-1)[..., None, :]
+            return lengths - 2 * products(first, second)
 
         variances = self.log_variances.exp()
         u = self._views(x1)

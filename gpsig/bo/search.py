@@ -18,14 +18,14 @@ CONSTRAINED_RESTARTS = 2  # SLSQP takes them one at a time, where L-BFGS-B takes
 ITERATIONS = 20
 ROUNDINGS = 16  # ways, for each climb's end, of rounding it up or down to a resolution
 SAME_PLAN = 1e-3  # of a range: a plan that differs by less in every value teaches nothing new
-RETREATS = (0.01, 0.03, 0.1, 0.2, 0.4, 0.7)  # parts of the way back to its start, for a climb that ends unsafe
+RETREATS = (0.01, 0.03, 0.1, 0.2, 0.4, 0.7)  # parts of the way to a safe row, for a climb that ends unsafe
 
 
 class Scores(NamedTuple):
-    """Those of `n` rows: the logarithm of each one's worth, and whether it is likely enough to keep the limits."""
+    """Those of `n` rows: the logarithm of each one's worth, and its risk, which is over 0 if it is too unsafe."""
 
     values: Tensor
-    is_safe: Tensor
+    risks: Tensor
 
 
 Acquisition: TypeAlias = Callable[[Tensor], Scores]  # of the whole space's `(n, width)` rows
@@ -49,8 +49,8 @@ def are_repeats(rows: Tensor, tried: Tensor) -> Tensor:
 def best_candidates(acquisition: Acquisition, domain: Domain, rows: Tensor, tried: Tensor, count: int) -> Tensor:
     """The safe rows that score highest. One that repeats a `tried` row of the whole space comes after all others."""
     whole_rows = domain.as_whole(rows)
-    values, is_safe = acquisition(whole_rows)
-    return rows[np.lexsort([-values, ~is_safe, are_repeats(whole_rows, tried)])[:count]]
+    values, risks = acquisition(whole_rows)
+    return rows[np.lexsort([-values, risks > 0, are_repeats(whole_rows, tried)])[:count]]
 
 
 def best_row(
@@ -81,12 +81,17 @@ def best_row(
         acquisition, domain, candidates, tried, CONSTRAINED_RESTARTS if is_constrained else RESTARTS
     )
 
-    def climb(starts: Tensor) -> Tensor:
+    def scores(rows: Tensor) -> Scores:
+        return acquisition(domain.as_whole(rows))
+
+    def climb(height: Callable[[Tensor], Tensor], starts: Tensor) -> Tensor:
+        if domain.has_few_changes and len(starts) > 1:  # each holds other steps
+            return torch.cat([climb(height, start) for start in starts.split(1)])
         no_change = starts.new_tensor([-1, 1])
         held = domain.held_steps(starts[0])[:, None] + torch.tensor([-domain.region.channels, 0])
         ends, _ = gen_candidates_scipy(
             starts[:, None],
-            lambda rows: acquisition(domain.as_whole(rows[:, 0])).values,  # type: ignore[arg-type]  # it is only called
+            lambda rows: height(rows[:, 0]),  # type: ignore[arg-type]  # it is only called
             lower_bounds=domain.lower,
             upper_bounds=domain.upper,
             inequality_constraints=inequalities,
@@ -96,11 +101,14 @@ def best_row(
         )
         return ends.detach()[:, 0]
 
-    ends = torch.cat([climb(some) for some in starts.split(1 if domain.has_few_changes else len(starts))])
-    is_unsafe = ~acquisition(domain.as_whole(ends)).is_safe
-    retreats = [ends.lerp(starts, part)[is_unsafe] for part in RETREATS]
+    ends = climb(lambda rows: scores(rows).values, starts)
+    is_unsafe = scores(ends).risks > 0
+    havens = starts
+    if is_unsafe.all() and (scores(starts).risks > 0).all():
+        havens = climb(lambda rows: -scores(rows).risks, starts)
+    retreats = [ends.lerp(havens, part)[is_unsafe] for part in RETREATS]
     # A climb that stops short can end outside the region, and then be worse than its start once repaired.
-    finalists = torch.cat([ends, *retreats, _shaken(ends, domain.unit_resolution, seed), starts])
+    finalists = torch.cat([ends, *retreats, _shaken(ends, domain.unit_resolution, seed), havens])
     return best_candidates(acquisition, domain, domain.repair(finalists, exactly=True), tried, 1)[0]
 
 

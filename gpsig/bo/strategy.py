@@ -86,7 +86,7 @@ class Strategy:
         chance = float(outlook.chances(row[None]))
         if chance < least:
             raise ValueError(
-                f"No plan is known to keep each limit with a chance of {least:g}: the safest has {chance:.2f}. Run "
+                f"No plan is known to keep each limit with a chance of {least:g}: the best has {chance:.3f}. Run "
                 "more trials, or lower the optimizer's `confidence`."
             )
         (path,), (codes,) = domain.write(row[None])

@@ -125,8 +125,8 @@ class Surrogate(nn.Module):
             self.requires_grad_(False)
         # As in the exact model, allow for the hyperparameters having seen every result.
         log_optimism = math.log(optimism(len(rows)))
-        self.kernel.log_variances.add_(log_optimism)
-        self.log_noise.add_(log_optimism)
+        for log_variances in (self.kernel.log_variances, self.kernel.log_setting_variances, self.log_noise):
+            log_variances.add_(log_optimism)
         # A variance from a few rounds may be far too small. Student would widen an interval by about this much.
         widening = FEW_ROUNDS / len(rounds.unique())
         self.log_noise.add_((widening * self.log_round_odds.sigmoid()).log1p())

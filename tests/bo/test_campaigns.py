@@ -13,7 +13,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 from scipy.stats import norm
 
 from gpsig.bo import Optimizer, PathSpace, Plan, acquisition, maximize, problems
-from gpsig.bo.belief import Moments
+from gpsig.bo.belief import Forecast
 from gpsig.bo.warp import Warp, knots
 
 SPACE = PathSpace([(0, 1)], 4, settings={"strain": ["A", "B", "C"], "dose": (0, 2)})
@@ -116,7 +116,7 @@ def test_the_hypervolume_factor_is_the_mean_gain_in_volume(objectives, error):
     means = np.array([[0.3], [0.8]]) + rng.normal(0, 0.1, objectives)
     sides = (rng.normal(means, 0.5, (400_000, *means.shape)) + 2).clip(0)
     gains = (sides.prod(-1) - np.minimum(sides, 2).prod(-1)).mean(0)
-    moments = Moments(torch.tensor(means), torch.full(means.shape, 0.25, dtype=torch.float64))
+    moments = Forecast(torch.tensor(means), torch.full(means.shape, 0.25, dtype=torch.float64))
     corner = torch.zeros(1, objectives, dtype=torch.float64)
     seeds = range(1 if objectives == 2 else 200)
     factors = np.mean(
@@ -129,7 +129,7 @@ def test_the_hypervolume_factor_is_the_mean_gain_in_volume(objectives, error):
 def test_the_hypervolume_factor_has_a_gradient_however_hopeless_a_plan_is():
     means = torch.linspace(0.6, 0.7, 2000, dtype=torch.float64)[:, None].repeat(1, 2).requires_grad_()
     factor = acquisition.log_improvement(torch.ones(1, 2, dtype=torch.float64), [0, 0])
-    assert torch.autograd.grad(factor(Moments(means, torch.full_like(means, 1e-4))).sum(), means)[0].isfinite().all()
+    assert torch.autograd.grad(factor(Forecast(means, torch.full_like(means, 1e-4))).sum(), means)[0].isfinite().all()
 
 
 def test_a_missing_outcome_leaves_the_others_in_the_model():

@@ -39,7 +39,7 @@ def as_inequalities(bounds, steps, duration, total=None, min_total=None, rate=No
 
 
 def linear(gains):
-    return lambda rows: Scores(rows @ gains, torch.ones(len(rows), dtype=torch.bool))
+    return lambda rows: Scores(rows @ gains, torch.zeros(len(rows)))
 
 
 def test_emptiness_agrees_with_linear_programming_and_every_path_obeys():
@@ -157,6 +157,20 @@ def test_the_search_finds_the_linear_programmes_vertex(limits):
     rows = domain.smooth_rows(8, seed=0)
     found = best_row(linear(torch.tensor(gains)), domain, rows, rows, seed=0)
     assert gains @ found.numpy() == pytest.approx(-linprog(-gains, *as_inequalities(**limits)).fun, abs=1e-6)
+
+
+@pytest.mark.parametrize("limits", [{}, {"total": 6}, {"changes": 2}])
+def test_the_search_reaches_a_safe_region_that_holds_none_of_its_candidates(limits):
+    def pulled_outwards(rows):
+        risks = (rows - 0.3).square().sum(1) - 0.01
+        return Scores(rows.sum(1) - 100 * risks.clamp_min(0) ** 2, risks)
+
+    space = PathSpace([(0, 1)], 8, **limits)
+    domain = Domain(space.limits, space.setting_codes)
+    rows = domain.repair(domain.smooth_rows(8, seed=0))
+    assert (pulled_outwards(rows).risks > 0).all()
+    found = best_row(pulled_outwards, domain, rows, rows, seed=0)
+    assert pulled_outwards(found[None]).risks <= 0 and found.mean() > 0.31
 
 
 def test_bounds_by_step_follow_their_times():
