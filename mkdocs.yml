@@ -24,31 +24,28 @@ validation:
   anchors: warn
 nav:
   - Start:
-      - Install: index.md
+      - Install, and which class to choose: index.md
       - The ideas: ideas.md
-      - A first GP: first-gp.md
-  - Guides:
-      - Preparing paths: paths.md
-      - The default kernel: views.md
-      - Choosing kernels: kernels.md
-      - Levels, features and losses: family.md
-      - Kernel gallery: gallery.md
-      - Classifier and regressor: estimators.md
-      - Exact and variational models: models.md
-      - GPyTorch, BoTorch, Ax and Torch: hosts.md
-      - Covariates: covariates.md
-      - Gaps, faults and causes: records.md
-      - A path that is still running: running.md
-      - Groups, windows and calibration: related-paths.md
-      - GPUs: gpu.md
-      - Several machines: distributed.md
-      - Optimisation: optimisation.md
-      - Rough processes: rough-processes.md
-      - Coming from other libraries: other-libraries.md
+  - Tasks:
+      - Predict an outcome from records: predict.md
+      - Classify series: classify.md
+      - Watch a running batch: running.md
+      - Run a campaign: optimisation.md
+      - Use the kernel in your own model: hosts.md
+      - Train on a GPU or on several machines: gpu.md
   - Reference:
-      - The mathematics: mathematics.md
-      - Performance: performance.md
+      - Input data: paths.md
+      - Models and estimators: models.md
+      - The default kernel: views.md
+      - Related paths and calibration: related-paths.md
+      - The optimiser: optimiser.md
+      - Kernels: kernels.md
+      - Rough processes: rough-processes.md
       - Limits and errors: limits.md
       - Saved files: files.md
+      - Coming from other libraries: other-libraries.md
       - API: api.md
+  - Background:
+      - Benchmarks: benchmarks.md
+      - The mathematics: mathematics.md
       - Architecture: architecture.md

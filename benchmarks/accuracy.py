@@ -1,9 +1,12 @@
 """The default estimators on archive data, beside aeon's MiniRocket: python benchmarks/accuracy.py FOLDER [NAME ...]
 
 FOLDER holds a NAME.npz for each set, with `train_x` and `test_x` of shape (n, length, channels), padded with NaN at
-the end, and `train_y` and `test_y`. A set with an array `classes` is a classification problem. docs/estimators.md
-says how to install aeon; without it, pass --no-minirocket. Both run on one thread, in turns, and are timed
-by the processor time of fitting and predicting.
+the end, and `train_y` and `test_y`. A set with an array `classes` is a classification problem. Both run on one thread,
+in turns, and are timed by the processor time of fitting and predicting. Without aeon, pass --no-minirocket. To install
+it so that it downgrades nothing:
+
+    pip install --no-deps --target build/aeon aeon==1.6.0 deprecated wrapt
+    PYTHONPATH=build/aeon python benchmarks/accuracy.py FOLDER
 """
 
 import argparse
