@@ -10,7 +10,6 @@ from typing import Any, Self
 
 import torch
 from gpytorch.kernels import Kernel
-from gpytorch.lazy import LazyEvaluatedKernelTensor
 from linear_operator import LinearOperator
 from torch import Tensor, nn
 
@@ -19,7 +18,7 @@ from gpsig.data.padded import PaddedPaths
 from gpsig.data.typing import Index
 from gpsig.kernels.casting import widened
 from gpsig.kernels.checks import check_finite, column_outside
-from gpsig.kernels.cholesky import CholeskyStrategy, Gram, LazyGram, working_dtype
+from gpsig.kernels.cholesky import CholeskyGram, CholeskyStrategy, working_dtype
 from gpsig.kernels.covariance import worth_finding_padding
 from gpsig.kernels.lifts import StaticKernel, check_static_kernel
 from gpsig.kernels.matern import keep_nu_above_half
@@ -47,7 +46,7 @@ class PathKernel(Kernel):
 
     active_dims: Tensor | None
     reads_whole_paths = True  # however far they are padded
-    prediction_strategy = CholeskyStrategy  # what a stock ExactGP predicts with
+    prediction_strategy = CholeskyStrategy  # what a stock ExactGP predicts with, and how `cholesky` knows a path kernel
     _held: tuple[Tensor, PaddedPaths] | None = None  # see `rows_held_fixed`
 
     def __init__(
@@ -102,14 +101,11 @@ class PathKernel(Kernel):
         if self.active_dims is not None:
             self._last_active_dims = self.active_dims
         try:
-            result = super().__call__(x1, x2, diag, **params)
+            return super().__call__(x1, x2, diag, **params)
         except BaseException:
             # A lazy tensor clears active_dims while it calls back here, and restores it only on success.
             self.active_dims = self._last_active_dims
             raise
-        if isinstance(result, LazyEvaluatedKernelTensor):
-            return LazyGram(result.x1, result.x2, self, result.last_dim_is_batch, **result.params)
-        return result
 
     @eager
     def forward(
@@ -133,7 +129,7 @@ class PathKernel(Kernel):
             )
         with without_autocast(x1.device):
             values = self._values(x1, x2, diag)
-        return values if diag else Gram(values)
+        return values if diag else CholeskyGram(values)
 
     def _values(self, x1: Tensor, x2: Tensor, diag: bool) -> Tensor:
         same_rows = _are_same_rows(x1, x2)

@@ -2,40 +2,57 @@
 
 Above 800 points GPyTorch turns to conjugate gradients and Lanczos, which stop long before a Gram of paths is solved: a
 variance can be ten times too large. That Gram is dense and costs far more than its factor, so they save nothing.
+
+The outermost kernel decides how a model is solved, and GPyTorch's wrappers do not ask their members. No public hook
+reaches the matrix that a wrapper returns, so two methods of `Kernel` itself are wrapped, at the end of this file. A
+kernel that holds no path kernel gets from them just what GPyTorch gives.
 """
 
 import sys
+from functools import wraps
 from typing import Any, TypeAlias
 
 import torch
 from gpytorch import settings
 from gpytorch.distributions import MultivariateNormal
-from gpytorch.kernels import AdditiveKernel, Kernel, ProductKernel
+from gpytorch.kernels import InducingPointKernel, Kernel
 from gpytorch.lazy import LazyEvaluatedKernelTensor
 from gpytorch.models.exact_prediction_strategies import DefaultPredictionStrategy
 from linear_operator import LinearOperator, to_dense
-from linear_operator.operators import CholLinearOperator, DenseLinearOperator, MatmulLinearOperator, ZeroLinearOperator
-from torch import Tensor, nn
-from torch.nn.modules.module import register_module_module_registration_hook
+from linear_operator.operators import (
+    AddedDiagLinearOperator,
+    CholLinearOperator,
+    ConstantDiagLinearOperator,
+    DenseLinearOperator,
+    DiagLinearOperator,
+    KroneckerProductDiagLinearOperator,
+    KroneckerProductLinearOperator,
+    MatmulLinearOperator,
+    ZeroLinearOperator,
+)
+from torch import Tensor
 
 from gpsig.runtime.hosting import process_settings
 
 Operand: TypeAlias = Tensor | LinearOperator | float
 
+_STOCK_CALL = Kernel.__call__
+_STOCK_STRATEGY = Kernel.prediction_strategy
 
-class Gram(DenseLinearOperator):
+
+class CholeskyGram(DenseLinearOperator):
     """A dense matrix that is solved by Cholesky, as are its sums and products with other kernels and with noise.
 
     The marginal likelihood asks no kernel how to solve, but it does ask the matrix.
     """
 
     def __add__(self, other: Operand) -> LinearOperator:
-        return self if isinstance(other, ZeroLinearOperator) else Gram(self.tensor + _values(other))
+        return self if isinstance(other, ZeroLinearOperator) else CholeskyGram(self.tensor + _values(other))
 
     def mul(self, other: Operand) -> LinearOperator:
-        return other if isinstance(other, ZeroLinearOperator) else Gram(self.tensor * _values(other))
+        return other if isinstance(other, ZeroLinearOperator) else CholeskyGram(self.tensor * _values(other))
 
-    # Python tries a subclass's own reflected method first, so a plain dense matrix on the left gives a Gram too.
+    # Python tries a subclass's own reflected method first, so a plain dense matrix on the left gives one too.
     def __radd__(self, other: Operand) -> LinearOperator:
         return self + other
 
@@ -57,13 +74,38 @@ class Gram(DenseLinearOperator):
         return super().root_inv_decomposition(initial_vectors, test_vectors, method or "cholesky")
 
 
+class KroneckerGram(KroneckerProductLinearOperator):
+    """A multitask Gram. It keeps its factors, which BoTorch reads, and which solve it exactly under diagonal noise."""
+
+    def __add__(self, other: Operand) -> LinearOperator:
+        if isinstance(other, ConstantDiagLinearOperator | KroneckerProductDiagLinearOperator):
+            return super().__add__(other)
+        return CholeskyGram(self.to_dense()) + other
+
+
 class LazyGram(LazyEvaluatedKernelTensor):
-    """A path kernel's Gram before it is solved."""
+    """The Gram of a path kernel, or of a kernel that holds one, before it is solved."""
 
     @property
     def dtype(self) -> torch.dtype:
         """That of the values, which follow the rows. GPyTorch's follows the parameters, and there may be none."""
         return torch.promote_types(working_dtype(self.x1.dtype), working_dtype(self.x2.dtype))
+
+    def __add__(self, other: Operand) -> LinearOperator:
+        return NoisyLazyGram(self, other) if isinstance(other, DiagLinearOperator) else super().__add__(other)
+
+    def mul(self, other: Operand) -> LinearOperator:
+        return self.evaluate_kernel().mul(other) if isinstance(other, LinearOperator) else super().mul(other)
+
+    def root_decomposition(self, method: str | None = None) -> LinearOperator:
+        return self.evaluate_kernel().root_decomposition(method)
+
+    def zero_mean_mvn_samples(self, num_samples: int) -> Tensor:
+        return self.evaluate_kernel().zero_mean_mvn_samples(num_samples)  # a wrapper may widen the rows' dtype
+
+
+class NoisyLazyGram(AddedDiagLinearOperator):
+    """A `LazyGram` plus noise. It stays lazy, so that its variances need no other entry."""
 
     def root_decomposition(self, method: str | None = None) -> LinearOperator:
         return self.evaluate_kernel().root_decomposition(method)
@@ -74,7 +116,7 @@ class CholeskyStrategy(DefaultPredictionStrategy):
 
     def __init__(self, train_inputs: Any, train_prior_dist: MultivariateNormal, *args: Any, **options: Any) -> None:
         if "root" not in options:  # a fantasy comes with its factors
-            gram = Gram(train_prior_dist.lazy_covariance_matrix.to_dense())
+            gram = CholeskyGram(train_prior_dist.lazy_covariance_matrix.to_dense())
             train_prior_dist = type(train_prior_dist)(train_prior_dist.mean, gram)
         super().__init__(train_inputs, train_prior_dist, *args, **options)
 
@@ -108,16 +150,29 @@ def _values(operand: Operand) -> Tensor | float:
     return to_dense(operand) if isinstance(operand, LinearOperator) else operand
 
 
-def _pass_strategy_up(parent: nn.Module, name: str, child: nn.Module | None) -> None:
-    """Give a sum or a product its members' `CholeskyStrategy`, as `ScaleKernel` takes its child's."""
-    if child is None or not isinstance(parent, AdditiveKernel | ProductKernel):
-        return
-    has_own_strategy = type(parent).prediction_strategy is not Kernel.prediction_strategy
-    is_wanted = any(getattr(member, "prediction_strategy", None) is CholeskyStrategy for member in child.modules())
-    if is_wanted and not has_own_strategy:
-        parent.prediction_strategy = CholeskyStrategy
+def _holds_path_kernel(kernel: Kernel) -> bool:
+    """Whether it is or holds one. Under inducing points the Gram has a low rank, which GPyTorch solves exactly."""
+    if isinstance(kernel, InducingPointKernel):
+        return False
+    return any(getattr(type(part), "prediction_strategy", None) is CholeskyStrategy for part in kernel.modules())
 
 
-# `RBFKernel() * kernel` calls nothing of `kernel`, and neither does the product ask it for a strategy. This hook of
-# Torch's is the one public place where the two are seen together. It leaves every other module as it is.
-register_module_module_registration_hook(_pass_strategy_up)
+@wraps(_STOCK_CALL)
+def _call(self: Kernel, *args: Any, **options: Any) -> LinearOperator | Tensor:
+    result = _STOCK_CALL(self, *args, **options)
+    if isinstance(result, Tensor | CholeskyGram) or not _holds_path_kernel(self):
+        return result
+    if isinstance(result, LazyEvaluatedKernelTensor):
+        return LazyGram(result.x1, result.x2, result.kernel, result.last_dim_is_batch, **result.params)
+    if isinstance(result, KroneckerProductLinearOperator):
+        return KroneckerGram(*(CholeskyGram(factor.to_dense()) for factor in result.linear_ops))
+    return CholeskyGram(result.to_dense())
+
+
+@wraps(_STOCK_STRATEGY)
+def _prediction_strategy(self: Kernel, *args: Any, **options: Any) -> DefaultPredictionStrategy:
+    return CholeskyStrategy(*args, **options) if _holds_path_kernel(self) else _STOCK_STRATEGY(self, *args, **options)
+
+
+Kernel.__call__ = _call
+Kernel.prediction_strategy = _prediction_strategy
