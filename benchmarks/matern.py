@@ -12,7 +12,7 @@ from sklearn.gaussian_process.kernels import Matern
 
 from gpsig import FractionalBrownianKernel, MaternKernel
 from gpsig.processes import sample
-from gpsig.solvers.matern.table import matern_table
+from gpsig.solvers.table import matern_table
 
 
 def bessel_form(r, nu, order=None):

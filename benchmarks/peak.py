@@ -10,9 +10,8 @@ from numba import njit
 from recording import report
 
 import gpsig
-from gpsig.solvers.cpu.lanes import VECTOR_BYTES, lanewise
+from gpsig.solvers.cpu.lanes import VECTOR_BYTES, as_pointers, lanewise
 from gpsig.solvers.cpu.layout import Buffers
-from gpsig.solvers.cpu.moving import as_pointers
 
 CHAINS = 12  # enough independent sums to hide an instruction's latency
 REPEATS = 10_000_000

@@ -19,7 +19,7 @@ from gpsig.data.scaling import moments
 from gpsig.data.schema import Schema
 from gpsig.data.typing import PathsLike, TimesLike
 from gpsig.kernels import blocks
-from gpsig.kernels.covariance import Settings
+from gpsig.kernels.covariance import KernelSpec as Settings
 from gpsig.kernels.lifts import StaticKernel
 from gpsig.kernels.losses import unbiased_mmd
 from gpsig.kernels.parameters import AMPLITUDE_SAMPLE, starting_amplitude

@@ -19,9 +19,9 @@ from gpsig.data.ragged import RaggedPaths
 from gpsig.data.resampling import window_means
 from gpsig.data.schema import Schema
 from gpsig.data.typing import PathsLike, TimesLike
-from gpsig.kernels.dense import dense_gram
 from gpsig.kernels.lifts import StaticKernel, check_static_kernel
 from gpsig.kernels.parameters import AMPLITUDE_SAMPLE
+from gpsig.kernels.tree import dense_gram
 from gpsig.models.defaults import SCALING_SAMPLE, started_kernel
 from gpsig.runtime.devices import read_device
 from gpsig.runtime.memory import require_memory

@@ -10,7 +10,7 @@ from gpytorch.kernels import Kernel
 from gpytorch.means import ConstantMean
 from torch import Tensor
 
-from gpsig.kernels.dense import dense_gram
+from gpsig.kernels.tree import dense_gram
 
 
 class WeightedKernel(Kernel):

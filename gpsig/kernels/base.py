@@ -16,7 +16,6 @@ from torch import Tensor, nn
 from gpsig.data.packing import unpack
 from gpsig.data.padded import PaddedPaths
 from gpsig.data.typing import Index
-from gpsig.kernels.casting import widened
 from gpsig.kernels.checks import check_finite, column_outside
 from gpsig.kernels.cholesky import CholeskyGram, CholeskyStrategy, working_dtype
 from gpsig.kernels.covariance import worth_finding_padding
@@ -25,7 +24,7 @@ from gpsig.kernels.matern import keep_nu_above_half
 from gpsig.kernels.tree import leaves
 from gpsig.runtime.hosting import eager
 from gpsig.runtime.options import check_integer
-from gpsig.runtime.precision import ProductsInFloat64, without_autocast
+from gpsig.runtime.precision import ProductsInFloat64, widened, without_autocast
 from gpsig.solvers.backends import check_backend
 
 TRANSFORMS = "gpsig.transforms."  # how the names of their modules begin
@@ -34,14 +33,8 @@ TRANSFORMS = "gpsig.transforms."  # how the names of their modules begin
 class PathKernel(Kernel):
     """A covariance between the lifted paths in packed rows. A subclass defines `_covariance`.
 
-    Args:
-        static_kernel: The lift.
-        channels: The number of channels in each row's path, before any transform.
-        normalize: Whether `_covariance` gives every path variance 1, so that a diagonal needs no solving.
-        transform: Applied to paths `(..., length, channels)` first.
-        active_dims: The columns of a row that hold the path.
-        batch_shape: The kernel's batch shape.
-        backend: The name of the solver's back end, or None for the fastest.
+    The arguments are as in `SignatureKernel`. `normalize` promises that `_covariance` gives every path variance 1, so
+    that a diagonal needs no solving.
     """
 
     active_dims: Tensor | None
@@ -63,7 +56,10 @@ class PathKernel(Kernel):
         super().__init__(active_dims=active_dims, batch_shape=None if batch_shape is None else torch.Size(batch_shape))
         self.channels = check_integer("channels", channels, least=1)
         self.normalize = normalize
-        _check_transform(transform)
+        if transform is not None and (not callable(transform) or isinstance(transform, type)):
+            raise TypeError(
+                f"transform must be a module such as Basepoint(), or a torch.nn.Sequential, not {transform!r}."
+            )
         check_static_kernel(static_kernel)
         # A stored optimiser knows parameters by position, so the static kernel's must stay before the transform's.
         self.static_kernel = static_kernel
@@ -111,18 +107,7 @@ class PathKernel(Kernel):
     def forward(
         self, x1: Tensor, x2: Tensor, diag: bool = False, last_dim_is_batch: bool = False, **params: Any
     ) -> LinearOperator | Tensor:
-        """The covariance, solved at once. GPyTorch's wrappers call this, and pass over `__call__`.
-
-        Args:
-            x1: `(..., n, length * channels)`.
-            x2: `(..., m, length * channels)`, of any length.
-            diag: Take each row of `x1` only with the matching row of `x2`.
-            last_dim_is_batch: Must be False.
-            **params: GPyTorch's other options, which are not used.
-
-        Returns:
-            The `(..., n, m)` Gram, whose values `.to_dense()` gives, or with `diag` a `(..., n)` tensor.
-        """
+        """The covariance as in `__call__`, solved at once. GPyTorch's wrappers call this, and pass over that."""
         if last_dim_is_batch:
             raise ValueError(
                 f"{type(self).__name__} reads a whole row as one path, so last_dim_is_batch cannot be used."
@@ -160,14 +145,7 @@ class PathKernel(Kernel):
         return self._rebatched(self.batch_shape, indices)
 
     def expand_batch(self, *sizes: int | Sequence[int]) -> Self:
-        """The kernel with a larger batch shape.
-
-        Args:
-            *sizes: The new batch shape, as one tuple or size by size.
-
-        Returns:
-            A copy whose parameters are repeated, or the kernel itself if it has that shape already.
-        """
+        """A copy with a larger batch shape, given as one tuple or size by size, or the kernel itself if it has that."""
         shape = torch.Size(sizes if isinstance(sizes[0], int) else sizes[0])  # type: ignore[arg-type]
         return self if shape == self.batch_shape else self._rebatched(shape, ())
 
@@ -281,12 +259,6 @@ def is_gpsigs_own(transform: object) -> bool:
     parts = transform.modules() if isinstance(transform, nn.Module) else [transform]
     kinds = {type(part) for part in parts} - {NoneType, nn.Sequential}
     return all(kind.__module__.startswith(TRANSFORMS) for kind in kinds)
-
-
-def _check_transform(transform: object) -> None:
-    is_function = callable(transform) and not isinstance(transform, type)
-    if not (is_function or transform is None):
-        raise TypeError(f"transform must be a module such as Basepoint(), or a torch.nn.Sequential, not {transform!r}.")
 
 
 def _are_same_rows(x1: Tensor, x2: Tensor) -> bool:

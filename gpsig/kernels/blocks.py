@@ -9,8 +9,7 @@ from torch import Tensor
 from gpsig.data.padded import PaddedPaths
 from gpsig.data.ragged import FREE_PADDING, RaggedPaths
 from gpsig.kernels.checks import check_finite, check_ragged_finite, common_device, require_room_for_result, result_shape
-from gpsig.kernels.covariance import Settings, covariance
-from gpsig.kernels.problem import SIDE_NAMES
+from gpsig.kernels.covariance import SIDE_NAMES, KernelSpec, covariance
 from gpsig.runtime.memo import Memo
 
 Paths: TypeAlias = PaddedPaths | RaggedPaths
@@ -23,93 +22,69 @@ class _Part(NamedTuple):
     positions: Tensor | None
 
 
-def gram(x: Paths, y: Paths | None, settings: Settings) -> Tensor:
-    """The kernel of every path of x with every path of y.
+def gram(x: Paths, y: Paths | None, spec: KernelSpec) -> Tensor:
+    """`(..., n, m)`: the kernel of each of the n paths of x with each of the m of y.
 
-    Args:
-        x: n ragged paths, or `(..., n, length, channels)` padded ones.
-        y: Likewise, m paths. None means x itself, and gives an exactly symmetric result.
-        settings: The kernel.
-
-    Returns:
-        `(..., n, m)`.
+    A y of None is x itself, and gives an exactly symmetric result.
     """
     other = x if y is None else y
     rows = _groups(x)
     columns = rows if y is None else _groups(y)
     if len(rows) == len(columns) == 1:
-        return _gram_block(_whole(x), None if y is None else _whole(y), settings)
+        return _block(_whole(x), None if y is None else _whole(y), spec)
 
-    shape = result_shape(_shape(x), _shape(other), settings.kernel_batch, paired=False)
-    _check_before_solving(x, y, torch.Size([*settings.level_axes, *shape]))
-    settings = settings._replace(memo=Memo())  # the blocks of a row can then reuse what is learned of x's paths
+    shape = result_shape(_shape(x), _shape(other), spec.kernel_batch, paired=False)
+    _check_before_solving(x, y, torch.Size([*spec.level_axes, *shape]))
+    spec = spec._replace(memo=Memo())  # the blocks of a row can then reuse what is learned of x's paths
     x_parts = [_take(x, positions) for positions in rows]
     if y is None:
-        blocks = _symmetric_blocks(x_parts, settings)
+        blocks = _symmetric_blocks(x_parts, spec)
     else:
         y_parts = [_take(y, positions) for positions in columns]
-        blocks = [_gram_row(x_part, y_parts, settings) for x_part in x_parts]
+        blocks = [[_block(x_part, y_part, spec) for y_part in y_parts] for x_part in x_parts]
     return _join([_join(row, columns, axis=-1) for row in blocks], rows, axis=-2)
 
 
-def paired_values(x: Paths, y: Paths | None, settings: Settings) -> Tensor:
-    """The kernel of each path of x with the matching path of y.
+def paired_values(x: Paths, y: Paths | None, spec: KernelSpec) -> Tensor:
+    """`(...)`: the kernel of each path of x with the matching path of y, or with itself if y is None.
 
-    Args:
-        x: n ragged paths, or `(..., length, channels)` padded ones.
-        y: Likewise. None means x itself.
-        settings: The kernel. The leading axes of x and y broadcast with each other and with its batch shape.
-
-    Returns:
-        `(...)`.
+    The leading axes of x and y broadcast with each other and with the kernel's batch shape.
     """
     other = x if y is None else y
-    if len(_groups(x)) == len(_groups(other)) == 1 or _has_a_member_for_each_pair(settings.kernel_batch):
-        return _paired_block(_whole(x), None if y is None else _whole(y), settings)
+    # Such a kernel cannot be cut up, since a user's class may hold its batch in any way.
+    has_a_member_for_each_pair = len(spec.kernel_batch) > 0 and spec.kernel_batch[-1] > 1
+    if len(_groups(x)) == len(_groups(other)) == 1 or has_a_member_for_each_pair:
+        return _paired_block(_whole(x), None if y is None else _whole(y), spec)
 
-    shape = result_shape(shape_as_sets(x), shape_as_sets(other), settings.kernel_batch, paired=True)[:-1]
+    shape = result_shape(shape_as_sets(x), shape_as_sets(other), spec.kernel_batch, paired=True)[:-1]
     _check_before_solving(x, y, shape)
     groups = _groups(x) if y is None else _joint_groups(x, y, pairs=shape[-1])
     values = []
     for positions in groups:
         y_part = None if y is None else _take_paired(y, positions)
-        values.append(_paired_block(_take_paired(x, positions), y_part, settings))
+        values.append(_paired_block(_take_paired(x, positions), y_part, spec))
     return _join(values, groups, axis=-1)
 
 
-def _has_a_member_for_each_pair(kernel_batch: torch.Size) -> bool:
-    """Such a kernel cannot be cut up, since a user's class may hold its batch in any way."""
-    return len(kernel_batch) > 0 and kernel_batch[-1] > 1
+def _block(x: _Part, y: _Part | None, spec: KernelSpec, *, paired: bool = False) -> Tensor:
+    y_paths, y_positions = y or (None, None)
+    return covariance(x.paths, y_paths, spec, paired=paired, positions=(x.positions, y_positions))
 
 
-def _gram_block(x: _Part, y: _Part | None, settings: Settings) -> Tensor:
-    if y is None:
-        return covariance(x.paths, None, settings, paired=False, positions=[x.positions])
-    return covariance(x.paths, y.paths, settings, paired=False, positions=[x.positions, y.positions])
-
-
-def _gram_row(x: _Part, y_parts: list[_Part], settings: Settings) -> list[Tensor]:
-    return [_gram_block(x, y, settings) for y in y_parts]
-
-
-def _symmetric_blocks(parts: list[_Part], settings: Settings) -> list[list[Tensor]]:
+def _symmetric_blocks(parts: list[_Part], spec: KernelSpec) -> list[list[Tensor]]:
     """Solve the blocks on and above the diagonal, and mirror the rest."""
     rows: list[list[Tensor]] = []
     # From the bottom up, each part meets itself before it is used as y. So a refusal calls a path one of x.
     for first in reversed(range(len(parts))):
-        diagonal = _gram_block(parts[first], None, settings)
-        above = _gram_row(parts[first], parts[first + 1 :], settings)
+        diagonal = _block(parts[first], None, spec)
+        above = [_block(parts[first], later, spec) for later in parts[first + 1 :]]
         lower_rows = [[block.mT, *row] for block, row in zip(above, rows, strict=True)]
         rows = [[diagonal, *above], *lower_rows]
     return rows
 
 
-def _paired_block(x: _Part, y: _Part | None, settings: Settings) -> Tensor:
-    x = _as_sets(x)
-    if y is None:
-        return covariance(x.paths, None, settings, paired=True, positions=[x.positions])[..., 0]
-    y = _as_sets(y)
-    return covariance(x.paths, y.paths, settings, paired=True, positions=[x.positions, y.positions])[..., 0]
+def _paired_block(x: _Part, y: _Part | None, spec: KernelSpec) -> Tensor:
+    return _block(_as_sets(x), None if y is None else _as_sets(y), spec, paired=True)[..., 0]
 
 
 def as_sets(paths: Paths) -> PaddedPaths:

@@ -59,12 +59,9 @@ def require_room_for_result(shape: torch.Size, device: torch.device) -> None:
 
 
 def check_finite(points: Tensor, name: str, positions: Tensor | None = None) -> None:
-    """Raise `ValueError` at the first NaN or infinity.
+    """Raise `ValueError` at the first NaN or infinity in the `(..., n, length, channels)` set of this `name`.
 
-    Args:
-        points: `(..., n, length, channels)`.
-        name: What the error calls the set.
-        positions: Each path's position in the user's list, which broadcasts to `(..., n)`. By default, its index.
+    `positions` are each path's in the user's list, and broadcast to `(..., n)`. By default they are its index.
     """
     index = _first_not_finite(points)
     if index is None:

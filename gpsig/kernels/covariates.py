@@ -1,4 +1,4 @@
-"""A kernel on rows that hold a packed path, and after it some covariates."""
+"""The kernels that a model puts beside one on paths: on the covariates that end a row, and on a path's last point."""
 
 from collections.abc import Sequence
 from functools import partial
@@ -14,9 +14,8 @@ from gpsig.data.gaps import is_gap, may_have
 from gpsig.data.packing import unpack
 from gpsig.gp.priors import register_normal_prior
 from gpsig.kernels.base import PathKernel
-from gpsig.kernels.unknown import own_variance
-from gpsig.kernels.views import SumOfViews
-from gpsig.runtime.constants import indices
+from gpsig.kernels.views import SumOfViews, own_variance
+from gpsig.runtime.devices import indices
 
 MOST_CATEGORIES = 16  # of a covariate that joins the running totals, where each category is a channel
 INTERACTION_PRIOR_STD = 2.0  # of the logit of ρ
@@ -27,10 +26,8 @@ LINE_PRIOR_STD = 1.5  # of each effect on a line's logarithm
 class Covariates(nn.Module):
     """How `(..., k)` covariates are compared.
 
-    Args:
-        centre: `(k,)`, the middle of each that is a number.
-        scale: `(k,)`, its spread.
-        categories: For each, its number of categories, or 0 if it is a number.
+    `centre` and `scale` standardise those that are numbers. `categories` has each one's count of them, or 0 for a
+    number.
     """
 
     centre: Tensor
@@ -73,9 +70,7 @@ class Covariates(nn.Module):
 class RunningTotals(nn.Module):
     """A path's time, and the integral over it of every other channel and of each constant, over `scale`.
 
-    Args:
-        time_channel: The position of the time.
-        header: The points before the path itself, as in a description.
+    The first `header` points come before the path itself, as in a description.
     """
 
     scale: Tensor
@@ -105,14 +100,8 @@ class PathAndCovariateKernel(Kernel):
     between different categories. In the second they are constant channels, and what counts is the running total of
     each channel, as it does for a system that the path drives.
 
-    Args:
-        features: Applied to the paths first.
-        channels: The number of channels before that.
-        covariates: The covariates' scales.
-        on_paths: s.
-        totals: Makes the integrals. Without it, w is 1.
-        on_totals: t, normalised.
-        **lengthscale_options: GPyTorch's `lengthscale_prior` and `lengthscale_constraint`.
+    s is `on_paths`, and t, which is normalised, `on_totals`. Without `totals` to make the integrals, w is 1. `features`
+    are applied first, to paths of so many `channels`. `lengthscale_options` are GPyTorch's prior and constraint.
     """
 
     has_lengthscale = True
@@ -178,8 +167,18 @@ class PathAndCovariateKernel(Kernel):
         return parts
 
     def _on_covariates(self, first: Tensor, second: Tensor, diag: bool) -> Tensor:
+        """r, from covariates `(..., n, k)` and `(..., m, k)`."""
         first, second = map(self.covariates.standardised, (first, second))
-        return covariate_rbf(first, second, self.lengthscale[0], self.covariates.categorical, diag=diag)
+        lengthscales = self.lengthscale[0]
+        numeric = indices(self.covariates.numeric, like=first)
+        x, y = (each[..., numeric] / lengthscales[numeric] for each in (first, second))
+        exponent = ((x - y).square().sum(-1) if diag else sq_dist(x, y)) / 2
+        if not diag:
+            first = first[..., :, None, :]
+            second = second[..., None, :, :]
+        for column in self.covariates.categorical:
+            exponent = exponent + (first[..., column] != second[..., column]) / lengthscales[column] ** 2
+        return (-exponent).exp()
 
 
 class ViewsAndCovariateKernel(PathAndCovariateKernel):
@@ -247,24 +246,30 @@ class ViewsAndCovariateKernel(PathAndCovariateKernel):
         return total + (own[..., 0] if diag else own)
 
 
-def covariate_rbf(
-    first: Tensor, second: Tensor, lengthscales: Tensor, categorical: Sequence[int], *, diag: bool = False
-) -> Tensor:
-    """`exp(−Σⱼ dⱼ² / 2ℓⱼ²)`, where dⱼ is the difference between two numbers, or √2 between different categories.
+class LastPointKernel(Kernel):
+    """The mean over channels of the product of two paths' standardised last points. Padding does not change it.
 
-    Args:
-        first: `(..., n, k)` standardised covariates.
-        second: `(..., m, k)`.
-        lengthscales: `(k,)`.
-        categorical: The positions of those that are categories.
-        diag: Whether to give only the `(..., n)` values of rows at equal positions.
+    `centre` and `scale` are `(channels,)`. `covariates` is the number of columns that follow the path in a row.
     """
-    numeric = indices([column for column in range(len(lengthscales)) if column not in categorical], like=first)
-    x, y = (each[..., numeric] / lengthscales[numeric] for each in (first, second))
-    exponent = ((x - y).square().sum(-1) if diag else sq_dist(x, y)) / 2
-    if not diag:
-        first = first[..., :, None, :]
-        second = second[..., None, :, :]
-    for column in categorical:
-        exponent = exponent + (first[..., column] != second[..., column]) / lengthscales[column] ** 2
-    return (-exponent).exp()
+
+    normalize = False
+    reads_whole_paths = True
+    centre: Tensor
+    scale: Tensor
+
+    def __init__(self, centre: Tensor, scale: Tensor, covariates: int) -> None:
+        super().__init__()
+        self.register_buffer("centre", centre)
+        self.register_buffer("scale", scale)
+        self.covariates = covariates
+
+    def forward(self, x1: Tensor, x2: Tensor, diag: bool = False, **params: Any) -> Tensor:
+        """`(..., n, m)` values for rows of any widths, or with `diag` `(..., n)`."""
+        first = self._last_points(x1)
+        second = self._last_points(x2)
+        products = (first * second).sum(-1) if diag else first @ second.mT
+        return products / len(self.scale)
+
+    def _last_points(self, rows: Tensor) -> Tensor:
+        end = rows.shape[-1] - self.covariates
+        return (rows[..., end - len(self.scale) : end] - self.centre) / self.scale

@@ -54,18 +54,7 @@ class _HurstKernel(Kernel):
     def forward(
         self, x1: Tensor, x2: Tensor, diag: bool = False, last_dim_is_batch: bool = False, **params: Any
     ) -> Tensor:
-        """The kernel's values as a plain tensor.
-
-        Args:
-            x1: Points `(..., n, d)`.
-            x2: Points `(..., m, d)`.
-            diag: Take each point of `x1` only with the matching point of `x2`.
-            last_dim_is_batch: Take each of the d dimensions alone, as a further batch.
-            **params: GPyTorch's other options, which are not used.
-
-        Returns:
-            `(..., n, m)`, or with `diag`, `(..., n)`.
-        """
+        """The `(..., n, m)` Gram as a plain tensor or, with `diag`, the `(..., n)` values of matching points."""
         hurst = self.hurst
         dtype = torch.promote_types(x1.dtype, hurst.dtype)
         if last_dim_is_batch:

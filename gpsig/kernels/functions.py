@@ -1,53 +1,68 @@
-"""The signature kernel and its levels as functions."""
+"""The signature kernel as functions: its values, its Gram, its levels and its prefixes."""
 
 from __future__ import annotations
 
-from typing import overload
+from collections.abc import Callable, Sequence
+from copy import deepcopy
+from functools import partial
+from typing import Any, TypeAlias, TypedDict, Unpack, overload
 
 import numpy as np
+import torch
 from numpy.typing import NDArray
-from torch import Tensor
+from torch import Tensor, nn
+from torch.nn.functional import pad
 
+from gpsig.data.clean import holds_tensors, read_clean
+from gpsig.data.padded import PaddedPaths
+from gpsig.data.ragged import RaggedPaths
 from gpsig.data.typing import PathsLike
 from gpsig.kernels import blocks
-from gpsig.kernels.arguments import Tensors, evaluate
-from gpsig.kernels.covariance import Settings, check_depth
-from gpsig.kernels.lifts import StaticKernel
+from gpsig.kernels.checks import common_device, result_shape
+from gpsig.kernels.covariance import FoldedPaths, KernelSpec, check_depth, check_order, worth_finding_padding
+from gpsig.kernels.lifts import StaticKernel, check_static_kernel
+from gpsig.runtime.hosting import beneath_transforms, eager, is_transformed
+from gpsig.runtime.memory import require_memory
+from gpsig.runtime.precision import without_autocast
+from gpsig.solvers.backends import choose_backend
+from gpsig.solvers.conditioning import ADAPTIVE_ORDER, SolveOptions
+from gpsig.solvers.tile import Tile
+from gpsig.solvers.verifying import solve_prefixes
+
+RESULT_COPIES = 2  # that are alive at once
+
+Tensors: TypeAlias = Tensor | Sequence[Tensor]
+
+
+# The functions' keywords, for their overloads.
+class _GridOptions(TypedDict, total=False):
+    order: int | None
+    backend: str | None
+
+
+class KernelOptions(_GridOptions, total=False):
+    normalize: bool
+
+
+class _LevelOptions(KernelOptions, total=False):
+    depth: int
 
 
 @overload
 def signature_kernel(  # type: ignore[overload-overlap]
-    x: Tensors,
-    y: PathsLike,
-    static_kernel: StaticKernel | None = None,
-    *,
-    order: int | None = None,
-    normalize: bool = False,
-    backend: str | None = None,
+    x: Tensors, y: PathsLike, static_kernel: StaticKernel | None = None, **options: Unpack[KernelOptions]
 ) -> Tensor: ...
 
 
 @overload
 def signature_kernel(  # type: ignore[overload-overlap]
-    x: PathsLike,
-    y: Tensors,
-    static_kernel: StaticKernel | None = None,
-    *,
-    order: int | None = None,
-    normalize: bool = False,
-    backend: str | None = None,
+    x: PathsLike, y: Tensors, static_kernel: StaticKernel | None = None, **options: Unpack[KernelOptions]
 ) -> Tensor: ...
 
 
 @overload
 def signature_kernel(
-    x: PathsLike,
-    y: PathsLike,
-    static_kernel: StaticKernel | None = None,
-    *,
-    order: int | None = None,
-    normalize: bool = False,
-    backend: str | None = None,
+    x: PathsLike, y: PathsLike, static_kernel: StaticKernel | None = None, **options: Unpack[KernelOptions]
 ) -> NDArray[np.floating] | np.floating: ...
 
 
@@ -98,30 +113,18 @@ def signature_kernel(
         >>> print(f"{gpsig.signature_kernel(x, y):.4f} {i0(2 * 4**0.5):.4f}")
         11.3019 11.3019
     """
-    return evaluate(blocks.paired_values, x, y, Settings(static_kernel, order, normalize, backend), paired=True)
+    return evaluate(blocks.paired_values, x, y, KernelSpec(static_kernel, order, normalize, backend), paired=True)
 
 
 @overload
 def signature_gram(  # type: ignore[overload-overlap]
-    x: Tensors,
-    y: PathsLike | None = None,
-    static_kernel: StaticKernel | None = None,
-    *,
-    order: int | None = None,
-    normalize: bool = False,
-    backend: str | None = None,
+    x: Tensors, y: PathsLike | None = None, static_kernel: StaticKernel | None = None, **options: Unpack[KernelOptions]
 ) -> Tensor: ...
 
 
 @overload
 def signature_gram(  # type: ignore[overload-overlap]
-    x: PathsLike,
-    y: Tensors,
-    static_kernel: StaticKernel | None = None,
-    *,
-    order: int | None = None,
-    normalize: bool = False,
-    backend: str | None = None,
+    x: PathsLike, y: Tensors, static_kernel: StaticKernel | None = None, **options: Unpack[KernelOptions]
 ) -> Tensor: ...
 
 
@@ -130,10 +133,7 @@ def signature_gram(
     x: PathsLike,
     y: PathsLike | None = None,
     static_kernel: StaticKernel | None = None,
-    *,
-    order: int | None = None,
-    normalize: bool = False,
-    backend: str | None = None,
+    **options: Unpack[KernelOptions],
 ) -> NDArray[np.floating]: ...
 
 
@@ -180,32 +180,18 @@ def signature_gram(
         >>> gpsig.signature_gram(paths, normalize=True).round(2).tolist()
         [[1.0, 1.0, 0.68], [1.0, 1.0, 0.68], [0.68, 0.68, 1.0]]
     """
-    return _gram("signature_gram", x, y, Settings(static_kernel, order, normalize, backend))
+    return _gram("signature_gram", x, y, KernelSpec(static_kernel, order, normalize, backend))
 
 
 @overload
 def signature_levels(  # type: ignore[overload-overlap]
-    x: Tensors,
-    y: PathsLike | None = None,
-    static_kernel: StaticKernel | None = None,
-    *,
-    depth: int = 4,
-    order: int | None = None,
-    normalize: bool = False,
-    backend: str | None = None,
+    x: Tensors, y: PathsLike | None = None, static_kernel: StaticKernel | None = None, **options: Unpack[_LevelOptions]
 ) -> Tensor: ...
 
 
 @overload
 def signature_levels(  # type: ignore[overload-overlap]
-    x: PathsLike,
-    y: Tensors,
-    static_kernel: StaticKernel | None = None,
-    *,
-    depth: int = 4,
-    order: int | None = None,
-    normalize: bool = False,
-    backend: str | None = None,
+    x: PathsLike, y: Tensors, static_kernel: StaticKernel | None = None, **options: Unpack[_LevelOptions]
 ) -> Tensor: ...
 
 
@@ -214,11 +200,7 @@ def signature_levels(
     x: PathsLike,
     y: PathsLike | None = None,
     static_kernel: StaticKernel | None = None,
-    *,
-    depth: int = 4,
-    order: int | None = None,
-    normalize: bool = False,
-    backend: str | None = None,
+    **options: Unpack[_LevelOptions],
 ) -> NDArray[np.floating]: ...
 
 
@@ -269,15 +251,181 @@ def signature_levels(
         >>> gpsig.signature_levels([[[0], [2]]], [[[0], [1], [3]]], depth=3).round(6).tolist()
         [[[1.0, 6.0, 9.0, 6.0]]]
     """
-    return _gram("signature_levels", x, y, Settings(static_kernel, order, normalize, backend, depth=check_depth(depth)))
+    return _gram(
+        "signature_levels", x, y, KernelSpec(static_kernel, order, normalize, backend, depth=check_depth(depth))
+    )
 
 
-def _gram(name: str, x: PathsLike, y: PathsLike | None, settings: Settings) -> Tensor | NDArray[np.floating]:
+@overload
+def signature_grid(  # type: ignore[overload-overlap]
+    x: Tensors, y: PathsLike, static_kernel: StaticKernel | None = None, **options: Unpack[_GridOptions]
+) -> Tensor: ...
+
+
+@overload
+def signature_grid(  # type: ignore[overload-overlap]
+    x: PathsLike, y: Tensors, static_kernel: StaticKernel | None = None, **options: Unpack[_GridOptions]
+) -> Tensor: ...
+
+
+@overload
+def signature_grid(
+    x: PathsLike, y: PathsLike, static_kernel: StaticKernel | None = None, **options: Unpack[_GridOptions]
+) -> NDArray[np.floating]: ...
+
+
+def signature_grid(
+    x: PathsLike,
+    y: PathsLike,
+    static_kernel: StaticKernel | None = None,
+    *,
+    order: int | None = None,
+    backend: str | None = None,
+) -> Tensor | NDArray[np.floating]:
+    """The signature kernel of every prefix of each path of `x` with every prefix of the matching path of `y`.
+
+        grid[..., i, j] = k(x[..., : i + 1, :], y[..., : j + 1, :]),
+
+    where k is the kernel that `signature_kernel` defines. So the first row and column are 1, and the last corner is
+    that function's value. Past the end of a list's shorter paths, the last row or column repeats.
+
+    Args:
+        x: Paths `(..., L, channels)`, as a tensor or an array, or a list of paths of at most L points.
+        y: Paths of M points, whose leading dimensions broadcast with those of `x`.
+        static_kernel: As in `signature_kernel`.
+        order: As in `signature_kernel`. Its accuracy holds for every prefix.
+        backend: As in `signature_kernel`.
+
+    Returns:
+        `(..., L, M)`: a differentiable tensor if either input holds one, and otherwise an array.
+
+    Raises:
+        ValueError: If a path is empty or not finite, or the shapes do not fit. The message names the path.
+        NumericalError: If a value overflows, or is lost in rounding.
+        MemoryError: If the result cannot fit in memory. The message gives its size.
+
+    Examples:
+        A path that comes back the way it went has the signature of one that never left.
+
+        >>> import gpsig
+        >>> out_and_back = [[0], [1], [0]]
+        >>> gpsig.signature_grid(out_and_back, [[0], [1]]).round(3).tolist()
+        [[1.0, 1.0], [1.0, 2.28], [1.0, 1.0]]
+    """
+    spec = KernelSpec(static_kernel, None if order is None else check_order(order), False, backend)
+    return evaluate(_grid, x, y, spec, paired=True)
+
+
+def _grid(x: blocks.Paths, y: blocks.Paths | None, spec: KernelSpec) -> Tensor:
+    y = x if y is None else y
+    x_shape, y_shape = blocks.shape_as_sets(x), blocks.shape_as_sets(y)
+    rows, columns = x_shape[-2], y_shape[-2]
+    shape = torch.Size([*result_shape(x_shape, y_shape, spec.kernel_batch, paired=True)[:-1], rows, columns])
+    dtype = torch.promote_types(x.points.dtype, y.points.dtype)
+    device = common_device(x.points, y.points)
+    backend = choose_backend(spec.backend, device)
+    require_memory(
+        RESULT_COPIES * shape.numel() * dtype.itemsize,
+        device,
+        f"A grid of shape {tuple(shape)}",
+        "Pass fewer pairs at a time, or thin the paths. For the last corner alone, call signature_kernel.",
+    )
+    if shape.numel() == 0:
+        return torch.zeros(shape, dtype=dtype, device=device)
+
+    with without_autocast(device):
+        # Padding is solved too, since the result has a place for it.
+        sides = [PaddedPaths(blocks.as_sets(paths).points) for paths in (x, y)]
+        folded = FoldedPaths(sides, spec.static_kernel, paired=True)
+        folded.check_points()
+        assert folded.y is not None
+        options = SolveOptions(backend, spec.order, dtype, folded.precision, normalize=False)
+        job = Tile(folded.x, folded.y, folded.lift, spec.order or ADAPTIVE_ORDER[dtype], gridded=True)
+        corners = folded.unfold(solve_prefixes(job, options)).squeeze(-3)
+    # A path of one point was solved with that point repeated.
+    grid = pad(corners[..., : rows - 1, : columns - 1], (1, 0, 1, 0), value=1.0)
+    return grid.expand(shape).contiguous()
+
+
+def _gram(name: str, x: PathsLike, y: PathsLike | None, spec: KernelSpec) -> Tensor | NDArray[np.floating]:
     if callable(y):
         raise TypeError(f"The second argument is y. For x's own Gram, call {name}(x, static_kernel=...).")
-    return evaluate(_gram_with_levels_last, x, x if y is None else y, settings, paired=False)
+
+    def compute(x: blocks.Paths, y: blocks.Paths | None, spec: KernelSpec) -> Tensor:
+        gram = blocks.gram(x, y, spec)
+        return gram if spec.depth is None else gram.movedim(0, -1).contiguous()
+
+    return evaluate(compute, x, x if y is None else y, spec, paired=False)
 
 
-def _gram_with_levels_last(x: blocks.Paths, y: blocks.Paths | None, settings: Settings) -> Tensor:
-    gram = blocks.gram(x, y, settings)
-    return gram if settings.depth is None else gram.movedim(0, -1).contiguous()
+@eager
+def evaluate(
+    compute: Callable[[blocks.Paths, blocks.Paths | None, KernelSpec], Tensor],
+    x: PathsLike,
+    y: PathsLike,
+    spec: KernelSpec,
+    *,
+    paired: bool,
+    y_may_be_one_path: bool = False,
+) -> Any:
+    """`compute` on the user's arguments: a differentiable tensor if either holds one, and otherwise NumPy's.
+
+    `compute` gets None for a y that is x. If `paired`, each path meets only its match, and x and y may each be one path
+    alone.
+    """
+    check_static_kernel(spec.static_kernel)
+    tensors = _tensors_in(x, y, spec)
+    if any(map(is_transformed, tensors)):
+        # `functional_call` will have taken its parameters out of the static kernel by the backward pass.
+        given = _with_tensors((x, y, spec), tensors, tensors)
+        run = partial(evaluate, compute, paired=paired, y_may_be_one_path=y_may_be_one_path)
+        return beneath_transforms(lambda *plain: torch.as_tensor(run(*_with_tensors(given, tensors, plain))), *tensors)
+    as_tensor = holds_tensors(x) or holds_tensors(y)
+    with torch.set_grad_enabled(as_tensor and torch.is_grad_enabled()):
+        values = compute(*_read_both(x, y, paired, y_may_be_one_path), spec)
+    return values if as_tensor else values.numpy()[()]  # a single value becomes a NumPy scalar
+
+
+def _tensors_in(x: PathsLike, y: PathsLike, spec: KernelSpec) -> list[Tensor]:
+    found = [each for side in (x, y) for each in (side if isinstance(side, list | tuple) else [side])]
+    if isinstance(spec.static_kernel, nn.Module):
+        found += [*spec.static_kernel.parameters(), *spec.static_kernel.buffers()]
+    return list({id(each): each for each in found if isinstance(each, Tensor)}.values())
+
+
+def _with_tensors(arguments: Any, old: Sequence[Tensor], new: Sequence[Tensor]) -> Any:
+    """A copy that holds other tensors. deepcopy takes whatever is in its memo as already copied."""
+    return deepcopy(arguments, dict(zip(map(id, old), new, strict=True)))
+
+
+def _read_both(
+    x: PathsLike, y: PathsLike, paired: bool, y_may_be_one_path: bool
+) -> tuple[blocks.Paths, blocks.Paths | None]:
+    """Both sets of paths, with None for a y that is x. Tables follow x's columns, and an array a tensor's device."""
+    x_read, channel_names = read_clean(x, "x", paired=paired)
+    y_read = x_read
+    if y is not x:
+        y_read = read_clean(y, "y", paired=paired or y_may_be_one_path, channel_names=channel_names).paths
+    find_padding = True
+    if isinstance(x_read, Tensor) and isinstance(y_read, Tensor):
+        find_padding = worth_finding_padding(x_read, y_read, paired=paired)
+    x_paths = _with_lengths(x_read, find_padding)
+    if y is x:
+        return x_paths, None
+    y_paths = _with_lengths(y_read, find_padding)
+    if not holds_tensors(x):
+        x_paths = _moved(x_paths, y_paths.points.device)
+    elif not holds_tensors(y):
+        y_paths = _moved(y_paths, x_paths.points.device)
+    return x_paths, y_paths
+
+
+def _with_lengths(paths: Tensor | RaggedPaths, find_padding: bool) -> blocks.Paths:
+    """Mark a tensor's trailing repeats as padding for the solver to skip, unless they need their gradient."""
+    if isinstance(paths, RaggedPaths):
+        return paths
+    return PaddedPaths.from_repeats(paths) if find_padding and not paths.requires_grad else PaddedPaths(paths)
+
+
+def _moved(paths: blocks.Paths, device: torch.device) -> blocks.Paths:
+    return paths.to(device) if isinstance(paths, PaddedPaths) else paths.with_points(paths.points.to(device))

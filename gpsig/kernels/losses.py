@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from functools import partial
-from typing import TypeVar, overload
+from typing import TypeVar, Unpack, overload
 
 import numpy as np
 from numpy.typing import NDArray
@@ -11,47 +11,33 @@ from torch import Tensor
 
 from gpsig.data.typing import PathsLike
 from gpsig.kernels import blocks
-from gpsig.kernels.arguments import Tensors, evaluate
-from gpsig.kernels.covariance import Settings
+from gpsig.kernels.covariance import KernelSpec
+from gpsig.kernels.functions import KernelOptions, Tensors, evaluate
 from gpsig.kernels.lifts import StaticKernel
 from gpsig.runtime.options import check_number
 
 Sums = TypeVar("Sums", Tensor, np.ndarray)
 
 
+class _ScoreOptions(KernelOptions, total=False):
+    repulsion: float
+
+
 @overload
 def signature_mmd(  # type: ignore[overload-overlap]
-    x: Tensors,
-    y: PathsLike,
-    static_kernel: StaticKernel | None = None,
-    *,
-    order: int | None = None,
-    normalize: bool = False,
-    backend: str | None = None,
+    x: Tensors, y: PathsLike, static_kernel: StaticKernel | None = None, **options: Unpack[KernelOptions]
 ) -> Tensor: ...
 
 
 @overload
 def signature_mmd(  # type: ignore[overload-overlap]
-    x: PathsLike,
-    y: Tensors,
-    static_kernel: StaticKernel | None = None,
-    *,
-    order: int | None = None,
-    normalize: bool = False,
-    backend: str | None = None,
+    x: PathsLike, y: Tensors, static_kernel: StaticKernel | None = None, **options: Unpack[KernelOptions]
 ) -> Tensor: ...
 
 
 @overload
 def signature_mmd(
-    x: PathsLike,
-    y: PathsLike,
-    static_kernel: StaticKernel | None = None,
-    *,
-    order: int | None = None,
-    normalize: bool = False,
-    backend: str | None = None,
+    x: PathsLike, y: PathsLike, static_kernel: StaticKernel | None = None, **options: Unpack[KernelOptions]
 ) -> NDArray[np.floating] | np.floating: ...
 
 
@@ -94,45 +80,24 @@ def signature_mmd(
         >>> print(f"{gpsig.signature_mmd(rising, falling):.4f}")
         4.1114
     """
-    return evaluate(_mmd, x, y, Settings(static_kernel, order, normalize, backend), paired=False)
+    return evaluate(_mmd, x, y, KernelSpec(static_kernel, order, normalize, backend), paired=False)
 
 
 @overload
 def signature_score(  # type: ignore[overload-overlap]
-    samples: Tensors,
-    observed: PathsLike,
-    static_kernel: StaticKernel | None = None,
-    *,
-    repulsion: float = 1.0,
-    order: int | None = None,
-    normalize: bool = False,
-    backend: str | None = None,
+    samples: Tensors, observed: PathsLike, static_kernel: StaticKernel | None = None, **options: Unpack[_ScoreOptions]
 ) -> Tensor: ...
 
 
 @overload
 def signature_score(  # type: ignore[overload-overlap]
-    samples: PathsLike,
-    observed: Tensors,
-    static_kernel: StaticKernel | None = None,
-    *,
-    repulsion: float = 1.0,
-    order: int | None = None,
-    normalize: bool = False,
-    backend: str | None = None,
+    samples: PathsLike, observed: Tensors, static_kernel: StaticKernel | None = None, **options: Unpack[_ScoreOptions]
 ) -> Tensor: ...
 
 
 @overload
 def signature_score(
-    samples: PathsLike,
-    observed: PathsLike,
-    static_kernel: StaticKernel | None = None,
-    *,
-    repulsion: float = 1.0,
-    order: int | None = None,
-    normalize: bool = False,
-    backend: str | None = None,
+    samples: PathsLike, observed: PathsLike, static_kernel: StaticKernel | None = None, **options: Unpack[_ScoreOptions]
 ) -> NDArray[np.floating] | np.floating: ...
 
 
@@ -178,8 +143,8 @@ def signature_score(
         [-2.3, 1.81]
     """
     score = partial(_score, repulsion=check_number("repulsion", repulsion, least=0))
-    settings = Settings(static_kernel, order, normalize, backend)
-    return evaluate(score, samples, observed, settings, paired=False, y_may_be_one_path=True)
+    spec = KernelSpec(static_kernel, order, normalize, backend)
+    return evaluate(score, samples, observed, spec, paired=False, y_may_be_one_path=True)
 
 
 def unbiased_mmd(within_x: Sums, between: Sums, within_y: Sums, n: int, m: int) -> Sums:
@@ -187,24 +152,24 @@ def unbiased_mmd(within_x: Sums, between: Sums, within_y: Sums, n: int, m: int) 
     return within_x / (n * (n - 1)) + within_y / (m * (m - 1)) - 2 * between / (n * m)
 
 
-def _mmd(x: blocks.Paths, y: blocks.Paths | None, settings: Settings) -> Tensor:
+def _mmd(x: blocks.Paths, y: blocks.Paths | None, spec: KernelSpec) -> Tensor:
     y = x if y is None else y
     n = _count(x, "x")
     m = _count(y, "y")
-    between = blocks.gram(x, y, settings).sum((-2, -1))
-    return unbiased_mmd(_sum_within(x, settings), between, _sum_within(y, settings), n, m)
+    between = blocks.gram(x, y, spec).sum((-2, -1))
+    return unbiased_mmd(_sum_within(x, spec), between, _sum_within(y, spec), n, m)
 
 
-def _score(samples: blocks.Paths, observed: blocks.Paths | None, settings: Settings, *, repulsion: float) -> Tensor:
+def _score(samples: blocks.Paths, observed: blocks.Paths | None, spec: KernelSpec, *, repulsion: float) -> Tensor:
     n = _count(samples, "samples")
     each_observed = blocks.as_sets(samples if observed is None else observed)
-    between = blocks.gram(samples, each_observed, settings).mean((-2, -1))
-    return repulsion * _sum_within(samples, settings) / (n * (n - 1)) - 2 * between
+    between = blocks.gram(samples, each_observed, spec).mean((-2, -1))
+    return repulsion * _sum_within(samples, spec) / (n * (n - 1)) - 2 * between
 
 
-def _sum_within(paths: blocks.Paths, settings: Settings) -> Tensor:
+def _sum_within(paths: blocks.Paths, spec: KernelSpec) -> Tensor:
     """The diagonal may dwarf the rest, so it is left out and not subtracted."""
-    return 2 * blocks.gram(paths, None, settings).triu(1).sum((-2, -1))
+    return 2 * blocks.gram(paths, None, spec).triu(1).sum((-2, -1))
 
 
 def _count(paths: blocks.Paths, name: str) -> int:

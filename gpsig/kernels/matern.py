@@ -13,8 +13,8 @@ from gpytorch.priors import Prior
 from torch import Tensor
 
 from gpsig.gp.constraints import LogInterval, OutOfBoundsError, checked, register_prior, set_constrained
-from gpsig.solvers.matern.table import RBF_NU
-from gpsig.solvers.matern.values import matern_values
+from gpsig.solvers.matern import matern_values
+from gpsig.solvers.table import RBF_NU
 
 # The default range of a learned ν.
 SMALLEST_NU = 1e-4
@@ -117,18 +117,7 @@ class MaternKernel(gpytorch.kernels.MaternKernel):
     def forward(
         self, x1: Tensor, x2: Tensor, diag: bool = False, last_dim_is_batch: bool = False, **params: Any
     ) -> Tensor:
-        """The kernel's values as a plain tensor.
-
-        Args:
-            x1: Points `(..., n, d)`.
-            x2: Points `(..., m, d)`.
-            diag: Take each point of `x1` only with the matching point of `x2`.
-            last_dim_is_batch: Take each of the d dimensions alone, as a further batch.
-            **params: GPyTorch's other options, which are not used.
-
-        Returns:
-            `(..., n, m)`, or with `diag`, `(..., n)`.
-        """
+        """The `(..., n, m)` Gram as a plain tensor or, with `diag`, the `(..., n)` values of matching points."""
         lengthscale = self.lengthscale
         dtype = torch.promote_types(x1.dtype, lengthscale.dtype)
         # A fixed ν stays on the host, where its table can be looked up without a wait.
@@ -141,16 +130,12 @@ class MaternKernel(gpytorch.kernels.MaternKernel):
         return matern_values(x1.double(), x2.double(), lengthscale.double(), nu, paired=diag).to(dtype)
 
 
-def keep_nu_above_half(static_kernel: object) -> None:
+def keep_nu_above_half(static_kernel: gpytorch.kernels.Kernel) -> None:
     """Constrain every learned ν inside `static_kernel` to 1/2 or more, keeping its value.
 
-    Under a rougher lift, a path's signature grows without bound as the path is sampled more finely.
-
-    Raises:
-        ValueError: If a learned ν is below 1/2. Nothing is changed then.
+    Under a rougher lift, a path's signature grows without bound as the path is sampled more finely. So a learned ν
+    below 1/2 raises `ValueError`, and nothing is changed then.
     """
-    if not isinstance(static_kernel, torch.nn.Module):
-        return
     learning = [module for module in static_kernel.modules() if isinstance(module, MaternKernel) and module.learn_nu]
     for kernel in learning:
         _check_lift_nu(kernel)

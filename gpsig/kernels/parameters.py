@@ -9,10 +9,10 @@ from torch import Tensor
 from gpsig.data.padded import PaddedPaths
 from gpsig.errors import NumericalError
 from gpsig.kernels.blocks import as_sets
-from gpsig.kernels.covariance import check_order
-from gpsig.kernels.problem import Problem
-from gpsig.solvers.accuracy import Request, solve_accurately
+from gpsig.kernels.covariance import FoldedPaths, check_order
+from gpsig.solvers.accuracy import solve_accurately
 from gpsig.solvers.backends import choose_backend
+from gpsig.solvers.conditioning import SolveOptions
 
 AMPLITUDE_SAMPLE = 16  # paths are enough for `starting_amplitude`
 FIRST_AMPLITUDE = 0.03  # about right for standardised paths of a few dozen points
@@ -29,25 +29,20 @@ LEAST_SLOPE = 0.25
 def starting_amplitude(paths: Tensor, static_kernel: Kernel, *, order: int, log_norm: float) -> float:
     """The factor on a static kernel at which the median `log k(x, x)` is about `log_norm`.
 
-    Near 0, every pair of paths looks alike. Past 20 none does, and the gradients vanish.
-
-    Args:
-        paths: `(n, length, channels)`, a sample of about `AMPLITUDE_SAMPLE` paths. Those that never move are left out.
-        static_kernel: The lift, which is not changed.
-        order: The signature kernel's order.
-        log_norm: The target.
+    Near 0, every pair of paths looks alike. Past 20 none does, and the gradients vanish. `paths` are a sample `(n,
+    length, channels)` of about `AMPLITUDE_SAMPLE`. Those that never move are left out.
     """
     paths = paths[(paths != paths[:, :1]).flatten(1).any(1)]
     if len(paths) == 0:
         return 1.0
     # The lift is read once, since on so few paths that takes as long as solving them.
-    problem = Problem([as_sets(PaddedPaths.from_repeats(paths))], static_kernel, True, [None])
-    problem.check_points()
-    request = Request(choose_backend(None, paths.device), check_order(order), paths.dtype, problem.precision, False)
+    folded = FoldedPaths([as_sets(PaddedPaths.from_repeats(paths))], static_kernel, paired=True)
+    folded.check_points()
+    options = SolveOptions(choose_backend(None, paths.device), check_order(order), paths.dtype, folded.precision, False)
 
     def excess(log_amplitude: float) -> float:
         try:
-            solved = solve_accurately(problem.lift.scaled(math.exp(log_amplitude)), problem.x, None, request)
+            solved = solve_accurately(folded.lift.scaled(math.exp(log_amplitude)), folded.x, None, options)
         except NumericalError:
             return math.inf
         norms = (solved.x_squares / solved.start).to(paths.dtype)

@@ -1,10 +1,18 @@
-"""The one walk through a kernel made of GPyTorch's sums, products and scales."""
+"""The one walk through a kernel made of GPyTorch's sums, products and scales, and its values found leaf by leaf."""
 
+import operator
 from collections.abc import Callable
 from enum import Enum
+from functools import reduce
 from typing import Any, NamedTuple, TypeVar
 
-from gpytorch.kernels import AdditiveKernel, ProductKernel, ScaleKernel
+import torch
+from gpytorch import settings
+from gpytorch.kernels import AdditiveKernel, Kernel, ProductKernel, ScaleKernel
+from linear_operator import to_dense
+from torch import Tensor
+
+from gpsig.runtime.hosting import eager, process_settings
 
 Result = TypeVar("Result")
 
@@ -44,11 +52,8 @@ def fold(
 ) -> Result:
     """Work out a result for each leaf, from left to right, and combine those up to the root.
 
-    Args:
-        kernel: A GPyTorch kernel. Anything else, such as a function, is one leaf.
-        leaf: The result for a leaf, given also the branches above it, from the root down.
-        combine: The result for a branch, given its children's.
-        opens: Whether to look inside a branch. One that stays closed is a leaf.
+    `leaf` is given the branches above it too, from the root down. A branch that `opens` keeps closed is a leaf, and so
+    is anything but a GPyTorch kernel.
     """
     return _visit(kernel, (), leaf, combine, opens)
 
@@ -72,3 +77,42 @@ def _visit(
         return leaf(kernel, above)
     results = [_visit(child, (*above, branch), leaf, combine, opens) for child in branch.children]
     return combine(branch, results)
+
+
+@eager
+def dense_gram(kernel: Kernel, rows: Tensor, others: Tensor | None = None, *, diag: bool = False) -> Tensor:
+    """`kernel(rows, others)`, or only its diagonal, as a plain tensor, for a kernel with no batch shape.
+
+    GPyTorch multiplies large lazy matrices only approximately. Its wrappers also refuse rows of two widths, and padding
+    those to one would lengthen every solve that needs a gradient.
+    """
+
+    def evaluate(leaf: Kernel, _: tuple[Branch, ...]) -> Tensor:
+        if _reads_whole_paths(leaf):
+            is_constant = diag and others is None and leaf.normalize
+            with torch.set_grad_enabled(torch.is_grad_enabled() and not is_constant):
+                return to_dense(leaf.forward(rows, rows if others is None else others, diag=diag))
+        if others is not None and rows.shape[-1] != others.shape[-1]:
+            raise ValueError(
+                f"This model's {type(leaf).__name__} reads fixed columns, so it needs rows of width {rows.shape[-1]}, "
+                f"but got {others.shape[-1]}. Give all rows one width with pack(paths, length=...)."
+            )
+        with process_settings, settings.lazily_evaluate_kernels(False):
+            return to_dense(leaf(rows, others, diag=diag))
+
+    return fold(kernel, evaluate, _combine)
+
+
+def takes_any_width(kernel: Kernel) -> bool:
+    """Whether `dense_gram` gives the same values however far the rows are padded."""
+    return all(_reads_whole_paths(leaf) for leaf, _ in leaves(kernel))
+
+
+def _reads_whole_paths(leaf: Any) -> bool:
+    return getattr(leaf, "reads_whole_paths", False) and leaf.active_dims is None
+
+
+def _combine(branch: Branch, values: list[Tensor]) -> Tensor:
+    if branch.operation is Operation.SCALE:
+        return branch.kernel.outputscale * values[0]
+    return reduce(operator.add if branch.operation is Operation.SUM else operator.mul, values)

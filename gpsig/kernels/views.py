@@ -9,6 +9,7 @@ from functools import cache, partial
 from typing import Any, NamedTuple, TypeVar
 
 import torch
+from gpytorch.kernels.kernel import sq_dist
 from gpytorch.priors import NormalPrior
 from linear_operator import to_dense
 from torch import Tensor, nn
@@ -20,8 +21,7 @@ from gpsig.data.padded import PaddedPaths
 from gpsig.gp.constraints import register_prior
 from gpsig.kernels.base import PathKernel
 from gpsig.kernels.checks import check_finite
-from gpsig.kernels.unknown import own_variance
-from gpsig.runtime.constants import indices
+from gpsig.runtime.devices import indices
 from gpsig.runtime.memo import Memo
 from gpsig.runtime.postponing import checking_at_once
 from gpsig.views.curves import LAST_POINT
@@ -42,17 +42,16 @@ _ENTRIES_AT_ONCE = 2**20  # of a family's products
 
 Kept = TypeVar("Kept")
 
+DIRECTIONS = 4  # along which two paths are told apart
+SAME_DISTANCE = 1e-3  # of standardised numbers; well above rounding, and well below what tells two records apart
+_FAR = 100.0  # a squared distance beyond which the exponential would only be slow
+
 
 class _Side(NamedTuple):
-    """One family's views of `n` paths.
+    """One family's views of `n` paths."""
 
-    Attributes:
-        numbers: `(..., groups, n, numbers in a group)`, on their learned scales.
-        squares: `(..., groups, n, views)`, the sum of their squares in each view.
-    """
-
-    numbers: Tensor
-    squares: Tensor
+    numbers: Tensor  # (..., groups, n, numbers in a group), on their learned scales
+    squares: Tensor  # (..., groups, n, views): the sum of their squares in each view
 
     def halves(self) -> tuple[_Side, _Side]:
         first, second = zip(*(part.chunk(2, -2) for part in self), strict=True)
@@ -60,40 +59,23 @@ class _Side(NamedTuple):
 
 
 class _Learned(NamedTuple):
-    """What the raw parameters stand for, in one family.
+    """What the raw parameters stand for, in one family."""
 
-    Attributes:
-        gains: `(..., 1, 1, numbers in a group)`, the numbers' scales, or None for patterns.
-        shares: `(..., views, groups)`, each group's in the parts for all.
-        rates: `(..., views, members)`, the factors on the sums of squared differences.
-        weights: `(..., KINDS, views, members)`, with the linear ones for sums of products.
-        variances: `(..., views, groups)`, what each is worth to a prediction.
-    """
-
-    gains: Tensor | None
-    shares: Tensor
-    rates: Tensor
-    weights: Tensor
-    variances: Tensor
+    gains: Tensor | None  # (..., 1, 1, numbers in a group): the numbers' scales, or None for patterns
+    shares: Tensor  # (..., views, groups): each group's in the parts for all
+    rates: Tensor  # (..., views, members): the factors on the sums of squared differences
+    weights: Tensor  # (..., KINDS, views, members), with the linear ones for sums of products
+    variances: Tensor  # (..., views, groups): what each is worth to a prediction
 
 
 class _Described(NamedTuple):
-    """The parts of `n` paths' descriptions.
+    """The parts of `n` paths' descriptions."""
 
-    Attributes:
-        beyond: `(..., n, 1 + views)`, the shortfall and each view's excess.
-        unknown: `(..., n, 1 + parts)`, the share that is unknown of the path, and of each view of each group of
-            channels.
-        numbers: `(..., n, width)`, those of all the views.
-        by_family: The same, as each family's `(..., groups, n, numbers in a group)`.
-        paths: `(..., n, width)`, the rows for the signature kernel.
-    """
-
-    beyond: Tensor
-    unknown: Tensor
-    numbers: Tensor
-    by_family: list[Tensor]
-    paths: Tensor
+    beyond: Tensor  # (..., n, 1 + views): the shortfall and each view's excess
+    unknown: Tensor  # (..., n, 1 + parts): the unknown share of the path, and of each view of each group of channels
+    numbers: Tensor  # (..., n, width): those of all the views
+    by_family: list[Tensor]  # the same, as each family's (..., groups, n, numbers in a group)
+    paths: Tensor  # (..., n, width): the rows for the signature kernel
 
 
 class SumOfViews(PathKernel):
@@ -106,14 +88,8 @@ class SumOfViews(PathKernel):
     some hundred parts. The weights start with a sum of 1. Two last terms raise a path's variance: if it is much shorter
     than any in training, or a weighty view lies far beyond theirs; and by the worth of whatever was not measured.
 
-    Args:
-        names: The views'.
-        value_channels: The channels of the described paths, without their time.
-        signature: s, or None.
-        channels: The number of channels in each row's path, before any transform.
-        transform: Applied to paths `(..., length, channels)` first. It must end in `Describing`, unless the rows hold
-            descriptions already.
-        active_dims: The columns of a row that hold the path.
+    `value_channels` are those of the described paths, without their time, and `signature` is s. The `transform` must
+    end in `Describing`, unless the rows hold descriptions already.
     """
 
     line_share: Tensor
@@ -444,9 +420,7 @@ def _in_tiles(
 ) -> Tensor:
     """A Gram, halved until the parts of a tile stay in the cache. A v of None is u, and no tile is made twice.
 
-    Args:
-        place: Names the present part of the whole Gram.
-        recompute: Whether a tile of a larger Gram is made again in the backward pass.
+    `place` names the present part of the whole Gram. With `recompute`, such a part is made again in the backward pass.
     """
     columns = (v or u).squares.shape[-2]
     count = u.squares.shape[-2]
@@ -476,12 +450,8 @@ def _products(u: Tensor, v: Tensor, family: Family, *, paired: bool) -> Tensor:
 def _parts(products: Tensor, u_squares: Tensor, v_squares: Tensor, shares: Tensor, rates: Tensor) -> list[Tensor]:
     """The linear and the smooth parts of all groups together, and then any of each. All are like `products`.
 
-    Args:
-        products: From `_products`.
-        u_squares: Those of each row with itself, which broadcast to them.
-        v_squares: Likewise, of each column.
-        shares: As in `_Learned`.
-        rates: Likewise.
+    The squares are the products of each row, and of each column, with itself. `shares` and `rates` are as in
+    `_Learned`.
     """
 
     def smooth(products: Tensor, u_squares: Tensor, v_squares: Tensor, rates: Tensor) -> Tensor:
@@ -505,3 +475,18 @@ def _weighted(weights: Tensor, parts: list[Tensor]) -> Tensor:
         own.flatten(-2)[..., None, :] @ part.flatten(-2).flatten(-3, -2) for own, part in zip(each, parts, strict=False)
     ]
     return sum(terms[1:], terms[0])[..., 0, :].unflatten(-1, parts[0].shape[-2:])
+
+
+def own_variance(u: Tensor, v: Tensor, u_variance: Tensor, v_variance: Tensor, *, paired: bool) -> Tensor:
+    """`(..., n, m)`: a path's variance where it meets itself, and otherwise 0. If `paired`, m is 1.
+
+    This is the term for what was not measured, in which a path is like no other. A path is known by its standardised
+    numbers, `(..., n, width)`, and not by its position, so that its result does not depend on its batch. The variances
+    are `(..., n, 1)` and `(..., m, 1)`.
+    """
+    width = u.shape[-1]
+    angles = torch.arange(width * DIRECTIONS, dtype=u.dtype, device=u.device).square()
+    directions = angles.cos().view(width, DIRECTIONS) / (SAME_DISTANCE * width**0.5)
+    first, second = (each.detach() @ directions for each in (u, v))
+    squares = (first - second).square().sum(-1, keepdim=True) if paired else sq_dist(first, second)
+    return (-squares.clamp_max(_FAR)).exp() * (u_variance + (v_variance if paired else v_variance.mT)) / 2

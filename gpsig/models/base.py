@@ -39,8 +39,8 @@ from gpsig.gp.distributions import normal, with_covariance
 from gpsig.gp.joint import JointQuery
 from gpsig.gp.likelihoods.noise import ScaledGaussianLikelihood
 from gpsig.gp.pairs import Gram, Pairs, SolvedRows
-from gpsig.kernels.dense import dense_gram, takes_any_width
 from gpsig.kernels.lifts import StaticKernel
+from gpsig.kernels.tree import dense_gram, takes_any_width
 from gpsig.models import explaining, records
 from gpsig.models.defaults import DefaultParts
 from gpsig.models.hosts import like_training_rows, subset_of, untransformed

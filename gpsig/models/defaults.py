@@ -20,11 +20,9 @@ from gpsig.data.typing import PathsLike, TimesLike
 from gpsig.gp.constraints import register_prior
 from gpsig.gp.priors import log_normal
 from gpsig.kernels.base import PathKernel, is_gpsigs_own
-from gpsig.kernels.function_kernel import FunctionKernel
-from gpsig.kernels.lifts import StaticKernel, check_static_kernel
+from gpsig.kernels.lifts import FunctionKernel, StaticKernel, check_static_kernel
 from gpsig.kernels.parameters import AMPLITUDE_SAMPLE, starting_amplitude
-from gpsig.kernels.signature import SignatureKernel
-from gpsig.kernels.truncated import TruncatedSignatureKernel
+from gpsig.kernels.signature import SignatureKernel, TruncatedSignatureKernel
 from gpsig.kernels.views import SumOfViews
 from gpsig.models.inputs.checks import holds_time_grid
 from gpsig.models.inputs.row_format import RowFormat

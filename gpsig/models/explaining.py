@@ -13,7 +13,7 @@ from gpsig.data.ragged import RaggedPaths
 from gpsig.data.resampling import interpolate, stretch
 from gpsig.data.scaling import evenly_spaced, without_wild_reach
 from gpsig.kernels.covariates import PathAndCovariateKernel
-from gpsig.kernels.dense import dense_gram
+from gpsig.kernels.tree import dense_gram
 from gpsig.kernels.views import SumOfViews, variance_between_paths
 from gpsig.models.inputs.rows import Inputs
 from gpsig.views.curves import Curves

@@ -12,7 +12,7 @@ from gpytorch.kernels import Kernel
 from torch import Tensor, nn
 
 from gpsig.gp.pairs import Gram
-from gpsig.kernels.dense import dense_gram
+from gpsig.kernels.tree import dense_gram
 from gpsig.runtime.memo import Memo
 
 SMALL_TENSOR = 4096  # numbers; tensors below this size are joined, and compared in one operation

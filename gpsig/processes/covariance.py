@@ -12,8 +12,8 @@ from gpsig.data.typing import Numbers
 from gpsig.processes.deviations import scaled_deviations
 from gpsig.runtime.memory import require_memory
 from gpsig.runtime.options import check_integer, check_number
-from gpsig.solvers.matern.table import RBF_NU
-from gpsig.solvers.matern.values import matern_values
+from gpsig.solvers.matern import matern_values
+from gpsig.solvers.table import RBF_NU
 
 
 def matern_covariance_matrix(

@@ -9,7 +9,7 @@ import torch
 from gpytorch.kernels import Kernel
 from torch import Tensor
 
-from gpsig.kernels.dense import dense_gram
+from gpsig.kernels.tree import dense_gram
 from gpsig.runtime.devices import cpu_by_default
 
 # A GPyTorch kernel, or a function from points `(..., n, d)` and `(..., m, d)` to their Gram `(..., n, m)`.

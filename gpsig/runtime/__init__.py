@@ -1,1 +1,1 @@
-"""Plumbing that knows nothing of paths: files, memory, threads, compilation and option checks."""
+"""Plumbing that knows nothing of paths: memory, threads, compilation and option checks."""

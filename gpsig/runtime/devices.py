@@ -1,7 +1,7 @@
-"""Choosing a device, and reading from it."""
+"""Choosing a device, and sparing it work: each new number sent to a card, or read from it, is a launch or a wait."""
 
-from collections.abc import Callable
-from functools import wraps
+from collections.abc import Callable, Sequence
+from functools import cache, wraps
 from typing import ParamSpec, TypeVar
 
 import torch
@@ -47,3 +47,25 @@ def cpu_by_default(function: Callable[Arguments, Result]) -> Callable[Arguments,
             return function(*args, **kwargs)
 
     return wrapped
+
+
+def constant(number: float, *, like: Tensor) -> Tensor:
+    """A scalar with the dtype and the device of `like`. It is made once and shared, so it must not be changed."""
+    return _constant(number, like.dtype, like.device)
+
+
+def indices(positions: Sequence[int], *, like: Tensor) -> Tensor:
+    """An index on the device of `like`, where a list would be uploaded at each use. It is shared too."""
+    return _indices(tuple(positions), like.device)
+
+
+@cache
+@torch.inference_mode(False)  # a tensor made in that mode could not be used with gradients later
+def _constant(number: float, dtype: torch.dtype, device: torch.device) -> Tensor:
+    return torch.full((), number, dtype=dtype, device=device)
+
+
+@cache
+@torch.inference_mode(False)
+def _indices(positions: tuple[int, ...], device: torch.device) -> Tensor:
+    return torch.tensor(positions, dtype=torch.long, device=device)

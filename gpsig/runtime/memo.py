@@ -11,13 +11,13 @@ Report = TypeVar("Report")
 _ENTRIES_KEPT = 2  # with only one, a prediction's own Gram would push the training set out
 
 
-class _Entry(NamedTuple):
+class _Remembered(NamedTuple):
     settings: object
     tensors: tuple[Tensor, ...]
     report: Any
 
 
-class Memo(dict[Hashable, list[_Entry]]):
+class Memo(dict[Hashable, list[_Remembered]]):
     """The latest reports under each key, newest first. Copies and pickles start empty.
 
     Entries are matched by value, since setting a hyperparameter leaves no other trace.
@@ -35,7 +35,7 @@ class Memo(dict[Hashable, list[_Entry]]):
         else:
             report = inspect()
         others = [entry for entry in entries if entry.report is not report]
-        self[key] = [_Entry(settings, tensors, report), *others][:_ENTRIES_KEPT]
+        self[key] = [_Remembered(settings, tensors, report), *others][:_ENTRIES_KEPT]
         return report
 
     def __reduce__(self) -> tuple[type, tuple[()]]:

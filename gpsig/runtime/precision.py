@@ -6,7 +6,8 @@ and needs no change to a setting that other threads share.
 
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
-from typing import Any
+from copy import deepcopy
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
@@ -18,6 +19,8 @@ _PRODUCTS = frozenset(
     | {"einsum", "tensordot", "inner", "cdist", "linear", "bilinear", "conv1d", "conv2d", "conv3d"}
     | {"linalg_matmul", "linalg_multi_dot", "linalg_vecdot"}
 )
+
+Function = TypeVar("Function")
 
 
 def without_autocast(device: torch.device) -> AbstractContextManager[object]:
@@ -52,3 +55,18 @@ class ProductsInFloat64(TorchFunctionMode):
         is_product = getattr(func, "__name__", None) in _PRODUCTS and options.get("out") is None
         has_operator = any(hasattr(each, "to_dense") and not isinstance(each, Tensor) for each in args)
         return in_float64(func, *args, **options) if is_product and not has_operator else func(*args, **options)
+
+
+def widened(function: Function, *, like: Tensor) -> Function:
+    """A user's module in the dtype of `like` and on its device, without changing it. Anything else is kept.
+
+    The twin's gradients flow back to the original's.
+    """
+    if not isinstance(function, torch.nn.Module):
+        return function
+    tensors = [*function.parameters(), *function.buffers()]
+    casts = {id(tensor): tensor.to(like if tensor.is_floating_point() else like.device) for tensor in tensors}
+    if all(casts[id(tensor)] is tensor for tensor in tensors):
+        return function
+    # deepcopy takes whatever is in its memo as already copied, so the casts stay in the autograd graph.
+    return deepcopy(function, casts)

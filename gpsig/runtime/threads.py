@@ -20,13 +20,10 @@ _gomp_parallel = getattr(ctypes.CDLL(torch._C.__file__), "GOMP_parallel", None)
 
 
 def run_tasks(tasks: Sequence[Task], brief: bool, stopped: np.ndarray) -> None:
-    """Call every task, and return when all have ended.
+    """Call every task, each of which releases the GIL, and return when all have ended.
 
-    Args:
-        tasks: Calls that release the GIL.
-        brief: Whether the job ends soon. Compiled code cannot be interrupted, so only then does the calling thread
-            take part. Otherwise it stays free for Ctrl-C.
-        stopped: One flag, set on Ctrl-C. A task that is not brief must watch it, and return early.
+    Compiled code cannot be interrupted, so the calling thread takes part only in a `brief` job. Otherwise it stays free
+    for Ctrl-C, which sets the one flag in `stopped`. The tasks must watch that, and return early.
     """
     _guard_against_fork()
     if brief and len(tasks) == 1:

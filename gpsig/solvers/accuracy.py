@@ -3,64 +3,41 @@
 Each form is tried by inspecting the job's paths, in as few launches as can be.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from gpsig.errors import NumericalError
-from gpsig.runtime.memo import Memo
 from gpsig.runtime.postponing import is_postponing
 from gpsig.solvers.conditioning import (
+    ADAPTIVE_ORDER,
     Arithmetic,
+    Errors,
     Norms,
+    SolveOptions,
     Verdict,
     against_themselves,
     find_norms,
     judge,
     pass_screen,
+    refine,
     rounding_errors,
     solves_for_each_path,
 )
-from gpsig.solvers.joining import as_batches, lengthen
 from gpsig.solvers.planning import pairs_at_once, require_room
 from gpsig.solvers.profiles import pointwise
-from gpsig.solvers.splitting import Errors, refine, step_norms
-from gpsig.solvers.tile import X_AXIS, Backend, Lift, Tile, TilePaths
-from gpsig.solvers.tiling import solve
-from gpsig.solvers.verifying import Verified, Verifier
+from gpsig.solvers.tile import X_AXIS, Lift, Tile, TilePaths
+from gpsig.solvers.tiling import as_batches, lengthen, solve
+from gpsig.solvers.verifying import LOST, RESCALE, Verifier
 
-TOLERANCE = {torch.float64: 1e-6, torch.float32: 1e-4}
-ADAPTIVE_ORDER = {torch.float64: 8, torch.float32: 6}
 _LOW_START = 2.0**-900  # solving from here in place of 1 doubles float64's range, to log k = 1,247
 
 _NUMBERS_WORTH_A_CALL = 2**17  # on the CPU, copying so many takes as long as calling the solver once more
 _PAIRS_WORTH_A_PATH = 4  # with so many pairs to each path, finding its exact condition costs little
 
 _Group = Sequence[TilePaths]  # sides that are solved against themselves in one launch
-
-LOST = 1e-3  # an estimated error comes from one comparison, so a value with a larger one may have no digit at all
-RESCALE = "Rescale the paths, lower the static kernel's outputscale or variance, or raise its lengthscale."
-
-
-class Request(NamedTuple):
-    """How a caller wants its paths solved."""
-
-    backend: Backend
-    order: int | None  # None for the PDE's solution
-    dtype: torch.dtype  # of the result
-    lift_precision: torch.dtype  # the dtype in which the static kernel is evaluated
-    normalize: bool
-    memo: Memo | None = None
-    # From a side, "x" or "y", and a flat position in its (G, n) paths, to what follows "Path" in a refusal.
-    path_names: Callable[[str, int], str] | None = None
-    paired: bool = False  # whether each value stands alone, and not in a Gram whose diagonal gives it a scale
-
-    @property
-    def precision(self) -> torch.dtype:
-        """The dtype whose tolerance is promised."""
-        return torch.float32 if torch.float32 in (self.dtype, self.lift_precision) else torch.float64
 
 
 class Solved(NamedTuple):
@@ -82,49 +59,51 @@ class _Report(NamedTuple):
 
 
 class _Inspector(NamedTuple):
-    """One attempt at a job.
-
-    Attributes:
-        job: With its tensors in the dtype that they were given in.
-        backend: What solves the paths.
-        arithmetic: The attempt's precisions.
-        tolerance: The largest normalised error.
-        splits_steps: Whether the order stands for the PDE's solution.
-        squares_need_gradients: Whether they are part of the result.
-        bounds_pairs: Whether the paths' errors will be used to clear pairs of a second solve.
-    """
+    """One attempt at a job, whose tensors are still in the dtype that they were given in."""
 
     job: Tile
-    backend: Backend
+    options: SolveOptions
     arithmetic: Arithmetic
-    tolerance: float
-    splits_steps: bool
-    squares_need_gradients: bool
-    bounds_pairs: bool = False
 
-    def inspect_job(self) -> tuple[list[_Report], Tensor | None]:
+    def recall_or_inspect(self) -> tuple[list[_Report], Tensor | None]:
+        """`_inspect_job`, but a fixed x is looked up in the memo. On a device, that would make the host wait."""
+        job, memo = self.job, self.options.memo
+        x, lift = job.x, job.lift
+        x_is_fixed = not (x.points.requires_grad or lift.parameters.requires_grad)
+        # A report whose check is postponed may yet prove wrong, and must not be remembered.
+        if memo is None or not (x_is_fixed and lift.fusable and x.points.is_cpu) or is_postponing():
+            return self._inspect_job()
+
+        attempt = (self.arithmetic.working, job.start)
+        settings = (lift.leaves, lift.terms, job.order, self.options.tolerance, torch.is_inference_mode_enabled())
+        tensors = (x.points, x.true_lengths, lift.parameters)
+        x_report = memo.recall(attempt, settings, tensors, lambda: self._inspect([[x]])[0])
+        y_reports = [] if job.upper else self._inspect([[job.y]])
+        return [x_report, *y_reports], None
+
+    def _inspect_job(self) -> tuple[list[_Report], Tensor | None]:
         """The reports on x and, unless the job is `upper`, on y. Also its values, if it shared their launch."""
         job = self.job
         if job.upper:
-            return self.inspect([[job.x]]), None
+            return self._inspect([[job.x]]), None
         x, y = job.x, job.y
         same_length = x.points.shape[2] == y.points.shape[2]
         may_pad = _launches_cost_more_than_padding(x.points.device) or (
             same_length and x.lengths is None and y.lengths is None
         )
         room = self._room() if may_pad else -1
-        if room >= job.pairs and not self.splits_steps:
+        if room >= job.pairs and self.options.order is not None:
             return self._inspect_beside_job()
         # Together, a side that needs no gradient would still go through the other's backward pass.
         are_alike = same_length and x.points.requires_grad == y.points.requires_grad
         is_cheap_to_join = not x.points.is_cpu or x.points.numel() + y.points.numel() < _NUMBERS_WORTH_A_CALL
         together = room >= 0 or (are_alike and is_cheap_to_join)
-        return self.inspect([[x, y]] if together else [[x], [y]]), None
+        return self._inspect([[x, y]] if together else [[x], [y]]), None
 
-    def inspect(self, groups: Sequence[_Group]) -> list[_Report]:
+    def _inspect(self, groups: Sequence[_Group]) -> list[_Report]:
         """A report on each side of each group."""
         tiles = [against_themselves(group, self.job) for group in groups]
-        if self.splits_steps:
+        if self.options.order is None:
             sides = [_by_side(group, *self._refine(own)) for group, own in zip(groups, tiles, strict=True)]
         else:
             findings = self._judge([self._find_norms(own.to(self.arithmetic.working)) for own in tiles])
@@ -132,8 +111,9 @@ class _Inspector(NamedTuple):
         return [report for reports in sides for report in reports]
 
     def _find_norms(self, own: Tile) -> Norms:
-        with torch.set_grad_enabled(torch.is_grad_enabled() and self.squares_need_gradients):
-            return find_norms(own, self.backend)[0]
+        squares_are_in_result = self.options.normalize or self.job.upper
+        with torch.set_grad_enabled(torch.is_grad_enabled() and squares_are_in_result):
+            return find_norms(own, self.options.backend)[0]
 
     def _room(self) -> int:
         """How many more pairs the back end would solve in the time that it takes over both sides' checks."""
@@ -141,7 +121,7 @@ class _Inspector(NamedTuple):
         batches, n, m = job.shape
         checks = batches * (n + m) * solves_for_each_path(job.x.points.device)
         longer = job.x if job.steps[0] >= job.steps[1] else job.y
-        return pairs_at_once(job._replace(x=longer, y=longer), self.backend, self.arithmetic.working) - checks
+        return pairs_at_once(job._replace(x=longer, y=longer), self.options.backend, self.arithmetic.working) - checks
 
     def _inspect_beside_job(self) -> tuple[list[_Report], Tensor]:
         job = self.job
@@ -149,75 +129,61 @@ class _Inspector(NamedTuple):
         length = max(job.steps) + 1
         sides = [lengthen(job.x, length), lengthen(job.y, length)]
         pairs = as_batches(job._replace(x=sides[0], y=sides[1]))
-        norms, (solution,) = find_norms(against_themselves(sides, job).to(dtype), self.backend, [pairs.to(dtype)])
+        norms, (solution,) = find_norms(
+            against_themselves(sides, job).to(dtype), self.options.backend, [pairs.to(dtype)]
+        )
         (found,) = self._judge([norms])
         return _by_side(sides, *found), solution.values.view(job.shape)
 
     def _judge(self, sets: list[Norms]) -> list[tuple[Norms, Verdict | None]]:
-        if pass_screen(sets, self.arithmetic, self.tolerance):
+        if pass_screen(sets, self.arithmetic, self.options.tolerance):
             return [(norms, None) for norms in sets]
-        limits = [self.tolerance / rounding_errors(norms.own, self.arithmetic) for norms in sets]
-        return [(norms, judge(norms, limit, self.backend)[0]) for norms, limit in zip(sets, limits, strict=True)]
+        limits = [self.options.tolerance / rounding_errors(norms.own, self.arithmetic) for norms in sets]
+        return [
+            (norms, judge(norms, limit, self.options.backend)[0]) for norms, limit in zip(sets, limits, strict=True)
+        ]
 
     def _refine(self, own: Tile) -> tuple[Norms, Verdict, Errors]:
-        with torch.no_grad():
-            lengths_of_steps = step_norms(own.lift, own.x.points)
-        rounding = rounding_errors(own, self.arithmetic)
-        cast = own.to(self.arithmetic.working)
         batches, n, m = self.job.shape
-        tight = self.bounds_pairs and self.job.pairs >= _PAIRS_WORTH_A_PATH * batches * (n + m)
-        return refine(cast, lengths_of_steps, rounding, self.tolerance, self._find_norms, self.backend, tight)
+        # The errors of unnormalised paths go on to clear pairs of a second solve.
+        tight = not self.options.normalize and self.job.pairs >= _PAIRS_WORTH_A_PATH * batches * (n + m)
+        return refine(own, self.arithmetic, self.options, self._find_norms, tight=tight)
 
 
-def solve_accurately(lift: Lift, x: TilePaths, y: TilePaths | None, request: Request) -> Solved:
-    """Solve x against y or, at half the cost, against itself.
-
-    Raises:
-        NumericalError: If no form of the job is accurate.
-        MemoryError: If a single pair cannot fit in memory.
-    """
+def solve_accurately(lift: Lift, x: TilePaths, y: TilePaths | None, options: SolveOptions) -> Solved:
+    """Solve x against y or, at half the cost, against itself. Raises `NumericalError` if no form is accurate."""
     widest = x.points.dtype
-    order = ADAPTIVE_ORDER[request.precision] if request.order is None else request.order
-    for dtype, start in _attempts(lift, widest, request.dtype):
+    order = ADAPTIVE_ORDER[options.precision] if options.order is None else options.order
+    for dtype, start in _attempts(lift, widest, options.dtype):
         job = Tile(x, x if y is None else y, lift, order, upper=y is None, start=start)
-        require_room(job, request.backend)
-        inspector = _Inspector(
-            job,
-            request.backend,
-            Arithmetic(given=widest, working=dtype, static=request.lift_precision),
-            TOLERANCE[request.precision],
-            splits_steps=request.order is None,
-            squares_need_gradients=request.normalize or job.upper,
-            bounds_pairs=not request.normalize,
-        )
-        reports, values = _inspect(inspector, request.memo)
+        require_room(job, options.backend)
+        arithmetic = Arithmetic(given=widest, working=dtype, static=options.lift_precision)
+        reports, values = _Inspector(job, options, arithmetic).recall_or_inspect()
         faults = [report.faults for report in reports if report.faults is not None]
         if not faults:
             if values is None:
-                values = _solve_inspected(job, dtype, reports, request)
+                values = _solve_inspected(job, dtype, reports, options)
             return Solved(values, reports[0].squares, reports[-1].squares, start)
         if dtype == widest and all(verdict.in_range.all() for verdict in faults):
             break  # a lower start gives more range, but no more digits
-    raise _refusal(job, reports, request.path_names)
+    raise _refusal(job, reports, options)
 
 
-def _solve_inspected(job: Tile, dtype: torch.dtype, reports: list[_Report], request: Request) -> Tensor:
+def _solve_inspected(job: Tile, dtype: torch.dtype, reports: list[_Report], options: SolveOptions) -> Tensor:
     """The values of a job whose paths are all safe in `dtype`."""
     x, y = reports[0], reports[-1]
     split_job = job._replace(x=x.split_paths or job.x, y=y.split_paths or job.y).to(dtype)
-    values = solve(split_job, request.backend).values
-    if request.normalize or request.order is not None or job.pairs == 0:
+    values = solve(split_job, options.backend).values
+    if options.normalize or options.order is not None or job.pairs == 0:
         return values
 
-    finest_job = job._replace(order=ADAPTIVE_ORDER[job.x.points.dtype])
-    tolerance = TOLERANCE[request.precision]
     assert x.errors is not None and y.errors is not None
-    squares, errors = (x.squares, y.squares), (x.errors, y.errors)
-    verifier = Verifier(finest_job, split_job, squares, errors, request.backend, tolerance, request.lift_precision)
-    verified = verifier.verify(values)
-    if request.paired:
-        _refuse_lost_digits(job, verified, request.path_names)
-    return verified.values
+    finest_job = job._replace(order=ADAPTIVE_ORDER[job.x.points.dtype])
+    verifier = Verifier(finest_job, split_job, (x.squares, y.squares), (x.errors, y.errors), options)
+    values, doubtful, errors = verifier.verify(values)
+    if options.paired:
+        _refuse_lost_digits(job, doubtful[~(errors <= LOST)], options)
+    return values
 
 
 def _attempts(lift: Lift, widest: torch.dtype, result_dtype: torch.dtype) -> list[tuple[torch.dtype, float]]:
@@ -229,23 +195,6 @@ def _attempts(lift: Lift, widest: torch.dtype, result_dtype: torch.dtype) -> lis
     if widest == torch.float64:
         attempts.append((widest, _LOW_START))
     return attempts
-
-
-def _inspect(inspector: _Inspector, memo: Memo | None) -> tuple[list[_Report], Tensor | None]:
-    """`_Inspector.inspect_job`, but a fixed x is looked up in the memo. On a device, that would make the host wait."""
-    job = inspector.job
-    x, lift = job.x, job.lift
-    x_is_fixed = not (x.points.requires_grad or lift.parameters.requires_grad)
-    # A report whose check is postponed may yet prove wrong, and must not be remembered.
-    if memo is None or not (x_is_fixed and lift.fusable and x.points.is_cpu) or is_postponing():
-        return inspector.inspect_job()
-
-    attempt = (inspector.arithmetic.working, job.start)
-    settings = (lift.leaves, lift.terms, job.order, inspector.tolerance, torch.is_inference_mode_enabled())
-    tensors = (x.points, x.true_lengths, lift.parameters)
-    x_report = memo.recall(attempt, settings, tensors, lambda: inspector.inspect([[x]])[0])
-    y_reports = [] if job.upper else inspector.inspect([[job.y]])
-    return [x_report, *y_reports], None
 
 
 def _launches_cost_more_than_padding(device: torch.device) -> bool:
@@ -273,7 +222,7 @@ def _by_side(group: _Group, norms: Norms, verdict: Verdict | None, errors: Error
     return list(map(_Report, split_paths, dealt(norms.squares), faults, each_sides_errors))
 
 
-def _refusal(job: Tile, reports: list[_Report], path_names: Callable[[str, int], str] | None) -> NumericalError:
+def _refusal(job: Tile, reports: list[_Report], options: SolveOptions) -> NumericalError:
     """The error for the first path that is not safe. `reports` are those of x and, if there is one, of y."""
     lift = job.lift
     # The caller checks the paths that it was given, so features that are not finite come from a parameter.
@@ -284,7 +233,7 @@ def _refusal(job: Tile, reports: list[_Report], path_names: Callable[[str, int],
     faults = reports[0].faults or reports[-1].faults
     assert faults is not None
     position = int((~faults.safe).flatten().nonzero()[0])
-    name = _name(side, position, path_names)
+    name = options.name_path(side, position)
 
     points = job.x.points if side == "x" else job.y.points
     if not lift.fusable and not pointwise(lift, points, points).isfinite().all():
@@ -298,20 +247,15 @@ def _refusal(job: Tile, reports: list[_Report], path_names: Callable[[str, int],
     return NumericalError(f"Path {name} of {side} is too large: {cause}. {RESCALE}{hint}")
 
 
-def _refuse_lost_digits(job: Tile, verified: Verified, path_names: Callable[[str, int], str] | None) -> None:
-    """Raise `NumericalError` for the first pair whose value may be nothing but rounding."""
-    lost = verified.doubtful[~(verified.errors <= LOST)]
+def _refuse_lost_digits(job: Tile, lost: Tensor, options: SolveOptions) -> None:
+    """Raise `NumericalError` for the first of the `(P, 3)` pairs whose values may be nothing but rounding."""
     if not len(lost):
         return
     batch, row, column = lost[0].tolist()
     _, n, m = job.shape
-    x_name = _name("x", batch * n + row, path_names)
-    y_name = _name("y", batch * m + column, path_names)
+    x_name = options.name_path("x", batch * n + row)
+    y_name = options.name_path("y", batch * m + column)
     raise NumericalError(
         f"The kernel of path {x_name} of x with path {y_name} of y is lost in rounding, as terms far larger than the "
         f"result cancel. {RESCALE} With normalize=True it is 0, to the promised accuracy."
     )
-
-
-def _name(side: str, position: int, path_names: Callable[[str, int], str] | None) -> str:
-    return str(position) if path_names is None else path_names(side, position)

@@ -4,14 +4,17 @@ import warnings
 from functools import cache
 from importlib import import_module
 from importlib.util import find_spec
-from types import ModuleType
 
 import torch
 
 from gpsig.solvers.tile import Backend
 
 # Each is imported when first chosen, since Numba and Triton are slow to load.
-_MODULES = {"torch": ".reference", "cpu": ".cpu.backend", "triton": ".gpu.backend"}
+_MODULES = {
+    "torch": "gpsig.solvers.reference",
+    "cpu": "gpsig.solvers.cpu.backend",
+    "triton": "gpsig.solvers.gpu.backend",
+}
 
 
 def check_backend(name: object) -> None:
@@ -38,12 +41,7 @@ def choose_backend(name: str | None, device: torch.device) -> Backend:
             f"backend='triton' needs paths on a CUDA device, not on {device}. "
             "Install a CUDA build of Torch and call .cuda(), or leave backend=None."
         )
-    return _module(name).BACKEND
-
-
-@cache
-def _module(name: str) -> ModuleType:
-    return import_module(_MODULES[name], __package__)
+    return import_module(_MODULES[name]).BACKEND
 
 
 @cache

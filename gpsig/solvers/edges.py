@@ -7,17 +7,69 @@ and then as many as a top edge has. The two edges' lengths therefore tell the or
 A gradient's level m is its coefficient of z^-m. Multiplying by `a z` then lowers its levels, as the adjoint must.
 """
 
-from functools import cache
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+from functools import cache, reduce
 from math import factorial
+from operator import add
 from typing import NamedTuple
 
 from gpsig.solvers import cell
 from gpsig.solvers.cell import Edge, Value
-from gpsig.solvers.graded import Graded
 
 # The sign of a level's power of z.
 _VALUES = 1
 _GRADIENTS = -1
+
+
+class _Graded:
+    """A polynomial in z, for `cell` to work on. `find` works out the coefficient of one of its `powers`.
+
+    That happens only when the coefficient is read. So no level past the depth costs an instruction, and neither does
+    one that is known to be 0.
+    """
+
+    def __init__(self, powers: frozenset[int], find: Callable[[int], Value]) -> None:
+        self.powers = powers
+        self._find = find
+        self._found: dict[int, Value] = {}
+
+    @classmethod
+    def of(cls, coefficients: Mapping[int, Value]) -> _Graded:
+        return cls(frozenset(coefficients), coefficients.__getitem__)
+
+    def __getitem__(self, power: int) -> Value:
+        if power not in self._found:
+            self._found[power] = self._find(power)
+        return self._found[power]
+
+    def __add__(self, other: _Graded | int) -> _Graded:
+        """The only plain number that `cell` adds is 0."""
+        if not isinstance(other, _Graded):
+            return self
+
+        def find(power: int) -> Value:
+            return reduce(add, [term[power] for term in (self, other) if power in term.powers])
+
+        return _Graded(self.powers | other.powers, find)
+
+    __radd__ = __add__
+
+    def __sub__(self, other: _Graded) -> _Graded:
+        """For an `other` with no power that this lacks, among those that are read."""
+        return _Graded(self.powers, lambda power: self[power] - other[power] if power in other.powers else self[power])
+
+    def __mul__(self, other: _Graded | float) -> _Graded:
+        if not isinstance(other, _Graded):
+            return self if other == 1 else _Graded(self.powers, lambda power: self[power] * other)
+
+        def find(power: int) -> Value:
+            return reduce(
+                add, [self[own] * other[power - own] for own in sorted(self.powers) if power - own in other.powers]
+            )
+
+        return _Graded(frozenset(own + theirs for own in self.powers for theirs in other.powers), find)
 
 
 class Slot(NamedTuple):
@@ -48,7 +100,7 @@ def advance(a: Value, top: Edge, side: Edge) -> tuple[Edge, Edge]:
     if _is_summed(top, side):
         return cell.advance(a, top, side)
     tops, sides = _slots(len(top), len(side))
-    below, right = cell.advance(Graded.of({1: a}), _graded(top, tops), _graded(side, sides))
+    below, right = cell.advance(_Graded.of({1: a}), _graded(top, tops), _graded(side, sides))
     return _flat(below, tops), _flat(right, sides)
 
 
@@ -57,7 +109,7 @@ def recover(a: Value, top: Edge, right: Edge) -> Edge:
     if _is_summed(top, right):
         return cell.recover(a, top, right)
     tops, sides = _slots(len(top), len(right))
-    return _flat(cell.recover(Graded.of({1: a}), _graded(top, tops), _graded(right, sides)), sides)
+    return _flat(cell.recover(_Graded.of({1: a}), _graded(top, tops), _graded(right, sides)), sides)
 
 
 def retreat(a: Value, top: Edge, side: Edge, d_below: Edge, d_right: Edge) -> tuple[Value, Edge, Edge]:
@@ -67,7 +119,7 @@ def retreat(a: Value, top: Edge, side: Edge, d_below: Edge, d_right: Edge) -> tu
     tops, sides = _slots(len(top), len(side))
     entering = (_graded(top, tops), _graded(side, sides))
     d_leaving = (_graded(d_below, tops, _GRADIENTS), _graded(d_right, sides, _GRADIENTS))
-    d_a, d_top, d_side = cell.retreat(Graded.of({1: a}), *entering, *d_leaving)
+    d_a, d_top, d_side = cell.retreat(_Graded.of({1: a}), *entering, *d_leaving)
     return d_a[_GRADIENTS], _flat(d_top, tops, _GRADIENTS), _flat(d_side, sides, _GRADIENTS)
 
 
@@ -100,11 +152,11 @@ def _slots(top_size: int, side_size: int) -> tuple[Slots, Slots]:
     return top_slots(order, depth), side_slots(order, depth)
 
 
-def _graded(edge: Edge, slots: Slots, sign: int = _VALUES) -> list[Graded]:
+def _graded(edge: Edge, slots: Slots, sign: int = _VALUES) -> list[_Graded]:
     by_derivative: dict[int, dict[int, Value]] = {}
     for (derivative, level), number in zip(slots, edge, strict=True):
         by_derivative.setdefault(derivative, {})[sign * level] = number
-    return [Graded.of(coefficients) for coefficients in by_derivative.values()]
+    return [_Graded.of(coefficients) for coefficients in by_derivative.values()]
 
 
 def _flat(edge: Edge, slots: Slots, sign: int = _VALUES) -> Edge:

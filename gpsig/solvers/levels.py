@@ -13,7 +13,7 @@ from torch import Tensor
 
 from gpsig.errors import NumericalError
 from gpsig.runtime.postponing import passes
-from gpsig.solvers.conditioning import against_themselves
+from gpsig.solvers.conditioning import SolveOptions, against_themselves
 from gpsig.solvers.planning import require_room
 from gpsig.solvers.profiles import pointwise
 from gpsig.solvers.tile import X_AXIS, Y_AXIS, Backend, Lift, Profile, Tile, TilePaths
@@ -31,58 +31,41 @@ _FIRST_PART = 0.382  # of a path's length. No simple fraction, where a path that
 
 
 class _UnitLevels(NamedTuple):
-    """Each path's levels as unit vectors in orthogonal parts. All but the keys are `(G, n, depth + 1)`.
+    """Each path's levels as unit vectors in orthogonal parts. All but the keys are `(G, n, depth + 1)`."""
 
-    Attributes:
-        scales: The factor on the level itself.
-        common: The part along an axis that all paths share. It takes over as the level vanishes.
-        private: Half the slack, along an axis that only the path's copies share, since their errors add up. The other
-            half shows only on the diagonal.
-        keys: `(G, n, 1)`: numbers that are equal for copies.
-    """
-
-    scales: Tensor
-    common: Tensor
+    scales: Tensor  # the factor on the level itself
+    common: Tensor  # the part along an axis that all paths share, which takes over as the level vanishes
+    # Half the slack, along an axis that only the path's copies share, since their errors add up. The other half shows
+    # only on the diagonal.
     private: Tensor
-    keys: Tensor
+    keys: Tensor  # (G, n, 1): numbers that are equal for copies
 
 
 class _Extent(NamedTuple):
-    """The size of lifted paths.
+    """The size of lifted paths."""
 
-    Attributes:
-        squared_reach: `(G, n, 1)`: the greatest squared distance from either end.
-        steps: `(G, n, L - 1)`: each step's length, with what rounding may hide. It is 0 for a repeated point.
-        noise: `(G, n, 1)`: the rounding error of the static kernel's values.
-    """
-
-    squared_reach: Tensor
-    steps: Tensor
-    noise: Tensor
+    squared_reach: Tensor  # (G, n, 1): the greatest squared distance from either end
+    steps: Tensor  # (G, n, L - 1): each step's length, with what rounding may hide; 0 for a repeated point
+    noise: Tensor  # (G, n, 1): the rounding error of the static kernel's values
 
 
-def solve_levels(
-    job: Tile, backend: Backend, lift_precision: torch.dtype, *, normalize: bool, fade_hidden: bool
-) -> Tensor:
+def solve_levels(job: Tile, options: SolveOptions, *, fade_hidden: bool) -> Tensor:
     """`(G, n, m, depth + 1)`: the levels of every pair. Those of an `upper` job include the diagonal.
 
-    Args:
-        job: With a depth.
-        backend: Solves it.
-        lift_precision: The dtype of the static kernel's values.
-        normalize: Whether to make each level of each path a unit vector.
-        fade_hidden: Whether a path that the static kernel's rounding hides then fades to a constant one, or is refused.
+    Normalising makes each level of each path a unit vector. A path that the static kernel's rounding hides is then
+    refused or, with `fade_hidden`, fades to a constant one.
     """
     if _sees_only_chords(job):
         chords = _chords(job.x)
         job = job._replace(x=chords, y=chords if job.y is job.x else _chords(job.y))
+    backend = options.backend
     require_room(job, backend)
     values = solve(job, backend).values
-    if not normalize:
+    if not options.normalize:
         return _with_diagonal(values, _squares(job.x, job, backend)) if job.upper else values
 
-    x = _unit_levels(job.x, job, backend, lift_precision, fade_hidden)
-    y = x if job.upper else _unit_levels(job.y, job, backend, lift_precision, fade_hidden)
+    x = _unit_levels(job.x, job, options, fade_hidden)
+    y = x if job.upper else _unit_levels(job.y, job, options, fade_hidden)
     are_copies = x.keys.unsqueeze(Y_AXIS) == y.keys.unsqueeze(X_AXIS)
     values = torch.addcmul(_outer(x.common, y.common), values, _outer(x.scales, y.scales))
     values = torch.addcmul(values, _outer(x.private, y.private), are_copies.to(values.dtype))
@@ -107,16 +90,14 @@ def _squares(paths: TilePaths, job: Tile, backend: Backend) -> Tensor:
     return solve(own, backend).values.reshape(*paths.points.shape[:2], -1)
 
 
-def _unit_levels(
-    paths: TilePaths, job: Tile, backend: Backend, precision: torch.dtype, fade_hidden: bool
-) -> _UnitLevels:
+def _unit_levels(paths: TilePaths, job: Tile, options: SolveOptions, fade_hidden: bool) -> _UnitLevels:
     """A level may vanish, as the first does on a closed loop. Dividing by its norm would then blow up its rounding."""
-    extent = _measure(paths.points, job.lift, precision)
+    extent = _measure(paths.points, job.lift, options.lift_precision)
     if not fade_hidden:
-        _refuse_hidden(extent, precision)
-    squares = _squares(paths, job, backend)
+        _refuse_hidden(extent, options.lift_precision)
+    squares = _squares(paths, job, options.backend)
     with torch.no_grad():
-        part_squares = _squares(paths._replace(points=_first_part(paths.points, extent)), job, backend)
+        part_squares = _squares(paths._replace(points=_first_part(paths.points, extent)), job, options.backend)
     errors = _rounding_errors(extent, squares, part_squares, job)
 
     # The turn from the common axis to the level's own direction is flat at both ends, so a vanished level has no slope.
@@ -181,14 +162,7 @@ def _first_part(points: Tensor, extent: _Extent) -> Tensor:
 
 
 def _rounding_errors(extent: _Extent, squares: Tensor, part_squares: Tensor, job: Tile) -> Tensor:
-    """`(G, n, depth + 1)`: about the largest error of `squares`. It is never 0.
-
-    Args:
-        extent: The paths'.
-        squares: Each path's levels against itself.
-        part_squares: Those of its `_first_part`.
-        job: Gives the order and the depth.
-    """
+    """`(G, n, depth + 1)`: about the largest error of `squares`, never 0. `part_squares` are the `_first_part`'s."""
     smallest = _smallest(squares)
     squared_reach = extent.squared_reach + extent.noise + smallest
     terms = torch.minimum(

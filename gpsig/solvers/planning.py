@@ -33,7 +33,7 @@ class TilePlan(NamedTuple):
 def plan_tile(tile: Tile, backend: Backend) -> TilePlan:
     """Whether to split the tile, and whether to solve its grids in blocks."""
     fused = backend.fuses and tile.lift.fusable
-    block_steps = longest_block(tile, backend)
+    block_steps = _longest_block(tile, backend)
     in_blocks = max(tile.steps) > block_steps
     needed = bytes_needed(tile, backend, block_steps)
     budget = tile_budget(tile.x.points.device)
@@ -57,7 +57,7 @@ def require_room(job: Tile, backend: Backend) -> None:
     y = TilePaths(job.y.points[:1, :1])
     pair = job._replace(x=x, y=y, upper=False)
     require_memory(
-        bytes_needed(pair, backend, longest_block(pair, backend)),
+        bytes_needed(pair, backend, _longest_block(pair, backend)),
         x.points.device,
         f"A pair of paths of {rows + 1:,} and {columns + 1:,} points",
         "Thin the paths, or call under torch.no_grad() if you need no gradient.",
@@ -66,7 +66,7 @@ def require_room(job: Tile, backend: Backend) -> None:
 
 def pairs_at_once(tile: Tile, backend: Backend, dtype: torch.dtype) -> int:
     """How many pairs like the tile's the back end solves in the time of one."""
-    longest_diagonal, _ = divide(min(tile.steps), longest_block(tile, backend))
+    longest_diagonal, _ = divide(min(tile.steps), _longest_block(tile, backend))
     return backend.capacity(tile, dtype) // longest_diagonal
 
 
@@ -77,7 +77,7 @@ def tile_budget(device: torch.device) -> int:
     return min(_CUDA_BUDGET, torch.cuda.get_device_properties(device).total_memory // _CUDA_BUDGETS_IN_A_CARD)
 
 
-def longest_block(tile: Tile, backend: Backend) -> int:
+def _longest_block(tile: Tile, backend: Backend) -> int:
     """The most steps to a side of a grid that is solved in one piece."""
     steps = backend.segment(tile)
     return steps if tile.lift.fusable else min(steps, _LONGEST_UNFUSED)

@@ -10,7 +10,7 @@ from gpsig.solvers.table import look_up
 from gpsig.solvers.tile import Lift, Profile, Tile
 
 
-def static_gram(lift: Lift, u: Tensor, v: Tensor) -> Tensor:
+def _static_gram(lift: Lift, u: Tensor, v: Tensor) -> Tensor:
     """The static kernel between points `(G, P, F)` and `(G, Q, F)`, as `(G, P, Q)`."""
     values = [_leaf_gram(lift, index, u, v) for index in range(len(lift.leaves))]
     weights = lift.parameters[:, :, None, None].unbind(1)
@@ -25,7 +25,7 @@ def tile_gram(tile: Tile) -> Tensor:
     """The static kernel on every grid of a tile, as `(G, n, m, L, M)`."""
     x = tile.x.points
     y = tile.y.points
-    gram = static_gram(tile.lift, x.flatten(1, 2), y.flatten(1, 2))
+    gram = _static_gram(tile.lift, x.flatten(1, 2), y.flatten(1, 2))
     return gram.unflatten(2, y.shape[1:3]).unflatten(1, x.shape[1:3]).transpose(2, 3)
 
 
@@ -34,7 +34,7 @@ def pointwise(lift: Lift, u: Tensor, v: Tensor) -> Tensor:
     batches, n, length, features = u.shape
     # Each pair of points becomes a batch of its own.
     repeated = lift.repeated(n * length)
-    gram = static_gram(repeated, u.reshape(-1, 1, features), v.reshape(-1, 1, features))
+    gram = _static_gram(repeated, u.reshape(-1, 1, features), v.reshape(-1, 1, features))
     return gram.view(batches, n, length)
 
 

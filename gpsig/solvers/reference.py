@@ -18,12 +18,12 @@ _SEGMENT = 256
 _NUMBERS_WITHOUT_GRADIENTS = 3  # for each cell: the static kernel, its differences and its double differences
 
 
-def taylor(derivatives: Sequence[Tensor], first: int = 0) -> Tensor:
+def _taylor(derivatives: Sequence[Tensor], first: int = 0) -> Tensor:
     """One step along an edge, from its derivatives of order `first` and up."""
     return torch.stack([value / math.factorial(n) for n, value in enumerate(derivatives, first)]).sum(0)
 
 
-def solve_row(
+def _solve_row(
     a: Tensor, top: Sequence[Tensor], side: Sequence[Tensor], times: Callable[[Tensor, Tensor], Tensor]
 ) -> tuple[list[Tensor], list[Tensor]]:
     """A row of cells: the edges that leave below, and the side edges from the first that enters to the last."""
@@ -32,12 +32,12 @@ def solve_row(
     along = list(top)  # c[1:, m]
     for entering in side:
         # c[0, m] changes from one cell to the next by terms that line m - 1 fixes: a prefix sum.
-        running = torch.cat([entering[..., None], taylor(along, 1)], -1).cumsum(-1)
+        running = torch.cat([entering[..., None], _taylor(along, 1)], -1).cumsum(-1)
         line = [running[..., :-1], *along]
         lines.append(line)
         sides.append(running)
         along = [times(a, value) for value in line[:-1]]
-    below = [taylor([line[n] for line in lines]) for n in range(1, len(side))]
+    below = [_taylor([line[n] for line in lines]) for n in range(1, len(side))]
     return below, sides
 
 
@@ -72,15 +72,15 @@ def solve(tile: Tile) -> Solution:
     trace = []
     corners = []
     for i, (row, side) in enumerate(zip(a.unbind(-2), sides.unbind(-2), strict=True)):
-        top, row_sides = solve_row(row, top, side.unbind(-1), times)
+        top, row_sides = _solve_row(row, top, side.unbind(-1), times)
         right = [derivative[..., -1] for derivative in row_sides]
         rights.append(torch.stack(right, -1))
         if tile.traced:
             trace.append(row_sides[0][..., i].detach())
         if tile.gridded:
-            corners.append(taylor(row_sides)[..., 1:])
+            corners.append(_taylor(row_sides)[..., 1:])
 
-    values = torch.stack(corners, -2) if tile.gridded else taylor(right)
+    values = torch.stack(corners, -2) if tile.gridded else _taylor(right)
     if tile.upper:
         values = values.triu(1)
     if tile.depth is not None:
@@ -113,7 +113,7 @@ def _as_stored(by_level: Tensor, slots: Slots) -> Tensor:
     return torch.stack([by_level[level, ..., derivative - slots[0].derivative] for derivative, level in slots], -1)
 
 
-def workspace(tile: Tile, rows: int, columns: int) -> int:
+def _workspace(tile: Tile, rows: int, columns: int) -> int:
     """Bytes for each pair. Autograd keeps every c[n, m] of every cell."""
     kept_for_each_cell = (
         tile.corner_size * (tile.order + 2) ** 2 if torch.is_grad_enabled() else _NUMBERS_WITHOUT_GRADIENTS
@@ -121,4 +121,4 @@ def workspace(tile: Tile, rows: int, columns: int) -> int:
     return (rows + 1) * (columns + 1) * kept_for_each_cell * tile.x.points.element_size()
 
 
-BACKEND = Backend(solve, lambda tile: _SEGMENT, workspace, fuses=False)
+BACKEND = Backend(solve, lambda tile: _SEGMENT, _workspace, fuses=False)

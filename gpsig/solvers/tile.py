@@ -7,11 +7,12 @@ more numbers than N or N + 1: see `edges`.
 
 from collections.abc import Callable
 from enum import IntEnum
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
+from gpsig.runtime.autograd import first_order_only
 from gpsig.solvers.edges import side_slots, top_slots
 
 # The axes of a tile's shape, (G, n, m).
@@ -127,7 +128,7 @@ class Tile(NamedTuple):
 
     @property
     def values_shape(self) -> tuple[int, ...]:
-        """That of its solution's values."""
+        """That of its solution's values: `(G, n, m)`, and then a grid of `(L - 1, M - 1)` or `depth + 1` levels."""
         if self.gridded:
             return (*self.shape, *self.steps)
         return self.shape if self.depth is None else (*self.shape, self.corner_size)
@@ -168,15 +169,13 @@ def mirror(upper: Tensor) -> Tensor:
 class Solution(NamedTuple):
     """A solved tile. Edges are returned only if the tile had them."""
 
-    values: (
-        Tensor  # (G, n, m): k at the grid's last corner; or (G, n, m, depth + 1); or gridded, (G, n, m, L - 1, M - 1)
-    )
+    values: Tensor  # k at the grid's last corner, or at every cell's: see `Tile.values_shape`
     top: Tensor | None = None  # the edges that leave the last row
     side: Tensor | None = None  # the edges that leave the last column
     trace: Tensor | None = None  # (G, n, m, L - 1): k at corner (i, i); past a path's length, 0 or its last value
 
 
-class Inputs(NamedTuple):
+class Operands(NamedTuple):
     """The differentiable parts of a tile, or their gradients."""
 
     x: Tensor | None
@@ -188,6 +187,7 @@ class Inputs(NamedTuple):
 
 
 Solver = Callable[[Tile], Solution]
+Adjoint = Callable[[Tile, Solution], Operands]  # from a tile and its solution's gradients to its operands' gradients
 
 
 class Backend(NamedTuple):
@@ -196,10 +196,60 @@ class Backend(NamedTuple):
     solve: Solver  # differentiable
     segment: Callable[[Tile], int]  # the most steps a side should have; longer grids go on a wavefront
     workspace: Callable[[Tile, int, int], int]  # bytes for each pair of so many rows and columns
-    fuses: bool  # whether it evaluates lifts itself, and keeps nothing but its inputs for the backward pass
+    fuses: bool  # whether it evaluates lifts itself, and keeps nothing but the tile for the backward pass
     # How many pairs, or blocks of pairs, like the tile's it solves in the time of one, in this dtype.
     capacity: Callable[[Tile, torch.dtype], int] = lambda tile, dtype: 1
     delegate: Callable[[Tile], "Backend"] | None = None  # another back end for a whole job, chosen before it is tiled
 
     def for_job(self, job: Tile) -> "Backend":
         return self if self.delegate is None else self.delegate(job)
+
+
+def differentiable(forward: Solver, backward: Adjoint) -> Solver:
+    """A solver that runs `forward`, and takes its gradients from `backward`."""
+
+    def solve(tile: Tile) -> Solution:
+        operands = Operands(tile.x.points, tile.y.points, tile.lift.parameters, tile.top, tile.side, tile.kappa)
+        if not (torch.is_grad_enabled() and any(part is not None and part.requires_grad for part in operands)):
+            return forward(tile)
+        # The tile goes without its tensors, so that a checkpoint around this call can free them.
+        bare_tile = _with_operands(tile, (None,) * len(operands))
+        return Solution(*_Solve.apply(forward, backward, bare_tile, *operands))
+
+    return solve
+
+
+def _with_operands(tile: Tile, operands: tuple[Any, ...]) -> Tile:
+    x, y, parameters, top, side, kappa = operands
+    return tile._replace(
+        x=tile.x._replace(points=x),
+        y=tile.y._replace(points=y),
+        lift=tile.lift._replace(parameters=parameters),
+        top=top,
+        side=side,
+        kappa=kappa,
+    )
+
+
+class _Solve(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        ctx: Any, forward: Solver, backward: Adjoint, bare_tile: Tile, *operands: Any
+    ) -> tuple[Tensor | None, ...]:
+        ctx.adjoint = backward
+        ctx.bare_tile = bare_tile
+        # An edge that is not used needs zeros for its gradient. A trace does not.
+        ctx.set_materialize_grads(Operands(*operands).top is not None)
+        ctx.save_for_backward(*operands)
+        solution = forward(_with_operands(bare_tile, operands))
+        if solution.trace is not None:
+            ctx.mark_non_differentiable(solution.trace)
+        return tuple(solution)
+
+    @staticmethod
+    @first_order_only
+    def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor | None, ...]:
+        if gradients[0] is None:
+            return (None,) * len(ctx.needs_input_grad)
+        tile = _with_operands(ctx.bare_tile, ctx.saved_tensors)
+        return None, None, None, *ctx.adjoint(tile, Solution(*gradients))

@@ -24,7 +24,7 @@ from gpsig.kernels import (
     SignatureKernel,
     TruncatedSignatureKernel,
 )
-from gpsig.kernels.function_kernel import FunctionKernel
+from gpsig.kernels.lifts import FunctionKernel
 from gpsig.kernels.views import SumOfViews
 from gpsig.transforms.describing import Describing
 from gpsig.transforms.features import ChannelScaler, Features, StepClock, Thinning

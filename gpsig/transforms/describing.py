@@ -17,8 +17,7 @@ from gpsig.data.gaps import is_gap, may_have
 from gpsig.data.padded import PaddedPaths
 from gpsig.data.ragged import RaggedPaths
 from gpsig.data.scaling import evenly_spaced, without_wild_reach
-from gpsig.runtime.constants import indices
-from gpsig.runtime.devices import cpu_by_default, read_once
+from gpsig.runtime.devices import cpu_by_default, indices, read_once
 from gpsig.runtime.memo import Memo
 from gpsig.transforms.features import Thinning
 from gpsig.views import curves

@@ -6,9 +6,9 @@ from unittest.mock import patch
 import torch
 
 from gpsig.runtime.devices import cpu_by_default
-from gpsig.solvers.autograd import differentiable
 from gpsig.solvers.cpu import backend as cpu
 from gpsig.solvers.gpu import backend
+from gpsig.solvers.tile import differentiable
 
 
 @contextmanager

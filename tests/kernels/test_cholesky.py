@@ -28,7 +28,7 @@ from scipy.linalg import cho_factor, cho_solve
 from scipy.stats import multivariate_normal
 
 from gpsig import SignatureKernel, pack
-from gpsig.kernels.dense import dense_gram
+from gpsig.kernels.tree import dense_gram
 from tests.support.oracles import assert_all_close, walks
 
 TRAINING = 820

@@ -3,7 +3,7 @@ import torch
 from gpytorch.kernels import LinearKernel, PeriodicKernel, RBFKernel, ScaleKernel
 
 from gpsig import SignatureKernel, pack, signature_gram
-from gpsig.kernels.dense import dense_gram, takes_any_width
+from gpsig.kernels.tree import dense_gram, takes_any_width
 from tests.support.oracles import assert_all_close, walks, with_gradients
 
 

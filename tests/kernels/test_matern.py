@@ -16,9 +16,9 @@ from sklearn.gaussian_process.kernels import RBF, Matern
 from gpsig.kernels import MaternKernel, signature_gram
 from gpsig.kernels.matern import keep_nu_above_half
 from gpsig.processes import matern_covariance_matrix
-from gpsig.solvers.matern import cpu as matern_cpu
-from gpsig.solvers.matern import values as matern_values
-from gpsig.solvers.matern.table import matern_table
+from gpsig.solvers import matern as matern_values
+from gpsig.solvers.cpu import matern as matern_cpu
+from gpsig.solvers.table import matern_table
 from tests.support.oracles import assert_all_close, walks, with_gradients
 
 DISTANCES = [1e-100, 1e-25, 1e-19, 1e-12, 1e-7, 1e-3, 0.3, 1.0, 2.83, 4.0, 5.657, 12.0, 40.0, 1e4]

@@ -9,7 +9,7 @@ from gpytorch.kernels import PolynomialKernel, RBFKernel
 from scipy.special import i0, j0
 
 from gpsig import NumericalError, signature_grid, signature_kernel
-from gpsig.solvers import prefixes, reference
+from gpsig.solvers import reference, verifying
 from gpsig.solvers.cpu import backend as cpu
 from tests.support.oracles import assert_all_close, double_series, polyline, walks, with_gradients
 
@@ -29,7 +29,7 @@ def on_a_line(x, y):
 @pytest.mark.parametrize("cut", [False, True], ids=["whole", "in chunks and blocks"])
 def test_values_and_gradients_are_each_prefixs_own(monkeypatch, backend, lift, cut):
     if cut:
-        monkeypatch.setattr(prefixes, "tile_budget", lambda device: 1)
+        monkeypatch.setattr(verifying, "tile_budget", lambda device: 1)
         for module in (cpu, reference):
             monkeypatch.setattr(module, "BACKEND", module.BACKEND._replace(segment=lambda tile: 3))
     x, y = walks(2, 1, 6, 2, scale=0.6).requires_grad_(), walks(3, 5, 2, scale=0.6).requires_grad_()

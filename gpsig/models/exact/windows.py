@@ -9,7 +9,7 @@ from gpytorch.kernels import AdditiveKernel, Kernel
 from gpsig.data.ragged import RaggedPaths
 from gpsig.data.relatives import are_windows
 from gpsig.data.scaling import moments_without_wild_values
-from gpsig.kernels.last_point import LastPointKernel
+from gpsig.kernels.covariates import LastPointKernel
 from gpsig.models.defaults import with_outputscale
 from gpsig.models.inputs.row_format import RowFormat
 from gpsig.models.options import ModelOptions

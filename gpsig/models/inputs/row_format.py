@@ -24,7 +24,7 @@ from gpsig.data.reading import PathData
 from gpsig.data.schema import Schema
 from gpsig.data.typing import CovariatesLike, PathsLike, TimesLike
 from gpsig.kernels.base import PathKernel
-from gpsig.kernels.dense import takes_any_width
+from gpsig.kernels.tree import takes_any_width
 from gpsig.models.inputs.checks import (
     check_channels_are_measured,
     check_lengths,

@@ -16,7 +16,7 @@ from gpsig.data.ragged import RaggedPaths
 from gpsig.data.resampling import resample
 from gpsig.data.typing import PathsLike
 from gpsig.gp.inducing import pivots
-from gpsig.kernels.dense import takes_any_width
+from gpsig.kernels.tree import takes_any_width
 from gpsig.models.covariates import covariate_scales
 from gpsig.models.inputs.row_format import RowFormat
 from gpsig.models.inputs.rows import Inputs, joined

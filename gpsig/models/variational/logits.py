@@ -10,7 +10,7 @@ import torch
 from gpytorch.kernels import Kernel
 from torch import Tensor, nn
 
-from gpsig.kernels.dense import dense_gram
+from gpsig.kernels.tree import dense_gram
 from gpsig.models.inputs.rows import Inputs, joined
 from gpsig.models.variational.inducing import shortened
 

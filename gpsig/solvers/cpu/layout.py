@@ -1,9 +1,11 @@
-"""What the compiled sweeps are handed: a tile's sizes, its lift's structure, and one thread's buffers.
+"""What the compiled sweeps are handed: a tile's arrays and sizes, its lift's structure, and one thread's buffers.
 
 A plane holds one vector for each pair of a block's points.
 """
 
 from typing import Any, NamedTuple
+
+import numpy as np
 
 BLOCK = 64  # the most steps to a side of the blocks that a grid is swept in, so that one stays in cache
 # A patch is the points whose distances are summed in registers together.
@@ -12,7 +14,31 @@ PATCH_COLUMNS = 2
 FEATURE_RUN = 32  # features whose gradients are summed together, so that a patch's stay in the first-level cache
 
 
-class Grid(NamedTuple):
+class Source(NamedTuple):
+    """One side's paths, and which of them each pair takes."""
+
+    rows: np.ndarray
+    points: np.ndarray
+    step_weights: np.ndarray
+    lengths: np.ndarray
+
+
+class TileArrays(NamedTuple):
+    """Every array has a path or a pair in each row, and one that the tile lacks has no rows."""
+
+    x: Source
+    y: Source
+    batches: np.ndarray  # each pair's row of `parameters`
+    slots: np.ndarray  # each pair's row of `kappa`, `top`, `side` and the results
+    parameters: np.ndarray
+    kappa: np.ndarray
+    top: np.ndarray
+    side: np.ndarray
+    start: np.ndarray  # one number
+    stopped: np.ndarray  # one flag, which another thread may set
+
+
+class TileSizes(NamedTuple):
     """Sizes that hold for a whole tile."""
 
     x_points: int
@@ -65,7 +91,7 @@ class Program(NamedTuple):
     terms: Any  # (terms, 1 + leaves): the number of factors, then their leaves
 
 
-class Block(NamedTuple):
+class CellBlock(NamedTuple):
     """The cells of rows `row : row + rows` and columns `column : column + columns`."""
 
     row: int

@@ -1,29 +1,174 @@
 """The static kernel on a block's points, and the adjoint that carries its gradient back to them.
 
-A term is a row of `Program.terms`, and a leaf's `settings` are its shape and its choice of table.
+A profile gives its value, minus its derivative in s, and any derivative in its shape. A term is a row of
+`Program.terms`, and a leaf's `settings` are its shape and its choice of table.
 """
 
+import math
+import struct
+from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
+from llvmlite import ir
+
 from gpsig.runtime.compiling import helper, large_helper
-from gpsig.solvers.cpu import profiles
-from gpsig.solvers.cpu.lanes import Memory, Vector, lanewise
-from gpsig.solvers.cpu.layout import FEATURE_RUN, PATCH_COLUMNS, PATCH_ROWS, Block, Buffers, Grid, Program
-from gpsig.solvers.cpu.moving import as_scalars, fill, one, zero
+from gpsig.solvers import table
+from gpsig.solvers.cpu.lanes import INT32, INT64, Memory, Vector, as_scalars, fill, lanewise, one, shuffle, zero
+from gpsig.solvers.cpu.layout import FEATURE_RUN, PATCH_COLUMNS, PATCH_ROWS, Buffers, CellBlock, Program, TileSizes
 from gpsig.solvers.tile import Profile
+
+# Each by the bits in a float.
+_FRACTION_BITS = {64: 52, 32: 23}
+_TINY = {64: 1e-300, 32: 1e-36}  # a smaller s counts as 0, since dividing by it could overflow
+_LARGEST_DECAY = {64: 700, 32: 85}  # exp(-x) is a normal number up to here
+_EXP_DEGREE = {64: 10, 32: 5}
+_LOG_TERMS = {64: 10, 32: 5}
+
+_TAYLOR_TERMS = 20  # of 2^r, far more than a float64 can tell
+_FIRST_OCTAVE_END = 0.4  # just under √2 - 1, so that 1 + s needs no scaling below it
 
 Patch = tuple[Vector, ...]
 
 # Plain integers, to compare with those of a `Program`.
-INNER = int(Profile.INNER)
-GAUSSIAN = int(Profile.GAUSSIAN)
-RATIONAL = int(Profile.RATIONAL)
-MATERN_12 = int(Profile.MATERN_12)
-MATERN_32 = int(Profile.MATERN_32)
-MATERN_52 = int(Profile.MATERN_52)
-TABLE = int(Profile.TABLE)
+_INNER = int(Profile.INNER)
+_GAUSSIAN = int(Profile.GAUSSIAN)
+_RATIONAL = int(Profile.RATIONAL)
+_MATERN_12 = int(Profile.MATERN_12)
+_MATERN_32 = int(Profile.MATERN_32)
+_MATERN_52 = int(Profile.MATERN_52)
+_TABLE = int(Profile.TABLE)
 
 _POSITIONS = [(i, j) for i in range(PATCH_ROWS) for j in range(PATCH_COLUMNS)]
+
+
+def _bits_of(number: float, bits: int) -> int:
+    return int.from_bytes(struct.pack("<d" if bits == 64 else "<f", number), "little")
+
+
+def _horner(x: Vector, coefficients: Sequence[Any]) -> Vector:
+    total = x.new(coefficients[-1])
+    for coefficient in reversed(coefficients[:-1]):
+        total = total * x + coefficient
+    return total
+
+
+def _power_of_two_series(degree: int) -> list[float]:
+    """2^r on [-1/2, 1/2]: a long Taylor series cut short in Chebyshev's basis, which needs fewer terms."""
+    taylor = np.polynomial.Polynomial([math.log(2) ** n / math.factorial(n) for n in range(1, _TAYLOR_TERMS)])
+    short = taylor.convert(domain=[-0.5, 0.5], kind=np.polynomial.Chebyshev).truncate(degree)
+    return [1.0, *map(float, short.convert(kind=np.polynomial.Polynomial).coef)]
+
+
+def _decay(x: Vector) -> Vector:
+    """exp(-x) for x >= 0, exactly 1 at 0. Far out it is exactly 0, since gradients multiply it by huge distances."""
+    fraction_bits = _FRACTION_BITS[x.bits]
+    # exp(-x) = 2^exponent = 2^remainder 2^integer.
+    exponent = x * (-1 / math.log(2))
+    rounder = 1.5 * 2.0**fraction_bits  # adding it leaves the nearest integer in the low bits
+    shifted = exponent + rounder
+    remainder = exponent - (shifted - rounder)
+    series = _horner(remainder, _power_of_two_series(_EXP_DEGREE[x.bits]))
+    # Adding the integer to a float's exponent bits multiplies it by 2^integer.
+    decay = series.on_bits("add", shifted.on_bits("shl", fraction_bits))
+    return x.where(">", _LARGEST_DECAY[x.bits], 0, decay)
+
+
+def _log1p(s: Vector) -> Vector:
+    """log(1 + s) for s >= 0."""
+    fraction_bits = _FRACTION_BITS[s.bits]
+    # u = 2^e m, with m in [√½, √2), and log m = 2 atanh((m - 1) / (m + 1)).
+    u = s + 1
+    e = u.on_bits("sub", _bits_of(math.sqrt(0.5), s.bits)).on_bits("lshr", fraction_bits)
+    m = u.on_bits("sub", e.on_bits("shl", fraction_bits))
+    octaves = e.on_bits("or_", _bits_of(2.0**fraction_bits, s.bits)) - 2.0**fraction_bits  # the integer e as a float
+    # Where e is 0, s is m - 1 before rounding.
+    ratio = s.where("<", _FIRST_OCTAVE_END, s, m - 1) / (m + 1)
+    series = _horner(ratio * ratio, [2 / (2 * n + 1) for n in range(_LOG_TERMS[s.bits])])
+    return octaves * math.log(2) + ratio * series
+
+
+@lanewise
+def _rational(s: Vector, shape: Vector) -> tuple[Vector, Vector, Vector]:
+    logarithm = _log1p(s)
+    value = _decay(shape * logarithm)
+    return value, shape * value / (s + 1), value * logarithm * -1
+
+
+@lanewise
+def _matern_12(s: Vector) -> tuple[Vector, Vector]:
+    r = s.call("sqrt")
+    value = _decay(r)
+    return value, s.where(">", _TINY[s.bits], value / (r + r), 0)
+
+
+@lanewise
+def _matern_32(s: Vector) -> tuple[Vector, Vector]:
+    r = s.call("sqrt")
+    decay = _decay(r)
+    return decay * r + decay, decay * 0.5
+
+
+@lanewise
+def _matern_52(s: Vector) -> tuple[Vector, Vector]:
+    r = s.call("sqrt")
+    decay = _decay(r)
+    return (s * (1 / 3) + (r + 1)) * decay, (r + 1) * decay * (1 / 6)
+
+
+@lanewise
+def _tabulated(s: Vector, choice: Vector, tables: Memory) -> tuple[Vector, Vector, Vector]:
+    """The profile in table number `choice`. See `table` for the layout."""
+    builder = s.builder
+    fraction_bits = _FRACTION_BITS[s.bits]
+    bits_of_one = _bits_of(1, s.bits)
+    smallest = max(table.SMALLEST, _TINY[s.bits])
+    inside = s.where(">", smallest, s.where("<", table.LARGEST, s, table.LARGEST), smallest)  # even if s is NaN
+
+    # The bits after those that name the piece, as the fraction of a float in [1, 2), give the position in it.
+    low_bits = inside.on_bits("shl", table.PIECE_BITS).on_bits("and_", (1 << fraction_bits) - 1)
+    u = low_bits.on_bits("or_", bits_of_one) - 1.5
+    exponent_bias = bits_of_one >> fraction_bits
+    first_piece = (exponent_bias + table.FIRST_OCTAVE) << table.PIECE_BITS
+    piece = inside.on_bits("lshr", fraction_bits - table.PIECE_BITS).on_bits("sub", first_piece)
+
+    integers = ir.VectorType(ir.IntType(s.bits), s.width)
+    row_in_table = builder.bitcast(piece.value, integers)
+    table_start = builder.fptosi((choice * (table.PLANES * table.PIECES)).value, integers)
+    rows = builder.add(row_in_table, table_start)
+    value, slope, d_shape = (_horner(u, _coefficients(s, tables, rows, plane)) for plane in range(table.PLANES))
+    slope = slope / inside * -1
+    return s.where("<", smallest, 1, value), s.where("<", smallest, 0, slope), s.where("<", smallest, 0, d_shape)
+
+
+def _coefficients(like: Vector, tables: Memory, rows: ir.Value, plane: int) -> list[Vector]:
+    """Each lane's row of the table, read whole and transposed: far faster than a gather for each term."""
+    builder = like.builder
+    width = like.width
+    # A row is read in runs of as many terms as a vector holds.
+    run_length = min(width, table.TERMS)
+    runs_in_row = table.TERMS // run_length
+    base = builder.bitcast(tables.value, ir.VectorType(like.value.type.element, run_length).as_pointer())
+    base = builder.gep(base, [INT64(plane * table.PIECES * runs_in_row)])
+    vectors = []
+    for lane in range(width):
+        first_run = builder.mul(builder.extract_element(rows, INT32(lane)), rows.type.element(runs_in_row))
+        row = builder.gep(base, [first_run])
+        vectors += [builder.load(builder.gep(row, [INT64(run)])) for run in range(runs_in_row)]
+    if run_length < width:  # two rows fill a vector
+        vectors = _shuffle_neighbours(builder, vectors, range(width))
+
+    # Dealing the numbers into evens and odds, log2(TERMS) times over, leaves one term in each vector.
+    for _ in range(table.TERMS.bit_length() - 1):
+        evens = _shuffle_neighbours(builder, vectors, range(0, 2 * width, 2))
+        odds = _shuffle_neighbours(builder, vectors, range(1, 2 * width, 2))
+        vectors = evens + odds
+    return [like.new(vector) for vector in vectors]
+
+
+def _shuffle_neighbours(builder: ir.IRBuilder, vectors: list[ir.Value], picks: range) -> list[ir.Value]:
+    neighbours = zip(vectors[::2], vectors[1::2], strict=True)
+    return [shuffle(builder, first, second, list(picks)) for first, second in neighbours]
 
 
 def _points(x: Memory, y: Memory, features: Any) -> list[tuple[Vector, Vector]]:
@@ -50,7 +195,7 @@ def _add_products(patch: Patch, x: Memory, y: Memory, features: Any) -> Patch:
 
 @lanewise
 def _gaussian_patch(patch: Patch) -> Patch:
-    return tuple(map(profiles.gaussian, patch))
+    return tuple(map(_decay, patch))
 
 
 @lanewise
@@ -94,20 +239,20 @@ def _pull_products(patch: Patch, x: Memory, y: Memory, d_x: Memory, d_y: Memory,
 
 
 @helper
-def _measure(x: Any, y: Any, features: int, count: int, profile: int, block: Block, plane: Any) -> None:
+def _measure(x: Any, y: Any, features: int, count: int, profile: int, block: CellBlock, plane: Any) -> None:
     """Fill `plane` with a leaf's inner products, Gaussian values or squared distances."""
     for i in range(0, block.height, PATCH_ROWS):
         for j in range(0, block.stride, PATCH_COLUMNS):
             u = x + i * features
             v = y + j * features
             patch = _empty_patch(plane)
-            if profile == INNER:
+            if profile == _INNER:
                 for c in range(count):
                     patch = _add_products(patch, u + c, v + c, features)
             else:
                 for c in range(count):
                     patch = _add_squared_differences(patch, u + c, v + c, features)
-                if profile == GAUSSIAN:
+                if profile == _GAUSSIAN:
                     patch = _gaussian_patch(patch)
             _write_patch(plane + (i * block.stride + j), block.stride, patch)
 
@@ -115,22 +260,22 @@ def _measure(x: Any, y: Any, features: int, count: int, profile: int, block: Blo
 @helper
 def _apply(profile: int, settings: Any, tables: Any, size: int, plane: Any) -> None:
     """Turn a plane of squared distances into the profile's values, unless `_measure` has done so."""
-    if profile == RATIONAL:
+    if profile == _RATIONAL:
         for k in range(size):
-            plane[k] = profiles.rational(plane[k], settings[0])[0]
-    elif profile == MATERN_12:
+            plane[k] = _rational(plane[k], settings[0])[0]
+    elif profile == _MATERN_12:
         for k in range(size):
-            plane[k] = profiles.matern_12(plane[k])[0]
-    elif profile == MATERN_32:
+            plane[k] = _matern_12(plane[k])[0]
+    elif profile == _MATERN_32:
         for k in range(size):
-            plane[k] = profiles.matern_32(plane[k])[0]
-    elif profile == MATERN_52:
+            plane[k] = _matern_32(plane[k])[0]
+    elif profile == _MATERN_52:
         for k in range(size):
-            plane[k] = profiles.matern_52(plane[k])[0]
-    elif profile == TABLE:
+            plane[k] = _matern_52(plane[k])[0]
+    elif profile == _TABLE:
         choice = settings[1]
         for k in range(size):
-            plane[k] = profiles.tabulated(plane[k], choice, tables)[0]
+            plane[k] = _tabulated(plane[k], choice, tables)[0]
 
 
 @helper
@@ -138,22 +283,22 @@ def _apply_with_slopes(
     profile: int, settings: Any, tables: Any, size: int, plane: Any, slopes: Any, shape_slopes: Any
 ) -> None:
     """As `_apply`, and fill the planes of the profile's derivatives."""
-    if profile == RATIONAL:
+    if profile == _RATIONAL:
         for k in range(size):
-            plane[k], slopes[k], shape_slopes[k] = profiles.rational(plane[k], settings[0])
-    elif profile == MATERN_12:
+            plane[k], slopes[k], shape_slopes[k] = _rational(plane[k], settings[0])
+    elif profile == _MATERN_12:
         for k in range(size):
-            plane[k], slopes[k] = profiles.matern_12(plane[k])
-    elif profile == MATERN_32:
+            plane[k], slopes[k] = _matern_12(plane[k])
+    elif profile == _MATERN_32:
         for k in range(size):
-            plane[k], slopes[k] = profiles.matern_32(plane[k])
-    elif profile == MATERN_52:
+            plane[k], slopes[k] = _matern_32(plane[k])
+    elif profile == _MATERN_52:
         for k in range(size):
-            plane[k], slopes[k] = profiles.matern_52(plane[k])
-    elif profile == TABLE:
+            plane[k], slopes[k] = _matern_52(plane[k])
+    elif profile == _TABLE:
         choice = settings[1]
         for k in range(size):
-            plane[k], slopes[k], shape_slopes[k] = profiles.tabulated(plane[k], choice, tables)
+            plane[k], slopes[k], shape_slopes[k] = _tabulated(plane[k], choice, tables)
 
 
 @helper
@@ -189,7 +334,7 @@ def _dot(first: Any, second: Any, size: int) -> Any:
 
 
 @large_helper
-def evaluate(buffers: Buffers, grid: Grid, program: Program, block: Block, slopes: Any) -> tuple[Any, Any]:
+def evaluate(buffers: Buffers, grid: TileSizes, program: Program, block: CellBlock, slopes: Any) -> tuple[Any, Any]:
     """The static kernel on a block, as a plane and a factor on it. `slopes` is None or `buffers.slopes`."""
     size = block.height * block.stride
     terms = len(program.terms)
@@ -224,7 +369,7 @@ def evaluate(buffers: Buffers, grid: Grid, program: Program, block: Block, slope
 
 
 @helper
-def pull_back(buffers: Buffers, grid: Grid, program: Program, block: Block, d_factor: Any) -> None:
+def pull_back(buffers: Buffers, grid: TileSizes, program: Program, block: CellBlock, d_factor: Any) -> None:
     """The adjoint of `evaluate`, from the gradients of its factor and, in `buffers.d_kappa`, of plane times factor."""
     size = block.height * block.stride
     terms = len(program.terms)
@@ -261,12 +406,12 @@ def pull_back(buffers: Buffers, grid: Grid, program: Program, block: Block, d_fa
                         _add_term(d_leaf, buffers.d_kappa, weight, buffers.leaves, grid.plane, term, leaf, size)
 
         # The leaf's shape.
-        if profile in (RATIONAL, TABLE):
+        if profile in (_RATIONAL, _TABLE):
             shape = terms + 2 * leaf
             d_parameters[shape] = d_parameters[shape] + factor * _dot(d_leaf, buffers.shape_slopes + offset, size)
 
         # The points. A Gaussian's slope is its value.
-        slopes = (buffers.leaves if profile == GAUSSIAN else buffers.slopes) + offset
+        slopes = (buffers.leaves if profile == _GAUSSIAN else buffers.slopes) + offset
         for first in range(start, stop, FEATURE_RUN):
             run = (first, min(first + FEATURE_RUN, stop))
             if block.shares_x:
@@ -279,8 +424,8 @@ def pull_back(buffers: Buffers, grid: Grid, program: Program, block: Block, d_fa
 def _pull_points(
     points: Any,
     buffers: Buffers,
-    grid: Grid,
-    block: Block,
+    grid: TileSizes,
+    block: CellBlock,
     profile: int,
     run: Any,
     d_leaf: Any,
@@ -297,7 +442,7 @@ def _pull_points(
             d_x = buffers.d_x + x_offset
             d_y = buffers.d_y + y_offset
             corner = i * block.stride + j
-            if profile == INNER:
+            if profile == _INNER:
                 patch = _read_patch(d_leaf + corner, block.stride, factor)
                 for c in range(run[0], run[1]):
                     _pull_products(patch, x + c, y + c, d_x + c, d_y + c, grid.features)

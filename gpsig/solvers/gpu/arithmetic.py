@@ -13,13 +13,13 @@ from typing import Any
 
 import triton.language as tl
 
-from gpsig.solvers import cell, edges, graded
+from gpsig.solvers import cell, edges
 from gpsig.solvers.cell import Edge, Value
 
 Terms = tuple[tuple[int, ...], ...]
 
 # Triton's cache sees only jitted functions, and would miss edits to the plain Python that they inline.
-_SOURCES = (cell.__file__, edges.__file__, graded.__file__, __file__)
+_SOURCES = (cell.__file__, edges.__file__, __file__)
 SOURCE_DIGEST = hashlib.sha256(b"".join(Path(source).read_bytes() for source in _SOURCES)).hexdigest()[:12]
 
 

@@ -36,12 +36,6 @@ def scratch_budget(device: torch.device) -> int:
     return describe(device).memory // _SCRATCH_PARTS
 
 
-def count_programs(like: Tensor, tasks: int, lanes: int, scratch_bytes: int) -> int:
-    """How many programs should take tasks from a queue, if each has `lanes` threads and scratch of its own."""
-    affordable = scratch_budget(like.device) // scratch_bytes
-    return max(1, min(tasks, resident_threads(like.device, like.dtype) // lanes, affordable))
-
-
 def launch(kernel: Any, programs: int, like: Tensor, *arguments: Any, lanes: int = WARP) -> None:
     """Start `kernel` on the card that holds `like`. Triton would use the current one, wherever the tensors are."""
     with torch.cuda.device_of(like):

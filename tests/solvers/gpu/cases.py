@@ -6,8 +6,8 @@ import torch
 
 from gpsig.solvers.gpu.stream import backend as stream
 from gpsig.solvers.gpu.strips import backend as strips
-from gpsig.solvers.matern.table import matern_table
 from gpsig.solvers.profiles import tile_gram
+from gpsig.solvers.table import matern_table
 from gpsig.solvers.tile import Leaf, Lift, Profile, Tile, TilePaths
 
 MAPPINGS = {"thread": strips.BACKEND, "stream": stream.BACKEND}

@@ -12,7 +12,7 @@ from gpsig.solvers import planning, tiling
 from gpsig.solvers.gpu import card
 from gpsig.solvers.gpu.stream import backend as stream
 from gpsig.solvers.gpu.stream import kernels
-from gpsig.solvers.gpu.stream.pieces import Buffers
+from gpsig.solvers.gpu.stream.lanes import LaunchMemory
 from gpsig.solvers.tile import Leaf, Lift, Profile, Solution, Tile, TilePaths
 from tests.emulation import emulator
 
@@ -52,7 +52,7 @@ def backward_use(name, count, length, channels=4, symmetric=False):
 
     def note(kernel, programs, like, *arguments, lanes):
         if kernel is kernels.backward:
-            (buffers,) = (argument for argument in arguments if isinstance(argument, Buffers))
+            (buffers,) = (argument for argument in arguments if isinstance(argument, LaunchMemory))
             scratch = sum(buffer.nbytes for buffer in buffers if buffer is not buffers.queue)
             resident = card.resident_threads(like.device, like.dtype)
             uses.append(Use(programs * lanes / resident, scratch / CARDS[name].memory))

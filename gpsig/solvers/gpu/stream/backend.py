@@ -8,18 +8,14 @@ import torch
 from torch import Tensor
 from triton import cdiv
 
-from gpsig.solvers.autograd import differentiable
 from gpsig.solvers.gpu import card
 from gpsig.solvers.gpu.card import aligned
+from gpsig.solvers.gpu.interface import Gradients, Variant, as_results, make_variant, results_gradients
 from gpsig.solvers.gpu.stream import kernels
-from gpsig.solvers.gpu.stream.lanes import Job, Sizes
-from gpsig.solvers.gpu.stream.layout import LANES, Layout, Work, choose_layout
-from gpsig.solvers.gpu.stream.lift import Gradients
-from gpsig.solvers.gpu.stream.pieces import Buffers, Room
+from gpsig.solvers.gpu.stream.lanes import Job, LaunchMemory, Room, Sizes
+from gpsig.solvers.gpu.stream.layout import LANES, StreamLayout, Work, choose_layout
 from gpsig.solvers.gpu.stream.planes import make_planes, pull_points
-from gpsig.solvers.gpu.stream.sweeps import Results
-from gpsig.solvers.gpu.stream.variant import Variant, make_variant
-from gpsig.solvers.tile import Backend, Inputs, Leaf, Profile, Solution, Tile, mirror
+from gpsig.solvers.tile import Backend, Leaf, Operands, Profile, Solution, Tile, differentiable
 
 _MOST_IN_REGISTERS = 8  # features; wider paths go through planes
 _TALLEST = 4  # points of x to a lane
@@ -37,19 +33,17 @@ def _forward(tile: Tile) -> Solution:
     top, side = _edge_buffers(tile)
     trace = like.new_zeros(*tile.shape, tile.steps[0]) if tile.traced else None
     solution = Solution(values, top, side, trace)
-    out = Results(*(values if part is None else part for part in solution))
-    _launch(kernels.forward, tile, variant, layout, _job(tile, variant), out)
+    _launch(kernels.forward, tile, variant, layout, _job(tile, variant), as_results(solution))
     return solution
 
 
-def _backward(tile: Tile, gradient: Solution) -> Inputs:
+def _backward(tile: Tile, gradient: Solution) -> Operands:
     variant, layout = plan(tile, backward=True)
     batches, n, m = tile.shape
     chunks = cdiv(m, layout.chunk)
     like = tile.x.points
     job = _job(tile, variant)
-    d_values = aligned(mirror(gradient.values) if tile.upper else gradient.values)
-    d_top, d_side = (d_values if edge is None else aligned(edge) for edge in (gradient.top, gradient.side))
+    d_out = results_gradients(tile, gradient)
 
     # The kernel writes nothing for the pairs and the points that it skips.
     allocate = like.new_zeros if _skips(tile) else like.new_empty
@@ -61,13 +55,13 @@ def _backward(tile: Tile, gradient: Solution) -> Inputs:
         pulls = torch.zeros_like(job.planes) if _skips(tile) else job.planes
     d_parameters = allocate(batches, chunks * n * layout.team, variant.parameters.value)
     own = Gradients(d_x, d_y, pulls, d_parameters, *_edge_buffers(tile))
-    d_in = Gradients(*(d_values if part is None else part for part in own))
-    _launch(kernels.backward, tile, variant, layout, job, Results(d_values, d_top, d_side, d_values), d_in)
+    d_in = Gradients(*(d_out.corners if part is None else part for part in own))
+    _launch(kernels.backward, tile, variant, layout, job, d_out, d_in)
 
     if tile.kappa is not None:
-        return Inputs(None, None, None, own.top, own.side, own.planes.permute(0, 3, 1, 4, 2))
+        return Operands(None, None, None, own.top, own.side, own.planes.permute(0, 3, 1, 4, 2))
     d_x, d_y = (_summed(own.x), _summed(own.y)) if pulls is None else pull_points(tile, pulls)
-    return Inputs(d_x, d_y, d_parameters.sum(1), own.top, own.side, None)
+    return Operands(d_x, d_y, d_parameters.sum(1), own.top, own.side, None)
 
 
 def _summed(shares: Tensor) -> Tensor:
@@ -75,7 +69,7 @@ def _summed(shares: Tensor) -> Tensor:
     return shares[:, 0] if shares.shape[1] == 1 else shares.sum(1)
 
 
-def plan(tile: Tile, *, backward: bool) -> tuple[Variant, Layout]:
+def plan(tile: Tile, *, backward: bool) -> tuple[Variant, StreamLayout]:
     """The kernel for one pass over a tile, and how that is spread over the card."""
     like = tile.x.points
     height = _height(tile, edged=tile.top is not None)
@@ -108,11 +102,11 @@ def plan(tile: Tile, *, backward: bool) -> tuple[Variant, Layout]:
     return variant_with(lanes=layout.lanes), layout
 
 
-def _launch(kernel: Any, tile: Tile, variant: Variant, layout: Layout, *tensors: tuple[Tensor, ...]) -> None:
+def _launch(kernel: Any, tile: Tile, variant: Variant, layout: StreamLayout, *tensors: tuple[Tensor, ...]) -> None:
     like = tile.x.points
     lanes, programs = layout.lanes, layout.programs
     trail_steps = layout.held * layout.piece_steps
-    buffers = Buffers(
+    buffers = LaunchMemory(
         queue=(like.new_zeros if programs < layout.tasks else like.new_empty)(1, dtype=torch.int32),
         edges=like.new_empty(programs, layout.band_edges, layout.edge_length, tile.top_size + 1),
         trails=like.new_empty(programs, trail_steps, variant.record_size.value, lanes),

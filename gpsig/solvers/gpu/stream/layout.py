@@ -38,8 +38,8 @@ class Work(NamedTuple):
     budget: int  # bytes of scratch
 
 
-class Layout(NamedTuple):
-    """A launch, and the scratch of each of its programs. `pieces` says how that is used."""
+class StreamLayout(NamedTuple):
+    """A launch, and the scratch of each of its programs. `lanes` says how that is used."""
 
     lanes: int  # to a program
     team: int  # lanes to a band of x
@@ -55,12 +55,12 @@ class Layout(NamedTuple):
 
 
 @lru_cache(maxsize=1024)
-def choose_layout(work: Work) -> Layout:
+def choose_layout(work: Work) -> StreamLayout:
     layouts = (lay_out(work, *candidate) for candidate in _candidates(work))
     return min(layouts, key=lambda layout: layout.duration)
 
 
-def lay_out(work: Work, lanes: int, team: int, chunk: int) -> Layout:
+def lay_out(work: Work, lanes: int, team: int, chunk: int) -> StreamLayout:
     """The layout with programs, teams and streams of these sizes."""
     batches, n, m = work.shape
     teams = lanes // team
@@ -88,11 +88,13 @@ def lay_out(work: Work, lanes: int, team: int, chunk: int) -> Layout:
     waves = work.pairs / (chunk * teams * (resident if programs == wanted else min(programs, resident)))
     # On average the last wave is half empty. Starting a band takes about a step.
     duration = max(1, waves + 0.5) * bands * (steps + 1) * step_cost
-    return Layout(lanes, team, chunk, tasks, programs, band_edges, edge_length, piece_steps, held, states, duration)
+    return StreamLayout(
+        lanes, team, chunk, tasks, programs, band_edges, edge_length, piece_steps, held, states, duration
+    )
 
 
 def _cut_in_pieces(work: Work, bands: int, steps: int, lane_room: int) -> tuple[int, int, int]:
-    """The longest pieces that fit a lane's room, or else those that need least, as `Layout` has them."""
+    """The longest pieces that fit a lane's room, or else those that need least, as `StreamLayout` has them."""
     # Beyond this, the checkpoints would grow by more than the trail shrinks.
     most_in_a_band = ceil(sqrt(steps * work.step_bytes / (bands * work.state_bytes)))
     for in_a_band in range(1, most_in_a_band + 1):

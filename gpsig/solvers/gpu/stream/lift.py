@@ -5,38 +5,30 @@ Narrow paths are compared here, with x in registers. Wide ones were compared by 
 
 # mypy: disable-error-code="assignment"
 
-from typing import Any, NamedTuple
-
 import triton
 import triton.language as tl
 
 from gpsig.solvers.gpu.arithmetic import combine, combine_back, compare, compare_back, minus, plus, repeat
+from gpsig.solvers.gpu.interface import Gradients
 from gpsig.solvers.gpu.profiles import INNER, profile
 from gpsig.solvers.gpu.stream.lanes import (
+    PULL_BACK_STATE,
     Cursor,
     Job,
     Lane,
+    Piece,
+    Scratch,
     Sizes,
+    checkpoint,
     cursor_at,
     from_below,
     is_live,
     pair_number,
     previous_cursor,
+    trail_record,
     y_path_number,
 )
-from gpsig.solvers.gpu.stream.pieces import PULL_BACK_STATE, Piece, Scratch, checkpoint, trail_record
 from gpsig.solvers.gpu.tuples import load, restore_or, save, store, zeros
-
-
-class Gradients(NamedTuple):
-    """Where the backward pass writes. No two teams share an address, so Torch's sums repeat exactly."""
-
-    x: Any  # (G, chunks, n, L, F)
-    y: Any  # (G, n, m, M, F)
-    planes: Any  # as `Job.planes`, which it may be: each entry's pull, as `compare_back` takes it
-    parameters: Any  # (G, chunks, n, team, parameters)
-    top: Any
-    side: Any
 
 
 @triton.jit
@@ -79,7 +71,7 @@ def static_kernel(job: Job, xs: tl.tuple, fetched: tl.tuple, parameters: tl.tupl
 def pull_back(
     job: Job, sizes: Sizes, lane: Lane, piece: Piece, scratch: Scratch, d_in: Gradients, variant: tl.constexpr
 ) -> None:
-    """Turn the gradients that `sweep_back` left in the trail into those of the points and the parameters."""
+    """Turn the gradients that the adjoint sweep left in the trail into those of the points and the parameters."""
     parameters = load_parameters(job, lane, variant)
     xs = load_x(job, sizes, lane, variant)
     carried = checkpoint(scratch, PULL_BACK_STATE, variant)

@@ -8,13 +8,12 @@ from torch import Tensor
 from torch.nn.functional import pad
 from triton import cdiv
 
-from gpsig.solvers.autograd import differentiable
 from gpsig.solvers.gpu import card
 from gpsig.solvers.gpu.card import aligned
+from gpsig.solvers.gpu.interface import Gradients, Variant, as_results, make_variant, results_gradients
 from gpsig.solvers.gpu.strips import kernels
-from gpsig.solvers.gpu.strips.lanes import Gradients, Job, Results, Sizes
-from gpsig.solvers.gpu.strips.variant import Variant, make_variant
-from gpsig.solvers.tile import Backend, Inputs, Profile, Solution, Tile, TilePaths, mirror
+from gpsig.solvers.gpu.strips.lift import StripJob, StripSizes
+from gpsig.solvers.tile import Backend, Operands, Profile, Solution, Tile, TilePaths, differentiable, mirror
 
 _SEGMENT = 256
 _STRIP_BYTES = 160
@@ -30,28 +29,24 @@ def _forward(tile: Tile) -> Solution:
     solution = Solution(values, top, side, trace)
     tops_size = _tops_size(tile, variant)
     programs = _programs(tile, variant, tops_size)
-    out = Results(*(values if part is None else part for part in solution))
-    _launch(kernels.forward, programs, tile, variant, out, like.new_empty(programs, tops_size), tops_size)
+    scratch = like.new_empty(programs, tops_size)
+    _launch(kernels.forward, programs, tile, variant, as_results(solution), scratch, tops_size)
     return solution._replace(values=mirror(values)) if tile.upper else solution
 
 
-def _backward(tile: Tile, gradient: Solution) -> Inputs:
+def _backward(tile: Tile, gradient: Solution) -> Operands:
     variant = _variant(tile)
     like = tile.x.points
-    d_values = aligned(mirror(gradient.values) if tile.upper else gradient.values)
-    d_top, d_side = (d_values if edge is None else aligned(edge) for edge in (gradient.top, gradient.side))
-    d_out = Results(d_values, d_top, d_side, d_values)
+    d_out = results_gradients(tile, gradient)
 
-    # Pairs have paths and parameters in common. Each gets gradients of its own, so that their sum repeats exactly.
+    # Pairs have paths and parameters in common. Each gets gradients of its own, interleaved as its points are.
     together = variant.lanes.value
     groups = cdiv(math.prod(tile.shape), together)
-    shapes = [
-        *((groups, *paths.points.shape[2:], together) for paths in (tile.x, tile.y)),
-        (*tile.shape, variant.parameters.value),
-        *(None if edge is None else edge.shape for edge in (tile.top, tile.side)),
-    ]
-    own = Gradients(*(None if shape is None else like.new_zeros(shape) for shape in shapes))
-    d_in = Gradients(*(d_values if part is None else part for part in own))
+    d_x, d_y = (like.new_zeros(groups, *paths.points.shape[2:], together) for paths in (tile.x, tile.y))
+    d_parameters = like.new_zeros(*tile.shape, variant.parameters.value)
+    d_top, d_side = (None if edge is None else like.new_zeros(edge.shape) for edge in (tile.top, tile.side))
+    own = Gradients(d_x, d_y, None, d_parameters, d_top, d_side)
+    d_in = Gradients(*(d_out.corners if part is None else part for part in own))
 
     strips = cdiv(tile.steps[0], variant.height.value)
     band = math.isqrt(strips - 1) + 1  # the square root, rounded up
@@ -65,16 +60,16 @@ def _backward(tile: Tile, gradient: Solution) -> Inputs:
 
     d_x = _separated(own.x, tile).sum(2)
     d_y = _separated(own.y, tile).sum(1)
-    return Inputs(d_x, d_y, own.parameters.sum((1, 2)), own.top, own.side, None)
+    return Operands(d_x, d_y, own.parameters.sum((1, 2)), own.top, own.side, None)
 
 
 def _launch(kernel: Any, programs: int, tile: Tile, variant: Variant, *arguments: Any) -> None:
     _, n, m = tile.shape
-    sizes = Sizes(tile.pairs, n, m, *tile.steps, int(tile.upper), int(tile.top is not None), int(tile.traced))
+    sizes = StripSizes(tile.pairs, n, m, *tile.steps, int(tile.upper), int(tile.top is not None), int(tile.traced))
     card.launch(kernel, programs, tile.x.points, _job(tile, variant), *arguments, *sizes, variant)
 
 
-def _job(tile: Tile, variant: Variant) -> Job:
+def _job(tile: Tile, variant: Variant) -> StripJob:
     like = tile.x.points
     start = like.new_full((1,), tile.start)
 
@@ -89,7 +84,7 @@ def _job(tile: Tile, variant: Variant) -> Job:
     y = x if all(ours is theirs for ours, theirs in zip(tile.x, tile.y, strict=True)) else side(tile.y)
     optional = (tile.lift.parameters, tile.lift.tables, tile.top, tile.side)
     given = (start if part is None else aligned(part.to(like.dtype)) for part in optional)
-    return Job._make([*x, *y, *given, start, like.new_zeros(1, dtype=torch.int64)])
+    return StripJob._make([*x, *y, *given, start, like.new_zeros(1, dtype=torch.int64)])
 
 
 def _interleaved(part: Tensor, variant: Variant) -> Tensor:
@@ -126,9 +121,11 @@ def _tops_size(tile: Tile, variant: Variant) -> int:
 
 
 def _programs(tile: Tile, variant: Variant, scratch_size: int) -> int:
+    """How many programs should take tasks from the queue, if each has so many numbers of scratch."""
     like = tile.x.points
-    tasks = cdiv(tile.pairs, variant.lanes.value)
-    return card.count_programs(like, tasks, variant.lanes.value, scratch_size * like.element_size())
+    lanes = variant.lanes.value
+    affordable = card.scratch_budget(like.device) // (scratch_size * like.element_size())
+    return max(1, min(cdiv(tile.pairs, lanes), card.resident_threads(like.device, like.dtype) // lanes, affordable))
 
 
 def _workspace(tile: Tile, rows: int, columns: int) -> int:

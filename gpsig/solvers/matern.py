@@ -7,8 +7,7 @@ import torch
 from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
-from gpsig.solvers.matern.table import LOWEST_NU, matern_table
-from gpsig.solvers.table import SMALLEST, look_up
+from gpsig.solvers.table import LOWEST_NU, SMALLEST, look_up, matern_table
 
 _MOST_DIFFERENCES = 2**24  # the most differences that the Torch route holds at once
 _SERIES_NU = 0.9  # for smoother kernels 1 − k and dk/dr are both under 1e-14 below the table
@@ -26,7 +25,7 @@ def matern_values(x1: Tensor, x2: Tensor, lengthscale: Tensor, nu: Tensor, *, pa
     if paired:
         return _profile((x1 - x2) / lengthscale, nu[..., None], table)
     if x1.device.type == "cpu":
-        from gpsig.solvers.matern.cpu import compiled_gram  # here, so that importing gpsig does not load Numba
+        from gpsig.solvers.cpu.matern import compiled_gram  # here, so that importing gpsig does not load Numba
 
         gram, below_table = compiled_gram(x1, x2, lengthscale, nu, table, _batch_shape(x1, x2, lengthscale, nu))
         needs_series = below_table and (nu < _SERIES_NU).any()  # which only the Torch route has
