@@ -15,7 +15,7 @@ from typing import Any, TypeAlias
 import torch
 from gpytorch import settings
 from gpytorch.distributions import MultivariateNormal
-from gpytorch.kernels import InducingPointKernel, Kernel
+from gpytorch.kernels import InducingPointKernel, Kernel, ScaleKernel
 from gpytorch.lazy import LazyEvaluatedKernelTensor
 from gpytorch.models.exact_prediction_strategies import DefaultPredictionStrategy
 from linear_operator import LinearOperator, to_dense
@@ -152,6 +152,8 @@ def _values(operand: Operand) -> Tensor | float:
 
 def _holds_path_kernel(kernel: Kernel) -> bool:
     """Whether it is or holds one. Under inducing points the Gram has a low rank, which GPyTorch solves exactly."""
+    while isinstance(kernel, ScaleKernel):  # which keeps its member's rank and its strategy
+        kernel = kernel.base_kernel
     if isinstance(kernel, InducingPointKernel):
         return False
     return any(getattr(type(part), "prediction_strategy", None) is CholeskyStrategy for part in kernel.modules())

@@ -146,6 +146,7 @@ def test_inducing_points_keep_their_low_rank():
     model, rows, _ = problem(lambda k: k, count=20)
     model.kernel = InducingPointKernel(ScaleKernel(model.kernel), rows[:5].clone(), model.likelihood).double()
     assert isinstance(model.kernel(rows[:20]).evaluate_kernel(), LowRankRootLinearOperator)
+    assert isinstance(ScaleKernel(model.kernel).double()(rows[:20]).evaluate_kernel(), LowRankRootLinearOperator)
     model.eval()(rows[20:])
     assert type(model.prediction_strategy) is SGPRPredictionStrategy
 
@@ -277,6 +278,32 @@ def test_any_wrappers_prior_is_sampled_from_its_whole_root(name, noisy, low_limi
     assert_all_close([root @ root.T], [expected], 1e-6)
     whitened = torch.linalg.solve(torch.linalg.cholesky(expected), prior.sample(torch.Size([500])).flatten(1).T)
     assert whitened.var(1).sub(1).abs().max() < 0.3
+
+
+@pytest.mark.parametrize("scaled", [False, True])
+@torch.no_grad()
+def test_a_large_multitask_gp_matches_a_dense_solve(scaled):
+    single, rows, targets = problem(lambda k: MultitaskKernel(LinearKernel() + k, 2))
+    targets = torch.stack([targets, targets.sin()], -1)[:TRAINING]
+    kernel = ScaleKernel(single.kernel).initialize(outputscale=2.0) if scaled else single.kernel
+    model = Multitask(rows[:TRAINING], targets, kernel, noise_rank=0).eval()
+    gram = (by_task(single.kernel, rows) * (kernel.outputscale if scaled else 1)).numpy()
+    count = targets.numel()
+    noise = np.tile((model.likelihood.noise + model.likelihood.task_noises).numpy(), TRAINING)
+    weights = np.linalg.solve(gram[:count, :count] + np.diag(noise), gram[:count, count:])
+    expected = [weights.T @ targets.flatten().numpy(), gram[count:, count:] - gram[count:, :count] @ weights]
+    posterior = model(rows[TRAINING:])
+    assert_all_close([posterior.mean.flatten(), posterior.covariance_matrix], list(map(torch.tensor, expected)), 1e-7)
+
+
+@torch.no_grad()
+def test_a_large_wrapped_prior_gives_the_samples_of_a_dense_factor():
+    kernel = LinearKernel() + ScaleKernel(SignatureKernel(RBFKernel(), channels=2, order=2))
+    rows = pack(walks(TRAINING, 4, 2, scale=2))
+    prior = MultivariateNormal(rows.new_zeros(TRAINING), kernel.double()(rows))
+    normals = torch.randn(3, TRAINING, dtype=torch.float64)
+    factor = np.linalg.cholesky(dense_gram(kernel, rows).numpy())
+    assert_all_close([prior.sample(base_samples=normals)], [normals @ torch.tensor(factor).T], 1e-6)
 
 
 def test_a_gram_times_that_of_the_tasks_is_solved_by_cholesky(low_limits):
