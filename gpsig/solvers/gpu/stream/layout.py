@@ -39,7 +39,7 @@ class Work(NamedTuple):
 
 
 class StreamLayout(NamedTuple):
-    """A launch, and the scratch of each of its programs. `lanes` says how that is used."""
+    """A launch, and the scratch of each of its programs. The module `lanes` says how that is used."""
 
     lanes: int  # to a program
     team: int  # lanes to a band of x
