@@ -1,4 +1,6 @@
-"""What one search may choose, as flat rows: a unit path on a grid, and then the settings' unit codes."""
+"""What one search may choose, as flat rows, and random ones: the first trials, and the search's starting points."""
+
+import math
 
 import numpy as np
 import torch
@@ -6,31 +8,32 @@ from numpy.typing import NDArray
 from torch import Tensor
 from torch.quasirandom import SobolEngine
 
-from gpsig.bo.candidates import MODES, nearby_codes, nearby_paths, smooth_paths
+from gpsig.bo.discrete import in_stretches
 from gpsig.bo.grid import Grid
 from gpsig.bo.limits import Limits
-from gpsig.bo.set_points import in_stretches
+from gpsig.bo.region import Region
 from gpsig.bo.settings import Settings
+from gpsig.data.resampling import interpolate
+
+MODES = 8  # a smooth path is a constant plus cosines, this many in all
+COSINE_STD = 0.25  # of the slowest cosine's height
+SOBOL_MARGIN = 1e-6  # keeps a draw off 0 and 1, whose normal quantiles are infinite
+
+# A variation's size and a bump's width are each log-uniform, from the largest down by the given factor.
+LARGEST_SIZE = 0.3
+SIZE_FACTOR = 30
+WIDEST_BUMP = 0.3
+WIDTH_FACTOR = 10
+BUMP_HEIGHT = 3  # times the size, since a bump moves only part of the path
+
+REDRAWN_SETTINGS = 0.2  # the chance that a variation draws a setting anew
 
 
 class Domain:
-    """The plans of a space, or those of them that begin with a prefix and have some settings fixed.
+    """The plans of a space, or those that begin with a `(known steps, channels)` prefix and have some settings fixed.
 
-    Args:
-        limits: Those of the whole path.
-        settings: The space's settings.
-        prefix: `(known steps, channels)`. A row holds only the steps that follow.
-        fixed: `(settings,)` codes, with NaN for each that is free.
-        points: The most points in a row's path. By default, as many as a search can afford.
-
-    Attributes:
-        region: The limits on a row's path.
-        lower: `(width,)`: the least value in each column of a row.
-        upper: The greatest.
-        held_columns: Those that a climb must leave as they are.
-        has_prefix: Whether any step is known.
-        has_few_changes: Whether a channel may change only so many times.
-        is_whole: Whether there is no prefix and no fixed setting.
+    A row holds the rest of the path as a unit path in `region`, and then the settings' unit codes. The path has at most
+    `points` points: by default, as many as a search can afford. `fixed` has NaN for each setting that is free.
     """
 
     def __init__(
@@ -43,31 +46,31 @@ class Domain:
         points: int | None = None,
     ) -> None:
         self.settings = settings
-        self._prefix = np.empty((0, len(limits.bounds))) if prefix is None else prefix
-        self.has_prefix = len(self._prefix) > 0
-        self._fixed = np.full(len(settings), np.nan) if fixed is None else fixed
-        self._whole_grid = Grid(limits, points)
-        self._grid = Grid(limits.after(self._prefix), points) if self.has_prefix else self._whole_grid
+        self.prefix = np.empty((0, len(limits.bounds))) if prefix is None else prefix
+        self.has_prefix = len(self.prefix) > 0
+        self.fixed = np.full(len(settings), np.nan) if fixed is None else fixed
+        whole_grid = Grid(limits, points)
+        self._grid = Grid(limits.after(self.prefix), points) if self.has_prefix else whole_grid
         self.region = self._grid.region
-        self.has_few_changes = not np.isnan(limits.changes).all()
+        self.has_few_changes = limits.has_few_changes
         self._path_width = self.region.lower.numel()
 
-        is_free = np.isnan(self._fixed)
+        is_free = np.isnan(self.fixed)
         self.is_whole = not self.has_prefix and bool(is_free.all())
-        self.lower = self._joined(self.region.lower, settings.to_unit(np.where(is_free, settings.low, self._fixed)))
-        self.upper = self._joined(self.region.upper, settings.to_unit(np.where(is_free, settings.high, self._fixed)))
-        self.held_columns = (self._path_width + np.flatnonzero(settings.is_held)).tolist()
+        self.lower = _joined(self.region.lower, settings.to_unit(np.where(is_free, settings.low, self.fixed)))
+        self.upper = _joined(self.region.upper, settings.to_unit(np.where(is_free, settings.high, self.fixed)))
+        self.held_columns = (self._path_width + np.flatnonzero(settings.is_held)).tolist()  # no climb moves these
         if self.has_prefix:
-            to_points = self._whole_grid.to_points
-            self._prefix_points = to_points[:, : len(self._prefix)] @ limits.to_unit(self._prefix)
-            self._rest_to_points = to_points[:, len(self._prefix) :] @ self._grid.to_steps
+            to_points = whole_grid.to_points
+            self._prefix_points = to_points[:, : len(self.prefix)] @ limits.to_unit(self.prefix)
+            self._rest_to_points = to_points[:, len(self.prefix) :] @ self._grid.to_steps
 
     @property
     def unit_resolution(self) -> Tensor:
         """`(width,)`: the distance between the values that each column of the path may take, or 0."""
         limits = self._grid.limits
         by_channel = torch.from_numpy(np.nan_to_num(limits.resolution / limits.width))
-        return self._joined(by_channel.expand_as(self.region.lower), np.zeros(len(self.settings)))
+        return _joined(by_channel.expand_as(self.region.lower), np.zeros(len(self.settings)))
 
     def split(self, rows: Tensor) -> tuple[Tensor, Tensor]:
         """The `(..., points, channels)` unit paths and the `(..., settings)` unit codes of `(..., width)` rows."""
@@ -75,13 +78,13 @@ class Domain:
 
     def read(self, paths: NDArray, codes: NDArray) -> Tensor:
         """The rows of whole `(n, steps, channels)` paths, less as many steps as the prefix has, and their codes."""
-        return self._joined(self._grid.read(paths[:, len(self._prefix) :]), self.settings.to_unit(codes))
+        return _joined(self._grid.read(paths[:, len(self.prefix) :]), self.settings.to_unit(codes))
 
     def write(self, rows: Tensor) -> tuple[NDArray, NDArray]:
         """The whole paths and the codes of the allowed plans that `(n, width)` rows stand for."""
         paths, unit_codes = self.split(rows.cpu())
-        prefixes = np.broadcast_to(self._prefix, (len(rows), *self._prefix.shape))
-        codes = np.where(np.isnan(self._fixed), self.settings.from_unit(unit_codes.numpy()), self._fixed)
+        prefixes = np.broadcast_to(self.prefix, (len(rows), *self.prefix.shape))
+        codes = np.where(np.isnan(self.fixed), self.settings.from_unit(unit_codes.numpy()), self.fixed)
         return np.concatenate([prefixes, self._grid.write(paths)], axis=1), codes
 
     def as_whole(self, rows: Tensor) -> Tensor:
@@ -89,22 +92,21 @@ class Domain:
         if not self.has_prefix:
             return rows
         paths, unit_codes = self.split(rows)
-        return self._joined(self._prefix_points.to(rows) + self._rest_to_points.to(rows) @ paths, unit_codes)
+        return _joined(self._prefix_points.to(rows) + self._rest_to_points.to(rows) @ paths, unit_codes)
 
     def repair(self, rows: Tensor, *, exactly: bool = False) -> Tensor:
         """Move `(n, width)` rows to allowed plans. Few changes, or a coarse grid's units, hold only `exactly`."""
         paths, unit_codes = self.split(rows.clamp(self.lower, self.upper))
         limits = self._grid.limits
-        has_resolution = not np.isnan(limits.resolution).all()
         if self.has_few_changes and not exactly:
             before = limits.to_unit(limits.before).numpy()
             paths = torch.from_numpy(in_stretches(self.region.repair(paths).numpy(), limits.changes, before))
-        elif self.has_few_changes or (has_resolution and (exactly or not self._grid.is_coarse)):
+        elif self.has_few_changes or (limits.has_resolution and (exactly or not self._grid.is_coarse)):
             paths = self._grid.read(self._grid.write(paths))
         else:
             paths = self.region.repair(paths)
         codes = self.settings.from_unit(unit_codes.numpy())
-        return self._joined(paths, self.settings.to_unit(codes)).clamp(self.lower, self.upper)
+        return _joined(paths, self.settings.to_unit(codes)).clamp(self.lower, self.upper)
 
     def held_steps(self, row: Tensor) -> Tensor:
         """The columns of a row that repeat the step before, in the channels that may change only a few times."""
@@ -117,17 +119,78 @@ class Domain:
         path_dimensions = MODES * self.region.channels
         sobol = SobolEngine(path_dimensions + len(self.settings), scramble=True, seed=seed)
         draws = sobol.draw(skip + count, dtype=torch.float64)[skip:]
-        paths = smooth_paths(self.region, draws[:, :path_dimensions])
-        return self._joined(paths, self.settings.spread(draws[:, path_dimensions:].numpy()))
+        paths = _smooth_paths(self.region, draws[:, :path_dimensions])
+        return _joined(paths, self.settings.spread(draws[:, path_dimensions:].numpy()))
 
     def nearby_rows(self, centres: Tensor, count: int, *, seed: int) -> Tensor:
         """Random variations on each of some rows in turn. They are still to be repaired."""
         generator = torch.Generator().manual_seed(seed)
         paths, unit_codes = self.split(centres[torch.arange(count) % len(centres)])
-        return self._joined(
-            nearby_paths(paths, self.region.span, generator), nearby_codes(self.settings, unit_codes, generator)
-        )
+        paths = nearby_paths(paths, self.region.span, generator)
+        chances, draws = torch.rand((2, *unit_codes.shape), generator=generator, dtype=torch.float64)
+        redrawn = torch.from_numpy(self.settings.spread(draws.numpy()))
+        return _joined(paths, unit_codes.where(chances > REDRAWN_SETTINGS, redrawn))
 
-    @staticmethod
-    def _joined(paths: Tensor, unit_codes: NDArray | Tensor) -> Tensor:
-        return torch.cat([paths.flatten(-2), torch.as_tensor(unit_codes, device=paths.device)], -1)
+
+def _joined(paths: Tensor, unit_codes: NDArray | Tensor) -> Tensor:
+    return torch.cat([paths.flatten(-2), torch.as_tensor(unit_codes, device=paths.device)], -1)
+
+
+def _smooth_paths(region: Region, draws: Tensor) -> Tensor:
+    """A smooth path of the region for each of `(count, MODES * channels)` draws that are uniform in [0, 1)."""
+    draws = draws.reshape(len(draws), MODES, region.channels)
+    heights = COSINE_STD * torch.special.ndtri(draws.clamp(SOBOL_MARGIN, 1 - SOBOL_MARGIN))
+    heights[:, 0] = draws[:, 0]  # the constant is uniform over the whole span
+    paths = _cosines(region.steps) @ heights * region.span
+
+    # Repairing a path that runs the wrong way would flatten it.
+    rising = paths.sort(dim=1).values
+    paths = paths.where(region.max_fall >= region.max_rise, rising)
+    paths = paths.where(region.max_rise >= region.max_fall, rising.flip(1))
+
+    # A path leans towards a fixed end, rather than jump to it.
+    times = _times(region.steps)
+    for step, nearness in ((0, 1 - times), (-1, times)):
+        is_fixed = region.lower[step] == region.upper[step]
+        miss = region.lower[step] - paths[:, step, None]
+        paths = paths + nearness * is_fixed * miss
+    return region.repair(paths)
+
+
+def nearby_paths(paths: Tensor, span: Tensor, generator: torch.Generator) -> Tensor:
+    """A variation on each path: a third drift smoothly, a third gain one bump, a third run early or late."""
+    count, steps, channels = paths.shape
+
+    def uniform(*shape: int) -> Tensor:
+        return torch.rand(shape, generator=generator, dtype=torch.float64)
+
+    def normal(*shape: int) -> Tensor:
+        return torch.randn(shape, generator=generator, dtype=torch.float64)
+
+    times = _times(steps)
+    size = LARGEST_SIZE * SIZE_FACTOR ** -uniform(count, 1, 1)
+
+    drift = size * (_cosines(steps) @ normal(count, MODES, channels))
+
+    peak_time = uniform(count, 1, channels)
+    width = WIDEST_BUMP * WIDTH_FACTOR ** -uniform(count, 1, channels)
+    height = BUMP_HEIGHT * size * normal(count, 1, channels)
+    bump = height * torch.exp(-0.5 * ((times - peak_time) / width) ** 2)
+
+    warped_times = times + drift / 2
+    retimed = interpolate(paths, warped_times * (steps - 1))
+
+    variations = torch.stack([paths + span * drift, paths + span * bump, retimed])
+    kinds = (len(variations) * uniform(count)).long()
+    return variations[kinds, torch.arange(count)]
+
+
+def _times(steps: int) -> Tensor:
+    """`(steps, 1)`, from 0 to 1."""
+    return torch.linspace(0, 1, steps, dtype=torch.float64)[:, None]
+
+
+def _cosines(steps: int) -> Tensor:
+    """`(steps, MODES)`: a constant, then cosines whose heights fall as Brownian motion's do."""
+    frequency = torch.arange(MODES, dtype=torch.float64)
+    return torch.cos(math.pi * _times(steps) * frequency) / frequency.clamp(min=1)

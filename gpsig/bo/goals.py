@@ -18,15 +18,7 @@ UNNAMED = "value"
 class Goals:
     """The outcomes, with the objectives first. Arrays of results are `(n, outcomes)`, with NaN for a missing one.
 
-    Attributes:
-        is_named: Whether the user named the outcomes. Otherwise there is one.
-        objectives: What is asked of each objective, by its name: "max", "min" or a target.
-        constraints: The limits by name, with None for an open side.
-        names: Every outcome's name.
-        low: `(outcomes,)`: the lower limits, with minus infinity for none.
-        high: The upper limits.
-        sign: -1 for an outcome whose low values are the good ones, and otherwise 1.
-        target: The value that an objective is to have, or NaN.
+    `objectives` gives each "max", "min" or a target. Unless the user named the outcomes, there is one.
     """
 
     def __init__(self, objectives: Objectives = None, constraints: Constraints = None) -> None:
@@ -37,13 +29,13 @@ class Goals:
             raise ValueError('With constraints, name the outcome to maximise too, as in objectives="titre".')
         self.names = list(dict.fromkeys([*self.objectives, *self.constraints]))
         limits = np.array([self.constraints.get(name, (None, None)) for name in self.names], dtype=float)
-        self.low = np.fmax(limits[:, 0], -np.inf)
+        self.low = np.fmax(limits[:, 0], -np.inf)  # (outcomes,), as are the arrays below
         self.high = np.fmin(limits[:, 1], np.inf)
         self.is_limited = np.isfinite(limits).any(1)
         self.is_objective = np.arange(len(self.names)) < len(self.objectives)
         aims = [self.objectives.get(name) for name in self.names]
         is_only_capped = ~self.is_objective & np.isinf(self.low) & np.isfinite(self.high)
-        self.sign = np.where(is_only_capped | [aim == "min" for aim in aims], -1, 1)
+        self.sign = np.where(is_only_capped | [aim == "min" for aim in aims], -1, 1)  # -1 where low is good
         self.target = np.array([aim if isinstance(aim, float) else np.nan for aim in aims])
 
     def arguments(self) -> dict[str, Any]:
@@ -55,10 +47,6 @@ class Goals:
         """`(n, objectives)`: the higher the better, whatever is asked of each."""
         merits = np.where(np.isnan(self.target), self.sign * results, -np.abs(results - self.target))
         return merits[:, self.is_objective]
-
-    def require_one_objective(self) -> None:
-        if len(self.objectives) > 1:
-            raise ValueError(f"No one trial is the best at all of {list(self.objectives)}. Choose from `pareto`.")
 
     def are_complete(self, results: NDArray) -> NDArray:
         """`(n,)`: whether each trial has every objective and every limited outcome."""

@@ -20,11 +20,7 @@ MOST_VALUES = 256
 class Grid:
     """A path's own steps or, where those are more than `points`, that many points joined by straight lines.
 
-    Attributes:
-        limits: Those of the steps.
-        region: The same limits on unit paths `(points, channels)`.
-        to_steps: `(steps, points)`: the matrix that joins the points.
-        to_points: `(points, steps)`: the one that finds the nearest points, by least squares.
+    `limits` are those of the steps, and `region` holds the same on unit paths `(points, channels)`.
     """
 
     def __init__(self, limits: Limits, points: int | None = None) -> None:
@@ -32,15 +28,16 @@ class Grid:
         points = min(limits.steps, points or min(MOST_POINTS, MOST_VALUES // len(limits.bounds)))
         self.is_coarse = points < limits.steps
         self.region = _coarsened(limits.region, points) if self.is_coarse else limits.region
-        self._points = points
 
     @cached_property
     def to_steps(self) -> Tensor:
-        identity = torch.eye(self._points, dtype=torch.float64)
+        """`(steps, points)`: the matrix that joins the points."""
+        identity = torch.eye(self.region.steps, dtype=torch.float64)
         return _resampled(identity, self.limits.steps) if self.is_coarse else identity
 
     @cached_property
     def to_points(self) -> Tensor:
+        """`(points, steps)`: the one that finds the nearest points, by least squares."""
         return torch.linalg.pinv(self.to_steps) if self.is_coarse else self.to_steps
 
     def read(self, paths: NDArray) -> Tensor:

@@ -18,7 +18,7 @@ from gpsig.bo.goals import Constraints, Goals, Objectives
 from gpsig.bo.model import OutcomeModel, predict
 from gpsig.bo.plans import Plan, PlansLike, Prediction, Trial, as_plans, read_plans
 from gpsig.bo.reading.records import RecordsLike
-from gpsig.bo.saving import Files, Run
+from gpsig.bo.saving import OPTION_KEYS, Files
 from gpsig.bo.space import PathSpace
 from gpsig.bo.strategy import Strategy
 from gpsig.bo.trials import CANCELLED, PENDING, Entry, Trials
@@ -50,21 +50,17 @@ class Optimizer:
 
     Examples:
         >>> from gpsig.bo import Optimizer, PathSpace
-        >>> optimizer = Optimizer(PathSpace([(0, 1)], steps=8))
-        >>> paths = optimizer.ask(3)
-        >>> optimizer.tell(paths[:2], [3.1, None])
-        >>> optimizer
-        Optimizer(2 trials, 1 failed, 1 pending)
-        >>> optimizer.best_value
-        3.1
-
-        With settings, and a limit on a second outcome:
-
         >>> space = PathSpace([(0, 1)], steps=8, settings={"strain": ["A", "B"]})
         >>> optimizer = Optimizer(space, objectives="titre", constraints={"impurity": (None, 0.35)})
-        >>> optimizer.tell(optimizer.ask(2), [{"titre": 3.1, "impurity": 0.4}, {"titre": 2.7, "impurity": 0.3}])
-        >>> optimizer.best_value
-        2.7
+        >>> plans = optimizer.ask(5)
+        >>> optimizer.tell(plans[:3], [{"titre": 3.1, "impurity": 0.4}, {"titre": 27, "impurity": 0.3}, None])
+        >>> optimizer
+        Optimizer(3 trials, 1 feasible, 1 failed, 2 pending)
+        >>> optimizer.correct(1, {"titre": 2.7})
+        >>> optimizer.cancel(plans[3])
+        >>> optimizer.remove(2)
+        >>> optimizer.best_value, optimizer.to_frame()["status"].to_dict()
+        (2.7, {0: 'done', 1: 'done', 3: 'cancelled', 4: 'pending'})
     """
 
     @cpu_by_default
@@ -129,13 +125,9 @@ class Optimizer:
                 and `replaces` does not say which is meant, or if a setting is not of the space.
 
         Examples:
-            >>> from gpsig.bo import Optimizer, PathSpace
-            >>> optimizer = Optimizer(PathSpace([(0, 2), (290, 320)], steps=12))
-            >>> optimizer.ask().shape, optimizer.ask(4).shape, len(optimizer.pending)
-            ((12, 2), (4, 12, 2), 5)
-
             Three of the four litres are gone after two steps:
 
+            >>> from gpsig.bo import Optimizer, PathSpace
             >>> path = Optimizer(PathSpace([(0, 2)], steps=6, total=4)).ask(prefix=[2, 1])
             >>> print(path[:2, 0], path.sum() <= 4)
             [2. 1.] True
@@ -143,13 +135,13 @@ class Optimizer:
         count = 1 if q is None else check_integer("q", q, least=1)
         trials = self._trials
         request = requests.read_request(trials, prefix, settings, among)
-        replaced, doubt = requests.find_replaced(trials, request, replaces, trial, settings)
+        replaced, doubt = requests.find_replaced(trials, request.domain, replaces, trial, settings)
         _warn(doubt)
         no_results = np.full(len(trials.goals.names), np.nan)
         label = trials.next_round
         doubts = []
         for _ in range(count):
-            others = trials.only(number for number in trials.entries if number != replaced)
+            others = trials.without([replaced])
             path, codes, doubt = self._strategy.propose(others, request, self.seed, self.first_trials, self.confidence)
             doubts.append(doubt)
             new = Entry(trials.next_number, PENDING, path, codes, no_results, label, {})
@@ -205,16 +197,9 @@ class Optimizer:
                 numbers below infinity, if a name is unknown, or if a row contradicts its own trial.
 
         Examples:
-            >>> import pandas as pd
-            >>> from gpsig.bo import Optimizer, PathSpace
-            >>> optimizer = Optimizer(PathSpace([(0, 2), (290, 320)], steps=2))
-            >>> optimizer.tell(pd.DataFrame({"feed": [0, 1], "heat": [295, 300]}), 2.7)
-            >>> optimizer.tell(pd.DataFrame({"heat": [310, 305], "feed": [2, 1]}), 3.1)
-            >>> optimizer.best_path.tolist()
-            [[2.0, 310.0], [1.0, 305.0]]
-
             An assay that comes late:
 
+            >>> from gpsig.bo import Optimizer, PathSpace
             >>> optimizer = Optimizer(PathSpace([(0, 2)], 2), objectives="titre", constraints={"impurity": (0, 0.35)})
             >>> optimizer.tell([1, 2], {"titre": 3.1})
             >>> optimizer.tell({"trial": 0, "impurity": 0.3})
@@ -247,14 +232,6 @@ class Optimizer:
 
         Raises:
             ValueError: If there is no such trial, or if `tell` would refuse the values.
-
-        Examples:
-            >>> from gpsig.bo import Optimizer, PathSpace
-            >>> optimizer = Optimizer(PathSpace([(0, 1)], steps=8), objectives="titre")
-            >>> optimizer.tell(optimizer.ask(2), {"titre": [32.2, 4.1]})
-            >>> optimizer.correct(0, {"titre": 3.22})
-            >>> optimizer.best_value
-            4.1
         """
         self._trials = telling.with_correction(self._trials, self._trials.entry(trial), values)
 
@@ -267,17 +244,9 @@ class Optimizer:
 
         Raises:
             ValueError: If one is no trial's number. None is then erased.
-
-        Examples:
-            >>> from gpsig.bo import Optimizer, PathSpace
-            >>> optimizer = Optimizer(PathSpace([(0, 1)], steps=8))
-            >>> optimizer.tell(optimizer.ask(3), [1, 2, 3])
-            >>> optimizer.remove(1)
-            >>> optimizer.values.tolist()
-            [1.0, 3.0]
         """
         removed = {self._trials.entry(number).number for number in _listed(trials)}
-        rest = self._trials.only(number for number in self._trials.entries if number not in removed)
+        rest = self._trials.without(removed)
         self._trials = replace(rest, removed=rest.removed | removed)
 
     @cpu_by_default
@@ -297,13 +266,6 @@ class Optimizer:
 
         Raises:
             ValueError: If one of them is not pending. None is then withdrawn.
-
-        Examples:
-            >>> from gpsig.bo import Optimizer, PathSpace
-            >>> optimizer = Optimizer(PathSpace([(0, 1)], steps=8))
-            >>> optimizer.cancel(optimizer.ask(3)[1:])
-            >>> len(optimizer.pending)
-            1
         """
         entries = requests.find_pending(self._trials, paths, settings, None if trial is None else _listed(trial))
         self._trials = self._trials.with_entries(entry._replace(status=CANCELLED) for entry in entries)
@@ -363,11 +325,7 @@ class Optimizer:
 
     @property
     def best_value(self) -> float:
-        """The best objective that was measured in a feasible trial.
-
-        Raises:
-            ValueError: If there is no feasible trial yet, saying why, or if there are several objectives.
-        """
+        """The best measured objective of a feasible trial. With none, or several objectives, a ValueError says why."""
         return self._trials.finished.best().outcomes[self._trials.goals.names[0]]
 
     @property
@@ -391,11 +349,7 @@ class Optimizer:
     @property
     @cpu_by_default
     def model(self) -> OutcomeModel:
-        """A copy of the fitted model of the outcomes, for BoTorch.
-
-        Raises:
-            ValueError: If an outcome has not yet had two different values.
-        """
+        """A copy of the fitted model, for BoTorch. It raises a ValueError, as `predict` does, if there is none yet."""
         return OutcomeModel(self.space, self._trials.path_format, self._strategy.of_every_outcome(self._trials))
 
     @cpu_by_default
@@ -423,8 +377,8 @@ class Optimizer:
             >>> optimizer.best_path.tolist(), optimizer.recommend().tolist()
             ([[0.2], [0.2]], [[0.8], [0.8]])
         """
-        request = requests.read_request(self._trials, None, settings, None)
-        path, codes = self._strategy.recommend(self._trials, request.domain, self.seed, self.confidence)
+        domain = requests.read_domain(self._trials, None, settings)
+        path, codes = self._strategy.recommend(self._trials, domain, self.seed, self.confidence)
         return as_plans(path[None], codes[None], self.space.setting_codes)[0]
 
     @cpu_by_default
@@ -500,16 +454,8 @@ class Optimizer:
         Raises:
             FileExistsError: If the file is of another kind, or holds trials that this optimizer has not read.
             OSError: If the file cannot be written.
-
-        Examples:
-            >>> import os, tempfile
-            >>> from gpsig.bo import Optimizer, PathSpace
-            >>> with tempfile.TemporaryDirectory() as folder:
-            ...     Optimizer(PathSpace([(0, 1)], steps=8)).save(f"{folder}/campaign.pt")
-            ...     os.listdir(folder)
-            ['campaign.pt']
         """
-        self._files.save(file, Run(self.seed, self.first_trials, self.confidence, self._trials))
+        self._files.save(file, {key: getattr(self, key) for key in OPTION_KEYS}, self._trials)
 
     @classmethod
     @cpu_by_default
@@ -518,10 +464,7 @@ class Optimizer:
 
         Args:
             file: The file.
-            device: A card scores more candidates, and takes over the model once the trials are many.
-
-        Returns:
-            An optimizer that goes on as the saved one would have.
+            device: As in `Optimizer`.
 
         Raises:
             ValueError: If the file is damaged, is not an optimizer's, or comes from a newer gpsig.
@@ -537,8 +480,7 @@ class Optimizer:
             Optimizer(1 trials, 0 failed, 1 pending)
         """
         files = Files()
-        seed, first_trials, confidence, trials = files.load(file)
-        options: dict[str, Any] = {"seed": seed, "first_trials": first_trials, "confidence": confidence}
+        options, trials = files.load(file)
         optimizer = cls(trials.space, **trials.goals.arguments(), **options, device=device)
         optimizer._trials = trials
         optimizer._files = files
@@ -550,9 +492,10 @@ def _listed(numbers: int | Iterable[int]) -> list[int]:
 
 
 def _chance(name: str, value: object) -> float:
-    if check_number(name, value, above=0) >= 1:
+    chance = check_number(name, value, above=0)
+    if chance >= 1:
         raise ValueError(f"{name} must be below 1, such as 0.9, got {value!r}.")
-    return check_number(name, value)
+    return chance
 
 
 def _warn(message: str | None) -> None:

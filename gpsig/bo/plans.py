@@ -5,9 +5,9 @@ from typing import Any, NamedTuple, TypeAlias
 import pandas as pd
 from numpy.typing import NDArray
 
-from gpsig.bo.reading.path_format import Batch, PathFormat
+from gpsig.bo.reading.path_format import ParsedPaths, PathFormat
 from gpsig.bo.reading.records import RecordsLike
-from gpsig.bo.reading.step_columns import from_step_columns, has_step_columns, other_columns
+from gpsig.bo.reading.sheets import from_step_columns, has_step_columns, other_columns
 from gpsig.bo.settings import Settings
 from gpsig.data.containers import as_pandas
 from gpsig.data.typing import Numbers, PathsLike
@@ -84,7 +84,7 @@ def as_plans(paths: NDArray, codes: NDArray, settings: Settings) -> Any:
     return [Plan(path.copy(), settings.values(own_codes)) for path, own_codes in zip(paths, codes, strict=True)]
 
 
-def read_paths(plans: Any, path_format: PathFormat) -> tuple[Batch, RecordsLike | None]:
+def read_paths(plans: Any, path_format: PathFormat) -> tuple[ParsedPaths, RecordsLike | None]:
     """The paths of one plan or several, or of a table like `to_frame`'s, and any named values that came with them."""
     if has_step_columns(plans, path_format):
         table = as_pandas(plans)
@@ -100,12 +100,12 @@ def read_plans(
     plans: Any, given: RecordsLike | None, path_format: PathFormat, settings: Settings
 ) -> tuple[NDArray, NDArray]:
     """The paths and the `(n, settings)` codes of one plan or several, or of paths with their settings `given`."""
-    batch, own = read_paths(plans, path_format)
+    parsed, own = read_paths(plans, path_format)
     if isinstance(own, pd.DataFrame):
         own = own.filter(settings.names) if any(name in own for name in settings.names) else None
     if own is not None and given is not None:
         raise ValueError("These plans have their own settings. To give others, pass only their paths.")
-    return batch.paths, settings.read(given if own is None else own, len(batch.paths), batch.ids)
+    return parsed.paths, settings.read(given if own is None else own, len(parsed.paths), parsed.ids)
 
 
 def is_plan(entry: object) -> bool:

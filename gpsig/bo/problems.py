@@ -1,13 +1,19 @@
-"""Test problems: the cheese machines, six control problems, and two campaigns with limits. All are to be maximised."""
+"""Test problems: the cheese machines, six control problems, and two campaigns with limits. All are to be maximised.
+
+A problem takes `(steps, 1)` paths unless it says otherwise. Most compile their equations at the first evaluation.
+"""
 
 from __future__ import annotations
 
+import math
+
+import numba
 import numpy as np
 from numpy.typing import NDArray
 
 from gpsig.bo.problem import Problem
 from gpsig.bo.settings import SettingArgument
-from gpsig.bo.simulators import battery, culture, machine, oscillators, reactors, wire
+from gpsig.bo.simulators.integrator import trajectory
 from gpsig.bo.space import PathSpace
 from gpsig.data.arrays import as_array
 from gpsig.data.series import read_vector
@@ -29,16 +35,21 @@ __all__ = [
     "swing",
 ]
 
-WIRE_SPAN = 10  # m
-WIRE_DROP = 5
-WIRE_DEEPEST = 10
+GRAVITY = 9.80665  # m/s²
+TICKS = 120  # the least number of Runge–Kutta steps, unless a problem needs more
 
-HILL_TOP_CHEESE = 5  # kg
-HILL_TOP_GOLD = 8
-RIPPLE_PERIOD = 1.8  # kg
-RIPPLE_GOLD = 1.5
+# How long a run takes, in its own unit of time.
+DAY = 24
+FED_BATCH_HOURS = 15.0
+SEASON = 12.0
+SWING_DURATION = 15.0  # a small swing has the period 2π
+CULTURE_DAYS = 14.0
+CHARGE_MINUTES = 20.0
 
-MOST_WEAR = 6
+# Each cheese's richness, speed of melting and abrasiveness.
+CHEESES = {"brie": (0.8, 2, 0.6), "cheddar": (1, 1, 1), "parmesan": (1.3, 0.5, 3)}
+# Each strain's fastest growth, production and death, for each day.
+STRAINS = {"A": (0.8, 0.07, 0.2), "B": (0.6, 0.11, 0.2), "C": (0.7, 0.14, 0.6)}
 
 
 def cheese_machine(cheese: Numbers) -> NDArray:
@@ -58,9 +69,9 @@ def cheese_machine(cheese: Numbers) -> NDArray:
         [0.0, 9.41, 5.79]
     """
     portions = as_array(cheese, "cheese")
-    relative = portions / HILL_TOP_CHEESE
-    hill = HILL_TOP_GOLD * relative**2 * np.exp(2 - 2 * relative)
-    ripples = RIPPLE_GOLD * np.sin(np.pi * portions / RIPPLE_PERIOD) ** 2
+    relative = portions / 5
+    hill = 8 * relative**2 * np.exp(2 - 2 * relative)
+    ripples = 1.5 * np.sin(np.pi * portions / 1.8) ** 2
     return hill + ripples
 
 
@@ -68,7 +79,8 @@ def cheese_schedule(steps: int = 24) -> Problem:
     """Feed the machine 0 to 2 kg of cheese an hour for a day, 12 kg in all, for the most gold.
 
     Melting cheese warms the machine. Cold, it wastes what it is fed, and too hot, it burns it. Power is cheap at
-    night, so it also works better late in the day. The same portions in another order give other gold.
+    night, so it also works better late in the day. The same portions in another order give other gold. The
+    optimum is not known.
 
     With feed u, the melting m and the heat h start at 0 and follow `m' = u - m` and `h' = (m - h) / 3`. Gold is made
     at the rate `(1 - 0.4 sin(2π t / 24)) m exp(-((h - 1) / 0.7)²)`, in Euler steps of at most a quarter of an hour.
@@ -76,17 +88,14 @@ def cheese_schedule(steps: int = 24) -> Problem:
     Args:
         steps: The number of feed rates in the day.
 
-    Returns:
-        A problem on `(steps, 1)` paths. Its optimum is not known.
-
     Examples:
         >>> from gpsig.bo.problems import cheese_schedule
         >>> gold = cheese_schedule(steps=2)
         >>> gold([0, 1]) > gold([1, 0])
         True
     """
-    space = PathSpace([(0, 2)], steps, duration=machine.DAY, total=12)
-    return Problem(space, lambda path: machine.run_a_day(path, "cheddar")["gold"])
+    space = PathSpace([(0, 2)], steps, duration=DAY, total=12)
+    return Problem(space, lambda path: _run_a_day(path, "cheddar")["gold"])
 
 
 def cheese_factory(steps: int = 24) -> Problem:
@@ -105,15 +114,30 @@ def cheese_factory(steps: int = 24) -> Problem:
         steps: The number of feed rates in the day.
 
     Returns:
-        A problem on `(steps, 1)` paths and the setting "cheese", with the outcomes "gold" and "wear".
+        A problem with the setting "cheese", and the outcomes "gold" and "wear".
 
     Examples:
         >>> from gpsig.bo.problems import cheese_factory
         >>> cheese_factory(steps=2)([0, 0], cheese="brie")
         {'gold': 0.0, 'wear': 0.0}
     """
-    space = PathSpace(**cheese_schedule(steps).space.arguments(), settings={"cheese": list(machine.CHEESES)})
-    return Problem(space, machine.run_a_day, objectives="gold", constraints={"wear": (None, MOST_WEAR)})
+    space = PathSpace(**cheese_schedule(steps).space.arguments(), settings={"cheese": list(CHEESES)})
+    return Problem(space, _run_a_day, objectives="gold", constraints={"wear": (None, 6)})
+
+
+def _run_a_day(path: NDArray, cheese: str) -> dict[str, float]:
+    richness, melting_speed, abrasiveness = CHEESES[cheese]
+    ticks_in_a_step = math.ceil(4 * DAY / len(path))
+    dt = DAY / len(path) / ticks_in_a_step
+    melting = heat = gold = wear = 0.0
+    for tick, feed in enumerate(path[:, 0].repeat(ticks_in_a_step).tolist()):
+        power = 1 - 0.4 * math.sin(2 * math.pi * tick * dt / DAY)
+        efficiency = math.exp(-(((heat - 1) / 0.7) ** 2))
+        gold += dt * power * melting * efficiency * richness
+        wear += dt * abrasiveness * heat**2
+        heat += dt * (melting - heat) / 3
+        melting += dt * (feed - melting) * melting_speed
+    return {"gold": gold, "wear": wear}
 
 
 def batch_reactor(steps: int = 30) -> Problem:
@@ -125,17 +149,25 @@ def batch_reactor(steps: int = 30) -> Problem:
     Args:
         steps: The number of temperatures.
 
-    Returns:
-        A problem on `(steps, 1)` paths. Its first evaluation compiles the simulator.
-
     Examples:
         >>> from gpsig.bo.problems import batch_reactor
-        >>> problem = batch_reactor(steps=10)
-        >>> problem.space, problem.optimum
-        (PathSpace(bounds=[[298.0, 398.0]], steps=10, duration=1.0), 0.6108)
+        >>> batch_reactor(steps=10).space
+        PathSpace(bounds=[[298.0, 398.0]], steps=10, duration=1.0)
     """
-    space = PathSpace([(298, 398)], steps, duration=reactors.BATCH_DURATION)
-    return Problem(space, reactors.batch_yield, optimum=0.6108)
+    return Problem(PathSpace([(298, 398)], steps, duration=1), _batch_yield, optimum=0.6108)
+
+
+def _batch_yield(path: NDArray) -> float:
+    _, b = trajectory(_batch_rates, np.array([1.0, 0.0]), path[:, 0], 1.0, TICKS)[-1]
+    return b
+
+
+@numba.njit
+def _batch_rates(state: NDArray, temperature: float) -> NDArray:
+    a, b = state
+    formation = 4000 * math.exp(-2500 / temperature) * a**2
+    decay = 620_000 * math.exp(-5000 / temperature) * b
+    return np.array([-formation, formation - decay])
 
 
 def catalyst_mixing(steps: int = 30) -> Problem:
@@ -147,17 +179,25 @@ def catalyst_mixing(steps: int = 30) -> Problem:
     Args:
         steps: The number of blends.
 
-    Returns:
-        A problem on `(steps, 1)` paths. Its first evaluation compiles the simulator.
-
     Examples:
         >>> from gpsig.bo.problems import catalyst_mixing
-        >>> problem = catalyst_mixing(steps=10)
-        >>> problem.space, problem.optimum
-        (PathSpace(bounds=[[0.0, 1.0]], steps=10, duration=1.0), 0.04806)
+        >>> catalyst_mixing(steps=10).space
+        PathSpace(bounds=[[0.0, 1.0]], steps=10, duration=1.0)
     """
-    space = PathSpace([(0, 1)], steps, duration=reactors.TUBE_LENGTH)
-    return Problem(space, reactors.tube_yield, optimum=0.04806)
+    return Problem(PathSpace([(0, 1)], steps, duration=1), _tube_yield, optimum=0.04806)
+
+
+def _tube_yield(path: NDArray) -> float:
+    a_and_b = trajectory(_tube_rates, np.array([1.0, 0.0]), path[:, 0], 1.0, TICKS)[-1]
+    return 1 - a_and_b.sum()
+
+
+@numba.njit
+def _tube_rates(state: NDArray, blend: float) -> NDArray:
+    a, b = state
+    a_to_b = blend * (a - 10 * b)
+    b_to_c = (1 - blend) * b
+    return np.array([-a_to_b, a_to_b - b_to_c])
 
 
 def park_ramirez(steps: int = 30) -> Problem:
@@ -178,17 +218,37 @@ def park_ramirez(steps: int = 30) -> Problem:
     Args:
         steps: The number of feed rates.
 
-    Returns:
-        A problem on `(steps, 1)` paths. Its first evaluation compiles the simulator.
-
     Examples:
         >>> from gpsig.bo.problems import park_ramirez
-        >>> problem = park_ramirez(steps=5)
-        >>> problem.space.times.tolist(), problem.optimum
-        ([0.0, 3.0, 6.0, 9.0, 12.0], 32.7)
+        >>> park_ramirez(steps=5).space.times.tolist()
+        [0.0, 3.0, 6.0, 9.0, 12.0]
     """
-    space = PathSpace([(0, 2)], steps, duration=reactors.FED_BATCH_DURATION)
-    return Problem(space, reactors.fed_batch_yield, optimum=32.7)
+    return Problem(PathSpace([(0, 2)], steps, duration=FED_BATCH_HOURS), _fed_batch_yield, optimum=32.7)
+
+
+def _fed_batch_yield(path: NDArray) -> float:
+    first_state = np.array([0.0, 0.0, 1.0, 5.0, 1.0])
+    ticks = 600  # the equations are stiff when the glucose runs out
+    secreted, *_, volume = trajectory(_fed_batch_rates, first_state, path[:, 0], FED_BATCH_HOURS, ticks)[-1]
+    return secreted * volume
+
+
+@numba.njit
+def _fed_batch_rates(state: NDArray, feed: float) -> NDArray:
+    secreted, protein, cells, glucose, volume = state
+    growth = 21.87 * glucose / ((glucose + 0.4) * (glucose + 62.5))
+    expression = glucose * math.exp(-5 * glucose) / (0.1 + glucose)
+    secretion = 4.75 * growth / (0.12 + growth)
+    dilution = feed / volume
+    return np.array(
+        [
+            secretion * (protein - secreted) - dilution * secreted,
+            expression * cells - dilution * protein,
+            (growth - dilution) * cells,
+            -7.3 * growth * cells + dilution * (20 - glucose),
+            feed,
+        ]
+    )
 
 
 def descent_time(x: Numbers, y: Numbers) -> float:
@@ -214,7 +274,16 @@ def descent_time(x: Numbers, y: Numbers) -> float:
     heights = read_vector(y, "y")
     if len(positions) != len(heights):
         raise ValueError(f"x has {len(positions)} positions, but y has {len(heights)} heights. Give one for each.")
-    return wire.descent_time(positions, heights)
+    return _descent_time(positions, heights)
+
+
+def _descent_time(x: NDArray, y: NDArray) -> float:
+    speeds = np.sqrt(-2 * GRAVITY * y.clip(max=0))
+    mean_speeds = (speeds[1:] + speeds[:-1]) / 2
+    if (y > 0).any() or not mean_speeds.all():
+        return math.inf
+    lengths = np.hypot(np.diff(x), np.diff(y))
+    return float((lengths / mean_speeds).sum())
 
 
 def brachistochrone(steps: int = 30) -> Problem:
@@ -226,22 +295,15 @@ def brachistochrone(steps: int = 30) -> Problem:
     Args:
         steps: The number of heights, both ends included.
 
-    Returns:
-        A problem on `(steps, 1)` paths.
-
     Examples:
         >>> from gpsig.bo.problems import brachistochrone
         >>> problem = brachistochrone(steps=3)
         >>> round(problem([0, -2.5, -5]), 3), problem([0, 0, -5])
         (-2.258, -inf)
     """
-    space = PathSpace([(-WIRE_DEEPEST, 0)], steps, duration=WIRE_SPAN, start=0, end=-WIRE_DROP)
-    x = np.linspace(0, WIRE_SPAN, space.steps)
-
-    def minus_time(path: NDArray) -> float:
-        return -wire.descent_time(x, path[:, 0])
-
-    return Problem(space, minus_time, optimum=-1.8016)
+    space = PathSpace([(-10, 0)], steps, duration=10, start=0, end=-5)
+    x = np.linspace(0, space.duration, space.steps)
+    return Problem(space, lambda path: -_descent_time(x, path[:, 0]), optimum=-1.8016)
 
 
 def fishery(steps: int = 30) -> Problem:
@@ -254,17 +316,25 @@ def fishery(steps: int = 30) -> Problem:
     Args:
         steps: The number of efforts.
 
-    Returns:
-        A problem on `(steps, 1)` paths. Its first evaluation compiles the simulator.
-
     Examples:
         >>> from gpsig.bo.problems import fishery
-        >>> problem = fishery(steps=10)
-        >>> problem.space, problem.optimum
-        (PathSpace(bounds=[[0.0, 1.0]], steps=10, duration=12.0), -1.344)
+        >>> fishery(steps=10).space
+        PathSpace(bounds=[[0.0, 1.0]], steps=10, duration=12.0)
     """
-    space = PathSpace([(0, 1)], steps, duration=oscillators.SEASON)
-    return Problem(space, oscillators.fishery_balance, optimum=-1.344)
+    return Problem(PathSpace([(0, 1)], steps, duration=SEASON), _fishery_balance, optimum=-1.344)
+
+
+def _fishery_balance(path: NDArray) -> float:
+    _, _, imbalance = trajectory(_fishery_rates, np.array([0.5, 0.7, 0.0]), path[:, 0], SEASON, TICKS)[-1]
+    return -imbalance
+
+
+@numba.njit
+def _fishery_rates(state: NDArray, effort: float) -> NDArray:
+    prey, predators, _ = state
+    prey_growth = prey * (1 - predators - 0.4 * effort)
+    predator_growth = predators * (prey - 1 - 0.2 * effort)
+    return np.array([prey_growth, predator_growth, (prey - 1) ** 2 + (predators - 1) ** 2])
 
 
 def swing(steps: int = 30) -> Problem:
@@ -275,16 +345,23 @@ def swing(steps: int = 30) -> Problem:
     Args:
         steps: The number of pushes.
 
-    Returns:
-        A problem on `(steps, 1)` paths. Its first evaluation compiles the simulator.
-
     Examples:
         >>> from gpsig.bo.problems import swing
         >>> swing(steps=10).space
         PathSpace(bounds=[[-0.2, 0.2]], steps=10, duration=15.0)
     """
-    bounds = [(-oscillators.STRONGEST_PUSH, oscillators.STRONGEST_PUSH)]
-    return Problem(PathSpace(bounds, steps, duration=oscillators.SWING_DURATION), oscillators.swing_energy)
+    return Problem(PathSpace([(-0.2, 0.2)], steps, duration=SWING_DURATION), _swing_energy)
+
+
+def _swing_energy(path: NDArray) -> float:
+    angle, speed = trajectory(_swing_rates, np.zeros(2), path[:, 0], SWING_DURATION, TICKS)[-1]
+    return speed**2 / 2 + 1 - math.cos(angle)
+
+
+@numba.njit
+def _swing_rates(state: NDArray, push: float) -> NDArray:
+    angle, speed = state
+    return np.array([speed, push - math.sin(angle) - 0.1 * speed])
 
 
 def cell_culture(steps: int = 14) -> Problem:
@@ -308,7 +385,7 @@ def cell_culture(steps: int = 14) -> Problem:
 
     Returns:
         A problem on `(steps, 2)` paths and the settings "strain" and "inoculum", with the outcomes "titre" and
-        "impurity". Its first evaluation compiles the simulator.
+        "impurity".
 
     Examples:
         >>> from gpsig.bo.problems import cell_culture
@@ -316,9 +393,40 @@ def cell_culture(steps: int = 14) -> Problem:
         >>> problem.space.settings, problem.constraints
         ({'strain': ['A', 'B', 'C'], 'inoculum': (0.2, 1.0)}, {'impurity': (None, 0.2)})
     """
-    settings: dict[str, SettingArgument] = {"strain": list(culture.STRAINS), "inoculum": (0.2, 1)}
-    space = PathSpace([(0, 8), (0, 8)], steps, duration=culture.DAYS, shared_total={(0, 1): 60}, settings=settings)
-    return Problem(space, culture.harvest, objectives="titre", constraints={"impurity": (None, 0.2)})
+    settings: dict[str, SettingArgument] = {"strain": list(STRAINS), "inoculum": (0.2, 1)}
+    space = PathSpace([(0, 8), (0, 8)], steps, duration=CULTURE_DAYS, shared_total={(0, 1): 60}, settings=settings)
+    return Problem(space, _harvest, objectives="titre", constraints={"impurity": (None, 0.2)})
+
+
+def _harvest(path: NDArray, strain: str, inoculum: float) -> dict[str, float]:
+    controls = np.column_stack([path, np.tile(STRAINS[strain], (len(path), 1))])
+    first_state = np.array([inoculum, 4.0, 2.0, 0.0, 0.0, 0.0])
+    *_, product, debris = trajectory(_culture_rates, first_state, controls, CULTURE_DAYS, least_ticks=280)[-1]
+    return {"titre": float(product), "impurity": float(debris / (product + debris))}
+
+
+@numba.njit
+def _culture_rates(state: NDArray, control: NDArray) -> NDArray:
+    cells, sugar, amino_acids, waste, product, _ = state
+    sugar_feed, amino_feed, fastest_growth, fastest_production, fastest_death = control
+    fed = sugar / (sugar + 2)
+    nourished = amino_acids / (amino_acids + 1)
+    poisoned = waste**2 / (waste**2 + 64)
+    growth = fastest_growth * fed * nourished * (1 - poisoned)
+    production = fastest_production * fed * nourished / (1 + 3 * growth)
+    death = fastest_death * (poisoned + (1 - fed) ** 4)
+    overflow = 0.4 * sugar / (sugar + 15)
+    breakdown = 0.3 * amino_acids / (amino_acids + 8)
+    return np.array(
+        [
+            (growth - death) * cells,
+            sugar_feed - (growth + 0.3 * fed + overflow) * cells,
+            amino_feed - (0.5 * growth + 3 * production + breakdown) * cells,
+            (overflow + breakdown) * cells - 0.2 * waste,
+            production * cells,
+            0.1 * death * cells + 0.002 * sugar * product,
+        ]
+    )
 
 
 def fast_charge(steps: int = 20) -> Problem:
@@ -340,8 +448,8 @@ def fast_charge(steps: int = 20) -> Problem:
         steps: The number of currents.
 
     Returns:
-        A problem on `(steps, 1)` paths and the settings "preheat" and "fan", with the outcomes "charge", "health" and
-        "temperature", which is the highest on the way. Its first evaluation compiles the simulator.
+        A problem with the settings "preheat" and "fan", and the outcomes "charge", "health" and "temperature", which
+        is the highest on the way.
 
     Examples:
         >>> from gpsig.bo.problems import fast_charge
@@ -349,6 +457,31 @@ def fast_charge(steps: int = 20) -> Problem:
         >>> problem.space.settings, problem.objectives
         ({'preheat': (15.0, 35.0), 'fan': range(0, 4)}, ['charge', 'health'])
     """
-    space = PathSpace([(0, 4)], steps, duration=battery.MINUTES, settings={"preheat": (15, 35), "fan": range(4)})
+    space = PathSpace([(0, 4)], steps, duration=CHARGE_MINUTES, settings={"preheat": (15, 35), "fan": range(4)})
     limits = {"charge": (0.5, None), "health": (-2, None), "temperature": (None, 38)}
-    return Problem(space, battery.charge_up, objectives=["charge", "health"], constraints=limits)
+    return Problem(space, _charge_up, objectives=["charge", "health"], constraints=limits)
+
+
+def _charge_up(path: NDArray, preheat: float, fan: int) -> dict[str, float]:
+    controls = np.column_stack([path, np.full(len(path), fan)])
+    states = trajectory(_battery_rates, np.array([0.1, 0.0, preheat, 0.0]), controls, CHARGE_MINUTES, TICKS)
+    charge, _, _, wear = states[-1]
+    temperatures = states[:, 2]
+    return {"charge": float(charge), "health": float(-wear), "temperature": float(max(preheat, temperatures.max()))}
+
+
+@numba.njit
+def _battery_rates(state: NDArray, control: NDArray) -> NDArray:
+    charge, backlog, temperature, _ = state
+    current, fan = control
+    sluggishness = math.exp((25 - temperature) / 25)
+    surface = charge + backlog
+    plating = math.log1p(math.exp(10 * (surface + 0.15 * current * sluggishness - 1))) / 10
+    return np.array(
+        [
+            (current * (1 - charge**8) - 0.04 * fan) / 60,
+            0.02 * current - backlog / (3 * sluggishness),
+            0.6 * current**2 * sluggishness - 0.03 * (1 + fan) * (temperature - 15),
+            current * plating + 0.01 * surface / sluggishness**2,
+        ]
+    )

@@ -2,7 +2,6 @@
 
 from dataclasses import dataclass
 from functools import cached_property
-from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -12,34 +11,17 @@ LEAST_SPAN = 1e-4
 OVERSPEND = 1.5  # random paths would spend up to so many times a budget, so a third of them spend it all
 
 
-class SharedBudget(NamedTuple):
-    """The limit `path.mean(0) @ weights <= most`, with `(channels,)` weights of 0 or more."""
-
-    weights: Tensor
-    most: float
-
-
 @dataclass(frozen=True)
 class Region:
-    """A convex set of paths `(steps, channels)` with values in [0, 1].
+    """A convex set of paths `(steps, channels)` with values in [0, 1]."""
 
-    Attributes:
-        lower: The lowest path that the bounds, end points, rate and direction allow.
-        upper: The highest such path.
-        max_rise: For each channel, the largest rise from one step to the next; 1 is no limit.
-        max_fall: The largest fall.
-        min_mean: For each channel, the least mean; 0 is no limit.
-        max_mean: For each channel, the greatest mean; 1 is no limit.
-        shared: The budgets that channels share.
-    """
-
-    lower: Tensor
+    lower: Tensor  # the lowest path that the bounds, end points, rate and direction allow
     upper: Tensor
-    max_rise: Tensor
+    max_rise: Tensor  # (channels,): from one step to the next; 1 is no limit
     max_fall: Tensor
-    min_mean: Tensor
-    max_mean: Tensor
-    shared: tuple[SharedBudget, ...]
+    min_mean: Tensor  # (channels,): 0 is no limit
+    max_mean: Tensor  # 1 is no limit
+    shared: tuple[tuple[Tensor, float], ...]  # each (weights, most) asks for `path.mean(0) @ weights <= most`
 
     @property
     def steps(self) -> int:

@@ -1,10 +1,10 @@
 """The optimizer's file. `gpsig.storage.migrations.optimizer` brings earlier versions to the keys named here."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
 from dataclasses import replace
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import torch
@@ -21,54 +21,44 @@ SPACE_KEYS = (
     *("steps", "bounds", "duration", "total", "min_total", "rate", "start", "end"),
     *("shared_total", "monotone", "resolution", "changes", "settings", "channel_names"),
 )
+OPTION_KEYS = ("seed", "first_trials", "confidence")  # with the trials, they decide what an optimizer proposes
 LOCK_SECONDS = 30  # to wait for another writer, whose turn takes a few milliseconds
 
 
-class Run(NamedTuple):
-    """All that decides what an optimizer proposes next."""
-
-    seed: int
-    first_trials: int
-    confidence: float | None
-    trials: Trials
-
-
 class Files:
-    """Reads and writes one optimizer's runs. It remembers what each file held, to erase no unread trial."""
+    """Reads and writes one optimizer's files. It remembers what each held, to erase no unread trial."""
 
     def __init__(self) -> None:
-        self._held: dict[Path, list[Entry]] = {}
+        self._held: dict[Path, Mapping[int, Entry]] = {}
 
-    def load(self, file: FileName) -> Run:
-        """Read what `save` wrote, in this or any earlier version."""
-        run = _from_content(files.load(file, kind=KIND))
-        self._held[files.locate(file)] = list(run.trials.entries.values())
-        return run
+    def load(self, file: FileName) -> tuple[dict[str, Any], Trials]:
+        content = files.load(file, kind=KIND)
+        trials = _from_content(content)
+        self._held[files.locate(file)] = trials.entries
+        return {key: content[key] for key in OPTION_KEYS}, trials
 
-    def save(self, file: FileName, run: Run) -> None:
-        """Write a run, whole or not at all."""
+    def save(self, file: FileName, options: dict[str, Any], trials: Trials) -> None:
         location = files.locate(file)
         location.parent.mkdir(parents=True, exist_ok=True)
-        entries = list(run.trials.entries.values())
         with _locked(location):
-            self._refuse_unread(location, entries)
-            files.save(location, _to_content(run), kind=KIND)
-        self._held[location] = entries
+            self._refuse_unread(location, trials.entries)
+            files.save(location, _to_content(options, trials), kind=KIND)
+        self._held[location] = trials.entries
 
-    def _refuse_unread(self, location: Path, entries: list[Entry]) -> None:
+    def _refuse_unread(self, location: Path, entries: Mapping[int, Entry]) -> None:
         if not location.exists() or location.stat().st_size == 0:
             return
         try:
-            stored = _from_content(files.load(location, kind=KIND)).trials
+            stored = _from_content(files.load(location, kind=KIND))
         except ValueError as error:
             raise FileExistsError(f"{error} Saving would replace it, so save to another file, or delete it.") from None
-        known = [{entry.number: entry for entry in own} for own in (entries, self._held.get(location, []))]
+        held = self._held.get(location, {})
         unread = [
             number
             for number, entry in stored.entries.items()
-            if not any(_covers(own.get(number), entry) for own in known)
+            if not (_covers(entries.get(number), entry) or _covers(held.get(number), entry))
         ]
-        unread += sorted(stored.removed & known[0].keys())
+        unread += sorted(stored.removed & entries.keys())
         if unread:
             raise FileExistsError(
                 f"Another writer has left {len(unread)} trials or results in {location} that this optimizer has not "
@@ -99,16 +89,13 @@ def _covers(entry: Entry | None, stored: Entry) -> bool:
     return has_plan and bool(has_results) and stored.notes.items() <= entry.notes.items()
 
 
-def _to_content(run: Run) -> dict[str, Any]:
-    trials = run.trials
+def _to_content(options: dict[str, Any], trials: Trials) -> dict[str, Any]:
     arguments = trials.space.arguments()
     entries = trials.entries.values()
     return {
         "space": {key: arguments.get(key) for key in SPACE_KEYS},
         "goals": trials.goals.arguments(),
-        "seed": run.seed,
-        "first_trials": run.first_trials,
-        "confidence": run.confidence,
+        **options,
         "note_names": trials.note_names,
         "channel_names": trials.path_format.channel_names,
         "step_names": trials.path_format.step_names,
@@ -122,15 +109,11 @@ def _to_content(run: Run) -> dict[str, Any]:
     }
 
 
-def _from_content(content: dict[str, Any]) -> Run:
+def _from_content(content: dict[str, Any]) -> Trials:
     space = PathSpace(**{key: content["space"][key] for key in SPACE_KEYS})
-    names = {key: content[key] for key in ("channel_names", "step_names")}
-    arrays = (content[key].numpy() for key in ("paths", "codes", "results"))
-    entries = map(
-        Entry, content["numbers"], content["statuses"], *arrays, content["rounds"], map(dict, content["notes"])
-    )
-    goals = Goals(**content["goals"])
-    path_format = replace(space.path_format, **names)
+    path_format = replace(space.path_format, channel_names=content["channel_names"], step_names=content["step_names"])
     numbering = content["next_number"], frozenset(content["removed"])
-    trials = Trials(space, goals, content["note_names"], path_format, {}, *numbering)
-    return Run(content["seed"], content["first_trials"], content["confidence"], trials.with_entries(entries))
+    empty = Trials(space, Goals(**content["goals"]), content["note_names"], path_format, {}, *numbering)
+    arrays = (content[key].numpy() for key in ("paths", "codes", "results"))
+    notes = map(dict, content["notes"])
+    return empty.with_entries(map(Entry, content["numbers"], content["statuses"], *arrays, content["rounds"], notes))

@@ -62,18 +62,9 @@ def best_row(
     seed: int,
     iterations: int = ITERATIONS,
 ) -> Tensor:
-    """Climb an acquisition function from the best of the candidates.
+    """The best `(width,)` row that is found by climbing from the best of the `(n, width)` candidates.
 
-    Args:
-        acquisition: The function.
-        domain: What may be chosen.
-        candidates: `(n, width)` rows of the domain.
-        tried: Rows of the whole space, which are repeated only if nothing else is found.
-        seed: Fixes the ways of rounding that are tried.
-        iterations: The most for each climb.
-
-    Returns:
-        `(width,)`: the row with the highest value found.
+    A `tried` row of the whole space is repeated only if nothing else is found. `seed` fixes the ways of rounding.
     """
     inequalities, equalities = linear_constraints(domain.region)
     is_constrained = inequalities or equalities or domain.has_few_changes

@@ -13,11 +13,18 @@ from numpy.typing import NDArray
 
 from gpsig.bo.goals import Goals
 from gpsig.bo.plans import read_paths
-from gpsig.bo.reading.path_format import Batch, PathFormat
-from gpsig.bo.reading.records import Record, check_one_order, holds_names, is_blank, read_records, refuse_unknown
-from gpsig.bo.reading.results import numbered_records, read_results
-from gpsig.bo.reading.sheets import read_sheet
-from gpsig.bo.reading.step_columns import from_step_columns, other_columns, to_step_columns
+from gpsig.bo.reading.path_format import ParsedPaths, PathFormat
+from gpsig.bo.reading.records import (
+    Record,
+    check_one_order,
+    holds_names,
+    is_blank,
+    numbered_records,
+    read_records,
+    read_results,
+    refuse_unknown,
+)
+from gpsig.bo.reading.sheets import from_step_columns, other_columns, read_sheet, to_step_columns
 from gpsig.bo.space import PathSpace
 from gpsig.bo.trials import FAILED, STATUSES, Trials
 from gpsig.data.containers import as_pandas, is_frame
@@ -32,13 +39,9 @@ UNKNOWN_CURE = (
 
 
 class Row(NamedTuple):
-    """What is told of one trial. The attributes are as in `Entry`, with None or NaN for whatever is not said.
+    """What is told of one trial, as in `Entry`, with None or NaN for whatever is not said."""
 
-    Attributes:
-        name: What follows the word "path" in a message.
-    """
-
-    name: str
+    name: str  # what follows the word "path" in a message
     number: int | None
     status: str | None
     path: NDArray
@@ -101,40 +104,35 @@ def rows_of_table(trials: Trials, table: Any) -> tuple[list[Row], PathFormat]:
         labels = enumerate(map(_label, table[number]), start=1)
         table.index = pd.Index([f"row {row}" if own is None else f"trial {own}" for row, own in labels])
     if len(others) < table.shape[1]:
-        batch = from_step_columns(table, trials.path_format)
+        parsed = from_step_columns(table, trials.path_format)
     else:
-        batch = _recorded_plans(trials, records)
-    return _rows(trials, batch, records, blank=None), batch.path_format
+        parsed = _recorded_plans(trials, records)
+    return _rows(trials, parsed, records, blank=None), parsed.path_format
 
 
 def rows_of_plans(
     trials: Trials, plans: Any, values: Any, beside: dict[str, Any], *, blank_fails: bool
 ) -> tuple[list[Row], PathFormat]:
-    """Those of some plans and their results.
+    """Those of the arguments of `tell`. A plan with no result has failed if `blank_fails`, and else is still pending.
 
-    Args:
-        trials: The record.
-        plans: As in `Optimizer.tell`.
-        values: Likewise.
-        beside: Further named values, under what errors call them. One dict holds for all the plans.
-        blank_fails: Whether a plan with no result has failed, or is still pending.
+    `beside` has further named values, under what errors call them. One dict holds for all the plans.
     """
-    batch, own = read_paths(plans, trials.path_format)
+    parsed, own = read_paths(plans, trials.path_format)
     if isinstance(own, pd.DataFrame) and not set(trials.goals.names).isdisjoint(own):
         raise ValueError(
             f"This table has its own results. Tell it by itself, or drop its columns {trials.goals.names}."
         )
-    count = len(batch.paths)
+    count = len(parsed.paths)
     names = _names(trials)
-    check_one_order({"outcomes": values, **beside}, names, batch.ids)
-    sources = [read_values(trials, values, batch.ids, count)]
+    check_one_order({"outcomes": values, **beside}, names, parsed.ids)
+    sources = [read_values(trials, values, parsed.ids, count)]
     if any(sources[0]) and not any(name in record for record in sources[0] for name in trials.goals.names):
         read_fields(trials, sources[0][0])  # which finds a misspelt one
         raise ValueError(f"These results have none of the outcomes {trials.goals.names}. For a failure, give None.")
     for noun, data in (beside | {"plans": own}).items():
-        sources.append(read_records(data, names, batch.ids, noun, count=count))
-    records = [_merged(parts, batch.ids, row) for row, parts in enumerate(zip(*sources, strict=True))]
-    return _rows(trials, batch, records, FAILED if blank_fails else None), batch.path_format
+        sources.append(read_records(data, names, parsed.ids, noun, count=count))
+    records = [_merged(parts, parsed.ids, row) for row, parts in enumerate(zip(*sources, strict=True))]
+    return _rows(trials, parsed, records, FAILED if blank_fails else None), parsed.path_format
 
 
 def read_values(trials: Trials, values: Any, ids: Ids, count: int) -> list[Record]:
@@ -166,30 +164,30 @@ def _names(trials: Trials) -> list[str]:
     return [*trials.goals.names, *trials.space.settings, *trials.note_names, *map(trials.column, OWN_COLUMNS)]
 
 
-def _rows(trials: Trials, batch: Batch, records: list[Record], blank: str | None) -> list[Row]:
+def _rows(trials: Trials, parsed: ParsedPaths, records: list[Record], blank: str | None) -> list[Row]:
     fields = [read_fields(trials, record) for record in records]
-    results = read_results(records, trials.goals.names, batch.ids)
+    results = read_results(records, trials.goals.names, parsed.ids)
     settings = trials.space.setting_codes
     own_settings = [{name: record[name] for name in settings.names if name in record} for record in records]
-    codes = settings.read(own_settings, len(records), batch.ids, allow_missing=True)
+    codes = settings.read(own_settings, len(records), parsed.ids, allow_missing=True)
     numbers = [_number(trials, record) for record in records]
     for position, number in enumerate(numbers):
         if number is not None and number in trials.entries:
             codes[position] = np.where(np.isnan(codes[position]), trials.entries[number].codes, codes[position])
-    settings.refuse_missing(codes, batch.ids)
+    settings.refuse_missing(codes, parsed.ids)
 
     rows = []
     for position, record in enumerate(records):
-        name = batch.ids.name(position)
+        name = parsed.ids.name(position)
         status = _status(record.get(trials.column("status")), name)
         if status is None and np.isnan(results[position]).all():
             status = blank
-        plan = (batch.paths[position], codes[position])
+        plan = (parsed.paths[position], codes[position])
         rows.append(Row(name, numbers[position], status, *plan, results[position], *fields[position]))
     return rows
 
 
-def _recorded_plans(trials: Trials, records: list[Record]) -> Batch:
+def _recorded_plans(trials: Trials, records: list[Record]) -> ParsedPaths:
     numbers = [_number(trials, record) for record in records]
     for number in numbers:
         if number not in trials.entries:
@@ -198,7 +196,7 @@ def _recorded_plans(trials: Trials, records: list[Record]) -> Batch:
                 f"{which}, and the table has no columns such as 'path[0]'. Give each row its number from `to_frame` "
                 "under 'trial', or give the paths and then their results."
             )
-    return Batch(np.array([trials.entries[number].path for number in numbers]), Ids(numbers), trials.path_format)  # type: ignore[index,arg-type]
+    return ParsedPaths(np.array([trials.entries[number].path for number in numbers]), Ids(numbers), trials.path_format)  # type: ignore[index,arg-type]
 
 
 def _merged(parts: tuple[Record, ...], ids: Ids, row: int) -> Record:

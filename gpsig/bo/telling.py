@@ -10,8 +10,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from gpsig.bo.reading.records import refuse_unknown
-from gpsig.bo.reading.results import read_results
+from gpsig.bo.reading.records import read_results, refuse_unknown
 from gpsig.bo.tables import Row, read_fields, read_values
 from gpsig.bo.trials import CANCELLED, CLOSE, DONE, FAILED, PENDING, SAME, Entry, Trials, distances
 from gpsig.data.ids import NO_IDS
@@ -86,15 +85,6 @@ def describe_outside(trials: Trials, before: Trials) -> str | None:
     )
 
 
-def answered_by(pending: Trials, path: NDArray, codes: NDArray) -> int | None:
-    """The number of the nearest proposal that this plan is close to."""
-    return _nearest(pending, pending.distances(path, codes))
-
-
-def _nearest(trials: Trials, gaps: NDArray) -> int | None:
-    return int(trials.numbers[gaps.argmin()]) if (gaps <= CLOSE).any() else None
-
-
 def _refuse_twice(numbers: list[int | None]) -> None:
     values, counts = np.unique([number for number in numbers if number is not None], return_counts=True)
     if (counts > 1).any():
@@ -106,7 +96,7 @@ def _owner(trials: Trials, row: Row, gaps: NDArray, repeats: bool | None) -> int
     to_pending = np.where(np.isin(trials.numbers, trials.pending.numbers), gaps, np.inf)
     is_same = np.isin(trials.numbers, trials.finished.numbers) & (gaps <= SAME)
     if repeats or not is_same.any() or (to_pending <= SAME).any():
-        return _nearest(trials, to_pending)
+        return trials.nearest(to_pending)
 
     is_told = ~np.isnan(row.results)
     is_known = ~np.isnan(trials.results)
@@ -114,7 +104,7 @@ def _owner(trials: Trials, row: Row, gaps: NDArray, repeats: bool | None) -> int
     if repeats is None:
         fits &= trials.failed != is_told.any()
     if not fits.any():  # in a sheet that holds no repeats, it then contradicts its trial
-        return int(trials.numbers[is_same][0]) if repeats is False else _nearest(trials, to_pending)
+        return int(trials.numbers[is_same][0]) if repeats is False else trials.nearest(to_pending)
     differences = np.where(fits, (is_told != is_known).sum(1), np.inf)
     best = np.flatnonzero(differences == differences.min())
     if len(best) > 1 and (is_told & ~is_known[best]).any():

@@ -1,6 +1,6 @@
 """The record of a campaign: every trial under the number that it has for life."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Container, Iterable, Mapping
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any, NamedTuple, Self
@@ -11,9 +11,8 @@ from botorch.utils.multi_objective.pareto import is_non_dominated
 from numpy.typing import NDArray
 from scipy.stats import rankdata
 
-from gpsig.bo import faults
 from gpsig.bo.goals import Goals
-from gpsig.bo.limits import TOLERANCE
+from gpsig.bo.limits import TOLERANCE, find_breach
 from gpsig.bo.plans import Trial
 from gpsig.bo.reading.path_format import PathFormat
 from gpsig.bo.space import PathSpace
@@ -30,44 +29,28 @@ FEWEST_LEADERS = 3
 
 
 class Entry(NamedTuple):
-    """One trial.
-
-    Attributes:
-        path: `(steps, channels)`: as it was proposed while it is pending, and afterwards as it was run.
-        codes: `(settings,)`.
-        results: `(outcomes,)`, with NaN for a missing one.
-        round: The label that it shares with the trials that were run beside it, or None.
-        in_space: Whether it keeps the space's limits, or strays no further than a measurement may. The record sets it.
-    """
+    """One trial."""
 
     number: int
     status: str
-    path: NDArray
-    codes: NDArray
-    results: NDArray
-    round: int | str | None
+    path: NDArray  # (steps, channels): as it was proposed while it is pending, and afterwards as it was run
+    codes: NDArray  # (settings,)
+    results: NDArray  # (outcomes,), with NaN for a missing one
+    round: int | str | None  # the label that it shares with the trials that were run beside it
     notes: Mapping[str, Any]
-    in_space: bool = True
+    in_space: bool = True  # or no further out than a measurement may stray; the record sets it
 
 
 @dataclass(frozen=True)
 class Trials:
-    """Some trials, from the first told to the last. A change makes a new record, so one that fails leaves no trace.
-
-    Attributes:
-        note_names: The user's own columns.
-        path_format: How the paths that are told are read.
-        entries: The trials, by their numbers.
-        next_number: Above that of every trial so far, even if it has been removed.
-        removed: The numbers of those that have been.
-    """
+    """Some trials, from the first told to the last. A change makes a new record, so one that fails leaves no trace."""
 
     space: PathSpace
     goals: Goals
-    note_names: list[str]
-    path_format: PathFormat
-    entries: Mapping[int, Entry] = field(default_factory=dict)
-    next_number: int = 0
+    note_names: list[str]  # the user's own columns
+    path_format: PathFormat  # how the paths that are told are read
+    entries: Mapping[int, Entry] = field(default_factory=dict)  # by number
+    next_number: int = 0  # above that of every trial so far, even if it has been removed
     removed: frozenset[int] = frozenset()
 
     def __len__(self) -> int:
@@ -86,6 +69,9 @@ class Trials:
     def only(self, numbers: Iterable[int]) -> Self:
         """The record of just these trials, in this order."""
         return replace(self, entries={number: self.entries[number] for number in numbers})
+
+    def without(self, numbers: Container[int | None]) -> Self:
+        return self.only(number for number in self.entries if number not in numbers)
 
     def entry(self, number: int) -> Entry:
         """The trial with a number that the user has given."""
@@ -158,11 +144,16 @@ class Trials:
         """Each one's from a plan, of whose path only the start may be given."""
         return distances(self.space, self.paths[:, : len(path)], self.codes, path, codes)
 
+    def nearest(self, gaps: NDArray) -> int | None:
+        """The number of the trial with the least of these distances, if that is close."""
+        return int(self.numbers[gaps.argmin()]) if (gaps <= CLOSE).any() else None
+
     # The best trials
 
     def best(self) -> Trial:
         """The feasible trial with the best measured objective."""
-        self.goals.require_one_objective()
+        if len(self.goals.objectives) > 1:
+            raise ValueError(f"No one trial is the best at all of {list(self.goals.objectives)}. Choose from `pareto`.")
         if not self.feasible.any():
             raise ValueError(self.why_none_is_feasible())
         return self.pareto()[0]
@@ -203,7 +194,7 @@ class Trials:
 
     def breach(self, path: NDArray, codes: NDArray) -> str | None:
         """The first limit of the space that a plan breaks, or None if it keeps them all."""
-        in_path = faults.breach(self.space.limits, self.path_format.channel_names, path)
+        in_path = find_breach(self.space.limits, self.path_format.channel_names, path)
         return in_path or self.space.setting_codes.breach(codes)
 
     def inside(self, path: NDArray, codes: NDArray) -> tuple[NDArray, NDArray]:

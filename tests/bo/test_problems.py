@@ -7,7 +7,6 @@ from scipy.linalg import expm
 from scipy.optimize import brentq, minimize
 
 from gpsig.bo import PathSpace, problems
-from gpsig.bo.simulators import wire
 
 GRAVITY = 9.80665
 
@@ -141,7 +140,7 @@ def test_descent_time_on_the_cycloid_and_on_a_ramp():
 def test_no_wire_beats_the_cycloid():
     x = 10 * np.linspace(0, 1, 80) ** 3
     root_depths = np.sqrt(x[1:-1] / 2)
-    best = minimize(lambda z: wire.descent_time(x, -np.concatenate([[0], z**2, [5]])), root_depths)
+    best = minimize(lambda z: problems.descent_time(x, -np.concatenate([[0], z**2, [5]])), root_depths)
     assert 0 < problems.descent_time(x, -np.r_[0, best.x**2, 5]) - cycloid()[2] < 4e-4
 
 

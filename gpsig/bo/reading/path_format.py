@@ -19,63 +19,51 @@ from gpsig.data.times import holds_times
 from gpsig.data.typing import Numbers, PathsLike
 
 
-class Batch(NamedTuple):
-    """What `PathFormat.read` returns.
-
-    Attributes:
-        paths: `(n, steps, channels)`, finite, in a new float64 array.
-        ids: The paths' ids.
-        path_format: The format, with any names that these paths were the first to give.
-    """
-
-    paths: NDArray
+class ParsedPaths(NamedTuple):
+    paths: NDArray  # (n, steps, channels), finite, in a new float64 array
     ids: Ids
-    path_format: "PathFormat"
+    path_format: "PathFormat"  # with any names that these paths were the first to give
 
 
 @dataclass(frozen=True)
 class PathFormat:
-    """The shape of every path, and the names to which tables' columns are matched.
-
-    Attributes:
-        steps: The number of values in each channel.
-        channels: The number of channels.
-        dt: The length of a step, with which any times in a path's index must agree.
-        channel_names: The space's, or else the text columns of the first table that had a column for each channel.
-        step_names: Those of the first wide table, which has a row for each path and a column for each step.
-    """
+    """The shape of every path, and the names to which tables' columns are matched."""
 
     steps: int
     channels: int
-    dt: float
-    channel_names: list[str] | None = None
-    step_names: list[str] | None = None
+    dt: float  # any times in a path's index must agree with it
+    channel_names: list[str] | None = None  # the space's, or else those of the first table with text columns
+    step_names: list[str] | None = None  # those of the first wide table, which has a column for each step
 
-    def read(self, paths: Numbers | PathsLike) -> Batch:
+    def read(self, paths: Numbers | PathsLike) -> ParsedPaths:
         """Read one path or several. A gap is refused: no one knows what was applied there."""
         if self._is_clean_path(paths):
-            return Batch(np.array(paths, order="C")[None], NO_IDS, self)
+            return ParsedPaths(np.array(paths, order="C")[None], NO_IDS, self)
         container = list(paths) if isinstance(paths, Iterator) else as_pandas(paths)
         shape = _apparent_shape(container)
         if shape[:1] == (0,):
-            return Batch(np.empty((0, self.steps, self.channels)), NO_IDS, self)
+            return ParsedPaths(np.empty((0, self.steps, self.channels)), NO_IDS, self)
 
         several = self._as_several(container, shape)
         self._check_tables(several)
         found = self._collect(several)
         self._check_shapes(found)
         points = found.paths.padded().points.numpy(force=True).copy()
-        if found.step_names is not None and are_text(found.step_names):
+        if are_text(found.step_names):
             several = several[found.step_names]  # a wide table, whose columns `collect` has matched by name
         for position, labels in enumerate(labels_of_steps(several, len(points))):
             points[position] = points[position, step_order(labels, self.dt, f"path {found.ids.name(position)}")]
-        _refuse_gaps(points, found.ids)
+        for position, step, channel in np.argwhere(~np.isfinite(points)).tolist():
+            raise ValueError(
+                f"Path {found.ids.name(position)} is missing, NaN or infinite at step {step} of channel {channel}. "
+                "Give the values that were applied at every step."
+            )
         with_names = replace(
             self,
             channel_names=self.channel_names or _text_names(found.channel_names),
             step_names=self.step_names or _text_names(found.step_names),
         )
-        return Batch(points, found.ids, with_names)
+        return ParsedPaths(points, found.ids, with_names)
 
     def read_one(self, path: Numbers) -> NDArray:
         """Read exactly one path, as `(steps, channels)`."""
@@ -144,9 +132,9 @@ class PathFormat:
                 "If it is the id or the time, move it to the index with set_index. If not, use pd.to_numeric."
             ) from None
         _refuse_shuffled_numbers(found.channel_names)
-        if _must_be_matched(found.channel_names, self.channel_names):
+        if self.channel_names and _text_names(found.channel_names) not in (None, self.channel_names):
             return collect(several, replace(layout, channel_names=self.channel_names))
-        if _must_be_matched(found.step_names, self.step_names):
+        if self.step_names and _text_names(found.step_names) not in (None, self.step_names):
             return collect(several, replace(layout, step_names=self.step_names))
         return found
 
@@ -214,13 +202,7 @@ def _apparent_shape(container: Any) -> tuple[int, ...]:
 
 
 def _text_names(columns: Sequence[Hashable] | None) -> list[str] | None:
-    if columns is None or not are_text(columns):
-        return None
-    return [str(name) for name in columns]
-
-
-def _must_be_matched(columns: Sequence[Hashable] | None, known: list[str] | None) -> bool:
-    return known is not None and are_text(columns) and columns != known
+    return [str(name) for name in columns] if columns is not None and are_text(columns) else None
 
 
 def _refuse_shuffled_numbers(columns: Sequence[Hashable] | None) -> None:
@@ -241,14 +223,4 @@ def _refuse_if_either_way_round(table: Any) -> None:
         raise ValueError(
             "This square table is indexed by times, so its paths may be its rows or its columns. If each row is a "
             "path, pass table.to_numpy(). If each column is, pass table.T."
-        )
-
-
-def _refuse_gaps(paths: NDArray, ids: Ids) -> None:
-    gaps = ~np.isfinite(paths)
-    if gaps.any():
-        position, step, channel = np.argwhere(gaps)[0].tolist()
-        raise ValueError(
-            f"Path {ids.name(position)} is missing, NaN or infinite at step {step} of channel {channel}. "
-            "Give the values that were applied at every step."
         )

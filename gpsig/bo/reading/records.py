@@ -1,4 +1,4 @@
-"""Named values that come with each path, such as a trial's settings or its outcomes."""
+"""Named values that come with each path, such as a trial's settings or its results."""
 
 from collections.abc import Hashable, Mapping, Sequence
 from difflib import get_close_matches
@@ -7,8 +7,10 @@ from typing import Any, TypeAlias
 
 import numpy as np
 import pandas as pd
+from numpy.typing import NDArray
 from torch import Tensor
 
+from gpsig.data.arrays import as_array
 from gpsig.data.containers import as_pandas, is_frame, is_pandas
 from gpsig.data.ids import Ids, holds_ids
 from gpsig.data.typing import SupportsArray
@@ -35,14 +37,10 @@ def holds_names(data: object, names: Sequence[str]) -> bool:
 
 
 def read_records(data: Any, names: Sequence[str], ids: Ids, noun: str, *, count: int | None = None) -> list[Record]:
-    """A dict for each row that `data` has, in the paths' order. None, or a failure's mark, is a row with no values.
+    """A dict for each row of anything in `RecordsLike`, in the order of the paths. Errors call the data `noun`.
 
-    Args:
-        data: Anything in `RecordsLike`, or one row of a table.
-        names: The names that are expected. Others are passed on.
-        ids: The paths' ids, by which pandas objects are matched.
-        noun: What errors call the data, in the plural.
-        count: The number of rows that there must be. One dict, or None, then holds for them all.
+    None, or a failure's mark, is a row with no values. Names besides the expected `names` are passed on. With `count`,
+    there must be so many rows, and one dict, or None, holds for them all.
     """
     records = _records(data, names, ids, noun)
     if count is not None:
@@ -70,13 +68,28 @@ def _records(data: Any, names: Sequence[str], ids: Ids, noun: str) -> list[Recor
     return [{} if row is None else dict(row) for row in rows]
 
 
+def _rows_of_columns(columns: Mapping[Hashable, Any], ids: Ids, noun: str) -> list[Record]:
+    """A dict of single values is one row. Beside longer columns, a single value holds for every row."""
+    check_one_order({noun: columns}, [], ids)
+    entries = {name: _entries(ids.align(column, noun)) for name, column in columns.items()}
+    lengths = {name: len(column) for name, column in entries.items() if isinstance(column, list)}
+    if len(set(lengths.values())) > 1:
+        raise ValueError(f"The {noun} differ in length: {lengths}. Give one of each for every path.")
+    return [
+        {name: column[row] if name in lengths else column for name, column in entries.items()}
+        for row in range(max(lengths.values(), default=1))
+    ]
+
+
+def _entries(column: Any) -> Any:
+    """A column as a list, or a single value as it is. A tuple is a single value, since it can be a label."""
+    return column.tolist() if isinstance(column, np.ndarray | Tensor | pd.Series) else column
+
+
 def check_one_order(given: Mapping[str, Any], names: Sequence[str], ids: Ids) -> None:
     """Refuse tables and columns whose indexes disagree, where the paths have no ids that would put them in order.
 
-    Args:
-        given: Anything in `RecordsLike`, under what errors call it, in the plural.
-        names: The names that are expected. A Series that is labelled by them is one row.
-        ids: The paths' ids.
+    `given` has each under what errors call it. A Series that is labelled by `names` is one row, and so has no order.
     """
     indexes = {}
     for noun, data in given.items():
@@ -107,19 +120,32 @@ def refuse_unknown(given: Sequence[Hashable], known: Sequence[str], noun: str, c
             raise ValueError(f"Unknown {noun} {name!r}. The {noun}s are {list(known)}. {guess}{cure}".rstrip())
 
 
-def _rows_of_columns(columns: Mapping[Hashable, Any], ids: Ids, noun: str) -> list[Record]:
-    """A dict of single values is one row. Beside longer columns, a single value holds for every row."""
-    check_one_order({noun: columns}, [], ids)
-    entries = {name: _entries(ids.align(column, noun)) for name, column in columns.items()}
-    lengths = {name: len(column) for name, column in entries.items() if isinstance(column, list)}
-    if len(set(lengths.values())) > 1:
-        raise ValueError(f"The {noun} differ in length: {lengths}. Give one of each for every path.")
-    return [
-        {name: column[row] if name in lengths else column for name, column in entries.items()}
-        for row in range(max(lengths.values(), default=1))
-    ]
+def read_results(records: list[Record], names: Sequence[str], ids: Ids) -> NDArray:
+    """`(n, outcomes)`, with NaN for a missing one."""
+    results = np.full((len(records), len(names)), np.nan)
+    for row, record in enumerate(records):
+        for column, name in enumerate(names):
+            number = as_array(record.get(name, np.nan), f"The outcome {name!r}{ids.of_path(row, len(records))}")
+            if number.size != 1:
+                raise ValueError(f"The outcome {name!r} must be one number for each path, got {record[name]!r}.")
+            if number.item() == np.inf:
+                raise ValueError(
+                    f"The {name} of path {ids.name(row)} is +inf, which no model can follow. "
+                    "For a failed trial, give NaN or None."
+                )
+            results[row, column] = number.item()
+    return np.where(np.isfinite(results), results, np.nan)
 
 
-def _entries(column: Any) -> Any:
-    """A column as a list, or a single value as it is. A tuple is a single value, since it can be a label."""
-    return column.tolist() if isinstance(column, np.ndarray | Tensor | pd.Series) else column
+def numbered_records(values: Any, name: str, ids: Ids) -> list[Record]:
+    """Bare numbers, in their paths' order, as records of the one outcome."""
+    aligned = ids.align(values, "values")
+    results = as_array(aligned, "values")
+    # One row of an array will do, but the columns of a table would be different outcomes.
+    has_several_outcomes = results.shape[1] > 1 if is_frame(aligned) else results.squeeze().ndim > 1
+    if has_several_outcomes:
+        raise ValueError(
+            f"The result of a path must be one number, but values has shape {results.shape}. "
+            "For several outcomes, name them in objectives and constraints."
+        )
+    return [{name: value} for value in results.ravel().tolist()]

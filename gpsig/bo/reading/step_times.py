@@ -48,16 +48,9 @@ def labels_of_one(path: Any) -> pd.Index | None:
 
 
 def step_order(labels: pd.Index | None, dt: float, subject: str) -> NDArray | slice:
-    """What puts values with these labels in the order of their steps.
+    """What puts values with these labels in the order of their steps. Errors call the values `subject`.
 
-    Args:
-        labels: Times or step numbers. Any others, such as names, leave the values as they are.
-        dt: The length of a step. Times may be those at which the steps begin, or those at which they end.
-        subject: What errors call the values.
-
-    Raises:
-        ValueError: If the times are not those of the steps, or if their order may as well be that of
-            shuffled row numbers, or of a clock that passes midnight.
+    Labels are step numbers, or the times at which the steps begin or end. Others, such as names, change nothing.
     """
     times = None if labels is None else _as_times(labels)
     if labels is None or times is None:

@@ -14,15 +14,8 @@ def trajectory(
 ) -> NDArray:
     """Solve `state' = rates(state, control)` by classical Runge–Kutta, with no tick that straddles a change of control.
 
-    Args:
-        rates: A compiled function.
-        first_state: `(variables,)`.
-        controls: `(steps,)` or `(steps, inputs)`, each held for an equal time.
-        duration: The time of them all.
-        least_ticks: The least number of Runge–Kutta steps.
-
-    Returns:
-        `(ticks, variables)`: the state after each tick.
+    `rates` is a compiled function. Each row of `controls` is held for an equal part of the `duration`. The result is
+    the state after each tick, as `(ticks, variables)`.
     """
     ticks_in_a_step = math.ceil(least_ticks / len(controls))
     ticks = ticks_in_a_step * len(controls)

@@ -1,16 +1,83 @@
-"""Paths that change their set point only a few times."""
+"""The two limits on a path that are not convex: values in whole units, and few changes of set point."""
 
 from __future__ import annotations
 
 from typing import TYPE_CHECKING
 
 import numpy as np
+import torch
 from numpy.typing import NDArray
 from scipy import sparse
 from scipy.optimize import Bounds, LinearConstraint, milp
 
+from gpsig.bo.region import slow_path_below
+
 if TYPE_CHECKING:
     from gpsig.bo.limits import Limits
+
+PARTS = 2**24  # of a unit. Values are counted in these, so that equal fractions are exactly equal.
+NEARLY_WHOLE = 1e-9  # of a unit: 0.3 / 0.1 is 3, though float64 makes it a little less
+
+
+# Whole units
+
+
+def rounded_down(amount: NDArray, unit: NDArray) -> NDArray:
+    """The highest multiple of `unit` up to `amount`. Where the unit is NaN, the amount is kept."""
+    return np.where(np.isnan(unit), amount, np.minimum(amount, _units_within(amount, unit) * unit))
+
+
+def rounded_up(amount: NDArray, unit: NDArray) -> NDArray:
+    """The lowest multiple of `unit` from `amount` on."""
+    return 0 - rounded_down(-amount, unit)  # a bare minus would turn 0 into -0
+
+
+def in_whole_units(limits: Limits, paths: NDArray) -> NDArray:
+    """Round `(n, steps, channels)` paths that keep every limit but the resolution."""
+    unit = limits.resolution
+    # Each channel first takes no more than it had, and then what else it wants of what is left.
+    sums = np.fmax(rounded_down(paths.sum(1), unit), limits.min_sum)
+    paths = paths.copy()
+    for channel in np.flatnonzero(~np.isnan(unit)):
+        values = paths[..., channel] / unit[channel]
+        most = np.full(len(paths), limits.max_sum[channel])
+        for group, budget in limits.shared_total.items():
+            if channel in group:
+                most = np.fmin(most, budget / limits.dt - sums[:, list(group)].sum(1) + sums[:, channel])
+        # Under a budget, rounding keeps what is spent. Otherwise each value goes to the nearest.
+        has_budget = not np.isnan(most).all() or not np.isnan(limits.min_sum[channel])
+        wanted = np.rint(values.sum(1)) if has_budget else np.rint(values).sum(1)
+        allowed = np.fmin(wanted, _units_within(most, unit[channel]))
+        allowed = np.fmax(allowed, np.rint(limits.min_sum[channel] / unit[channel]))
+        rise, fall = np.rint(np.array([limits.max_rise[channel], limits.max_fall[channel]]) / unit[channel])
+        paths[..., channel] = _round_to_sums(values, allowed, rise=rise, fall=fall) * unit[channel]
+        sums[:, channel] = paths[..., channel].sum(1)
+    return np.clip(paths, *limits.pinned_bounds)
+
+
+def _units_within(amount: NDArray, unit: NDArray) -> NDArray:
+    """The most whole units that do not exceed `amount`."""
+    units = amount / unit
+    return np.floor(units + NEARLY_WHOLE + 4 * np.spacing(np.abs(np.nan_to_num(units))))
+
+
+def _round_to_sums(values: NDArray, sums: NDArray, *, rise: float, fall: float) -> NDArray:
+    """Round `(n, steps)` values in units, which keep their limits to rounding error, so that they have whole `sums`.
+
+    Rounding down, and then up again wherever the fraction passes some threshold, keeps every bound and rate that is
+    itself whole. Lowering the threshold raises one step after another, so it can also give any sum in between.
+    """
+    parts = torch.from_numpy(np.rint(values * PARTS))[..., None]
+    parts = slow_path_below(parts, parts.new_tensor(rise * PARTS), parts.new_tensor(fall * PARTS))
+    whole, fraction = np.divmod(parts[..., 0].numpy(), PARTS)
+    # Of two neighbours with one fraction the lower goes up first, and of equal ones that which may be the higher.
+    steps = np.broadcast_to(np.arange(values.shape[1]), values.shape)
+    turn = np.lexsort([-steps if fall == 0 else steps, whole, -fraction]).argsort()
+    goes_up = (turn < (sums - whole.sum(1))[:, None]) & (fraction > 0)
+    return whole + goes_up
+
+
+# Few changes
 
 
 def in_stretches(paths: NDArray, changes: NDArray, before: NDArray) -> NDArray:
