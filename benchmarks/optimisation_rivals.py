@@ -64,10 +64,11 @@ def quick_loss(model):
 
 def one_hot(rows, settings):
     """Rows with a column for each category, in place of its position."""
-    columns = [rows[..., : rows.shape[-1] - len(settings)]]
-    for position, setting in enumerate(settings, start=columns[0].shape[-1]):
-        codes = rows[..., position, None]
-        columns.append((codes == torch.arange(setting.levels)).to(rows) if setting.is_category else codes)
+    path_width = rows.shape[-1] - len(settings)
+    columns = [rows[..., :path_width]]
+    for position, is_category in enumerate(settings.is_category):
+        codes = rows[..., path_width + position, None]
+        columns.append((codes == torch.arange(settings.high[position] + 1)).to(rows) if is_category else codes)
     return torch.cat(columns, -1)
 
 

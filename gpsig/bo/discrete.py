@@ -139,33 +139,28 @@ def _solved(limits: Limits, wanted: NDArray, may_change: NDArray | None) -> NDAr
     def flat(values: NDArray | float) -> NDArray:
         return np.broadcast_to(values, wanted.shape).ravel()
 
-    same = sparse.eye_array(wanted.size)
-    changed = same - sparse.eye_array(wanted.size, k=-channels)
+    # Each of these matrices picks one kind of variable.
+    value, miss, change = (sparse.eye_array(wanted.size, 3 * wanted.size, k=kind * wanted.size) for kind in range(3))
+    move = value - sparse.eye_array(wanted.size, k=-channels) @ value
     sums = sparse.kron(np.ones((1, steps)), sparse.eye_array(channels), format="csr")
     last = flat(np.where(is_first, np.nan_to_num(limits.before), 0) / unit)
     reach = sparse.diags_array(flat((limits.width + np.abs(np.nan_to_num(limits.before - wanted[0]))) / unit))
     free = flat(np.where(has_last, 0, np.inf))
-    rules: list[tuple] = [  # each has its blocks of the matrix, its least and its most
-        ([same, same, None], flat(wanted / unit), np.inf),
-        ([same, -same, None], -np.inf, flat(wanted / unit)),
-        ([changed, None, reach], last - free, np.inf),
-        ([changed, None, -reach], -np.inf, last + free),
-        (
-            [changed, None, None],
-            flat(np.where(is_first, -np.inf, -limits.max_fall / unit)),
-            flat(np.where(is_first, np.inf, limits.max_rise / unit)),
-        ),
-        ([None, None, sums @ sparse.diags_array(flat(has_last) * 1.0)], -np.inf, np.fmin(limits.changes, np.inf)),
-        ([sums, None, None], np.fmax(limits.min_sum / unit, -np.inf), np.fmin(limits.max_sum / unit, np.inf)),
+    max_fall = flat(np.where(is_first, np.inf, limits.max_fall / unit))
+    max_rise = flat(np.where(is_first, np.inf, limits.max_rise / unit))
+    count = sums @ sparse.diags_array(flat(has_last) * 1.0) @ change
+    rules = [
+        LinearConstraint(value + miss, lb=flat(wanted / unit)),
+        LinearConstraint(value - miss, ub=flat(wanted / unit)),
+        LinearConstraint(move + reach @ change, lb=last - free),
+        LinearConstraint(move - reach @ change, ub=last + free),
+        LinearConstraint(move, -max_fall, max_rise),
+        LinearConstraint(count, ub=np.fmin(limits.changes, np.inf)),
+        LinearConstraint(sums @ value, np.fmax(limits.min_sum / unit, -np.inf), np.fmin(limits.max_sum / unit, np.inf)),
     ]
     for group, budget in limits.shared_total.items():
-        shares = sparse.csr_array(flat(np.isin(np.arange(channels), group) * unit)[None])
-        rules.append(([shares, None, None], -np.inf, budget / limits.dt))
-    sizes = [next(block for block in blocks if block is not None).shape[0] for blocks, _, _ in rules]
-    sides = (
-        np.concatenate([np.broadcast_to(rule[side], size) for rule, size in zip(rules, sizes, strict=True)])
-        for side in (1, 2)
-    )
+        shares = flat(np.isin(np.arange(channels), group) * unit)
+        rules.append(LinearConstraint(shares @ value, ub=budget / limits.dt))
 
     lowest, highest = (flat(side / unit) for side in limits.envelopes)
     least_changes, most_changes = (flat(0), flat(1)) if may_change is None else (flat(may_change),) * 2
@@ -174,7 +169,7 @@ def _solved(limits: Limits, wanted: NDArray, may_change: NDArray | None) -> NDAr
         np.r_[flat(0), flat(unit / limits.width * (may_change is not None)), flat(0)],
         integrality=np.r_[flat(is_whole), flat(0), flat(1)],
         bounds=Bounds(np.r_[lowest, flat(0), least_changes], np.r_[highest, flat(np.inf), most_changes]),
-        constraints=LinearConstraint(sparse.block_array([blocks for blocks, _, _ in rules]), *sides),
+        constraints=rules,
         options={"mip_rel_gap": 0.1},
     )
     if result.x is None:

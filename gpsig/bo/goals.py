@@ -48,13 +48,10 @@ class Goals:
         merits = np.where(np.isnan(self.target), self.sign * results, -np.abs(results - self.target))
         return merits[:, self.is_objective]
 
-    def are_complete(self, results: NDArray) -> NDArray:
-        """`(n,)`: whether each trial has every objective and every limited outcome."""
-        return ~np.isnan(results[:, self.is_objective | self.is_limited]).any(1)
-
     def are_met(self, results: NDArray) -> NDArray:
-        """`(n,)`: whether each trial is complete, and keeps every limit."""
-        return self.are_complete(results) & ~((results < self.low) | (results > self.high)).any(1)
+        """`(n,)`: whether each trial has every objective and every limited outcome, and keeps every limit."""
+        is_complete = ~np.isnan(results[:, self.is_objective | self.is_limited]).any(1)
+        return is_complete & ~((results < self.low) | (results > self.high)).any(1)
 
     def complaint(self, results: NDArray) -> str:
         """Why none of these trials meets the goals, outcome by outcome."""

@@ -19,7 +19,7 @@ ROUNDING = 16 * np.finfo(float).eps  # of a channel's largest value: what scalin
 TOLERANCE = 1e-5  # of a channel's range: a path that was stored in float32 still keeps its limits
 
 
-@dataclass(frozen=True)
+@dataclass
 class Limits:
     """The arguments of `PathSpace` that bear on the path. An absent limit is NaN, which fails no comparison."""
 
@@ -38,23 +38,20 @@ class Limits:
     monotone: list[Direction]
     shared_total: dict[tuple[int, ...], float]
 
-    @property
-    def steps(self) -> int:
-        return len(self.low)
-
-    @property
-    def has_few_changes(self) -> bool:
-        return not np.isnan(self.changes).all()
-
-    @property
-    def has_resolution(self) -> bool:
-        return not np.isnan(self.resolution).all()
-
-    @cached_property
-    def width(self) -> NDArray:
-        """`(channels,)`: each channel's range, or 1 if it has none."""
-        low, high = self.bounds.T
-        return np.where(high > low, high - low, 1.0)
+    def __post_init__(self) -> None:
+        self.steps = len(self.low)
+        self.has_few_changes = not np.isnan(self.changes).all()
+        self.has_resolution = not np.isnan(self.resolution).all()
+        least, most = self.bounds.T
+        self.width = np.where(most > least, most - least, 1.0)
+        self._rounding = ROUNDING * np.abs(self.bounds).max(1)
+        # In whole units: the largest move in a step, which is infinite with no rate, and what the values may add up to.
+        with np.errstate(divide="ignore", invalid="ignore"):  # `find_conflict` reports a resolution of 0
+            self.max_change = np.fmin(rounded_down(self.rate * self.dt, self.resolution), np.inf)
+            self.max_sum = rounded_down(self.total / self.dt, self.resolution)
+            self.min_sum = rounded_up(self.min_total / self.dt, self.resolution)
+        self.max_rise = np.where([direction == "down" for direction in self.monotone], 0, self.max_change)
+        self.max_fall = np.where([direction == "up" for direction in self.monotone], 0, self.max_change)
 
     def slack(self, tolerance: float) -> NDArray:
         """`(channels,)`: by how much a value may pass a limit, given a tolerance as a part of each channel's range."""
@@ -124,32 +121,6 @@ class Limits:
             max_mean=torch.from_numpy(np.fmin(max_mean, 1)),
             shared=tuple(shared),
         )
-
-    @cached_property
-    def _rounding(self) -> NDArray:
-        return ROUNDING * np.abs(self.bounds).max(1)
-
-    @cached_property
-    def max_change(self) -> NDArray:
-        """`(channels,)`: the largest change in a step, in whole units. It is infinite where there is no rate."""
-        return np.fmin(rounded_down(self.rate * self.dt, self.resolution), np.inf)
-
-    @cached_property
-    def max_rise(self) -> NDArray:
-        return np.where([direction == "down" for direction in self.monotone], 0, self.max_change)
-
-    @cached_property
-    def max_fall(self) -> NDArray:
-        return np.where([direction == "up" for direction in self.monotone], 0, self.max_change)
-
-    @cached_property
-    def max_sum(self) -> NDArray:
-        """`(channels,)`: the most that each channel's values may add up to, in whole units."""
-        return rounded_down(self.total / self.dt, self.resolution)
-
-    @cached_property
-    def min_sum(self) -> NDArray:
-        return rounded_up(self.min_total / self.dt, self.resolution)
 
     @cached_property
     def pinned_bounds(self) -> tuple[NDArray, NDArray]:

@@ -13,7 +13,7 @@ import pandas as pd
 import torch
 from numpy.typing import NDArray
 
-from gpsig.bo import requests, tables, telling
+from gpsig.bo import requests, telling
 from gpsig.bo.goals import Constraints, Goals, Objectives
 from gpsig.bo.model import OutcomeModel, predict
 from gpsig.bo.plans import Plan, PlansLike, Prediction, Trial, as_plans, read_plans
@@ -21,7 +21,7 @@ from gpsig.bo.reading.records import RecordsLike
 from gpsig.bo.saving import OPTION_KEYS, Files
 from gpsig.bo.space import PathSpace
 from gpsig.bo.strategy import Strategy
-from gpsig.bo.trials import CANCELLED, PENDING, Entry, Trials
+from gpsig.bo.trials import CANCELLED, PENDING, Entry, Trials, read_note_names
 from gpsig.data.typing import Numbers
 from gpsig.runtime.devices import cpu_by_default, read_device
 from gpsig.runtime.options import check_integer, check_number
@@ -84,7 +84,7 @@ class Optimizer:
         self.first_trials = check_integer("first_trials", first_trials, least=0)
         self.device = read_device(device)  # a missing device is found before the first trials are run
         goals = Goals(objectives, constraints)
-        self._trials = Trials(space, goals, tables.read_note_names(notes, space, goals), space.path_format)
+        self._trials = Trials(space, goals, read_note_names(notes, space, goals), space.path_format)
         self._strategy = Strategy(space, goals, self.device)
         self._files = Files()
 
@@ -211,13 +211,7 @@ class Optimizer:
         before = self._trials
         numbers = None if trial is None else [{before.column("trial"): each} for each in _listed(trial)]
         beside = {"settings": settings, "notes": notes, "trial numbers": numbers}
-        if values is not ...:
-            rows, path_format = tables.rows_of_plans(before, paths, values, beside, blank_fails=repeats is not False)
-        elif all(each is None for each in beside.values()):
-            rows, path_format = tables.rows_of_table(before, paths)
-        else:
-            raise TypeError("Give the paths' results too, or None for a failure.")
-        trials, doubt = telling.with_rows(replace(before, path_format=path_format), rows, repeats)
+        trials, doubt = telling.told(before, paths, values, beside, repeats)
         _warn(doubt)
         _warn(telling.describe_outside(trials, before))
         self._trials = trials
@@ -435,7 +429,7 @@ class Optimizer:
             >>> optimizer.to_frame()[["round", "status", "batch", "value"]].loc[0].to_dict()
             {'round': 0, 'status': 'done', 'batch': 'B7', 'value': 3.1}
         """
-        return tables.to_table(self._trials)
+        return self._trials.by_number.to_frame()
 
     def __repr__(self) -> str:
         done = self._trials.finished

@@ -14,9 +14,8 @@ from torch import Tensor
 from gpsig.bo.domain import Domain
 from gpsig.bo.limits import Direction, Limits, find_breach, find_conflict
 from gpsig.bo.plans import Plan, Trial, as_plans, is_plan
-from gpsig.bo.reading.path_format import PathFormat
+from gpsig.bo.reading.path_format import PathFormat, labels_of_one, step_order
 from gpsig.bo.reading.records import RecordsLike
-from gpsig.bo.reading.step_times import labels_of_one, step_order
 from gpsig.bo.settings import SettingArgument, Settings
 from gpsig.data.arrays import as_array
 from gpsig.data.columns import are_text, match_channels

@@ -1,11 +1,13 @@
 """The record of a campaign: every trial under the number that it has for life."""
 
-from collections.abc import Container, Iterable, Mapping
+from collections.abc import Container, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
+from itertools import combinations
 from typing import Any, NamedTuple, Self
 
 import numpy as np
+import pandas as pd
 import torch
 from botorch.utils.multi_objective.pareto import is_non_dominated
 from numpy.typing import NDArray
@@ -15,10 +17,12 @@ from gpsig.bo.goals import Goals
 from gpsig.bo.limits import TOLERANCE, find_breach
 from gpsig.bo.plans import Trial
 from gpsig.bo.reading.path_format import PathFormat
+from gpsig.bo.reading.sheets import to_step_columns
 from gpsig.bo.space import PathSpace
 from gpsig.runtime.options import check_integer
 
 PENDING, DONE, FAILED, CANCELLED = STATUSES = ("pending", "done", "failed", "cancelled")
+OWN_COLUMNS = ("trial", "round", "status", "feasible")
 
 # Distances between two plans, as a part of each range and of each budget.
 SAME = TOLERANCE  # what float32 or a CSV file loses
@@ -87,6 +91,28 @@ class Trials:
         """What a table calls one of the record's own columns. The user's names come first."""
         is_taken = name in (*self.space.settings, *self.goals.names, *self.note_names)
         return self.column(f"_{name}") if is_taken else name
+
+    @cached_property
+    def field_names(self) -> list[str]:
+        """Those of all that can be told of a trial, besides its path."""
+        return [*self.goals.names, *self.space.settings, *self.note_names, *map(self.column, OWN_COLUMNS)]
+
+    def to_frame(self) -> pd.DataFrame:
+        """As `Optimizer.to_frame`, in this record's order."""
+        entries = self.entries.values()
+        settings = self.space.setting_codes
+        rounds = [entry.round for entry in entries]
+        columns: dict[str, Any] = {
+            self.column("round"): pd.array(rounds, object if any(isinstance(own, str) for own in rounds) else "Int64"),
+            self.column("status"): [entry.status for entry in entries],
+            # Beside a blank, pandas would turn whole numbers into floats.
+            **{name: pd.Series([own.notes.get(name) for own in entries], dtype=object) for name in self.note_names},
+            **{name: [settings.values(codes)[name] for codes in self.codes] for name in settings.names},
+            **dict(zip(self.goals.names, self.results.T, strict=True)),
+            self.column("feasible"): self.feasible,
+        }
+        table = pd.concat([pd.DataFrame(columns), to_step_columns(self.paths, self.path_format)], axis=1)
+        return table.set_axis(pd.Index(self.numbers, name=self.column("trial")))
 
     # Parts of the record
 
@@ -212,6 +238,17 @@ class Trials:
 
     def _stacked(self, name: str, *shape: int) -> NDArray:
         return np.array([getattr(entry, name) for entry in self.entries.values()], float).reshape(len(self), *shape)
+
+
+def read_note_names(notes: Sequence[str], space: PathSpace, goals: Goals) -> list[str]:
+    """The option `notes`, checked. No name may stand for two columns."""
+    if isinstance(notes, str) or not all(isinstance(name, str) for name in notes):
+        raise ValueError(f'notes must be a list of names, such as ["batch"], got {notes!r}.')
+    kinds = {"a setting": list(space.settings), "an outcome": goals.names, "a note": notes}
+    for (first, own), (second, others) in combinations(kinds.items(), 2):
+        for name in set(own) & set(others):
+            raise ValueError(f"{name!r} names both {first} and {second}. Rename one.")
+    return list(dict.fromkeys(notes))
 
 
 def distances(space: PathSpace, paths: NDArray, codes: NDArray, other_paths: NDArray, other_codes: NDArray) -> NDArray:

@@ -1,22 +1,35 @@
 """Paths of one known shape, such as the optimiser takes. Only that shape tells one path from several."""
 
 from collections.abc import Hashable, Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
 from numpy.typing import NDArray
 
-from gpsig.bo.reading.step_times import labels_of_steps, step_order
 from gpsig.data.arrays import NotNumbersError
 from gpsig.data.collecting import Collected, Layout, collect
 from gpsig.data.columns import are_text
-from gpsig.data.containers import as_pandas, is_frame
-from gpsig.data.ids import NO_IDS, Ids
-from gpsig.data.long_tables import is_long
-from gpsig.data.times import holds_times
-from gpsig.data.typing import Numbers, PathsLike
+from gpsig.data.containers import as_pandas, coordinates, is_data_array, is_frame, is_pandas
+from gpsig.data.ids import NO_IDS, Ids, holds_ids
+from gpsig.data.long_tables import check_row_order, group_rows, is_long
+from gpsig.data.times import as_seconds, holds_times
+from gpsig.data.typing import Numbers
+
+STEP = "step"  # the name of an index that counts the steps, whatever their length
+LEEWAY = 0.1  # of a step: for rounded times, a logger's delay, summer time, and months of unequal length
+DAY = 86_400  # seconds
+# In seconds. The length of a step is a bare number, so dates may keep to it in any of these.
+TIME_UNITS = (1e-3, 1, 60, 3600, DAY, 7 * DAY, 365.25 * DAY / 12, 365.25 * DAY)
+TEXT_READERS = (
+    pd.to_numeric,
+    partial(pd.to_datetime, format="ISO8601", utc=True),
+    pd.to_timedelta,
+    lambda labels: pd.to_timedelta(labels + ":00"),  # "08:30"
+)
 
 
 class ParsedPaths(NamedTuple):
@@ -35,9 +48,10 @@ class PathFormat:
     channel_names: list[str] | None = None  # the space's, or else those of the first table with text columns
     step_names: list[str] | None = None  # those of the first wide table, which has a column for each step
 
-    def read(self, paths: Numbers | PathsLike) -> ParsedPaths:
+    def read(self, paths: Any) -> ParsedPaths:
         """Read one path or several. A gap is refused: no one knows what was applied there."""
-        if self._is_clean_path(paths):
+        is_one_array = type(paths) is np.ndarray and paths.shape == (self.steps, self.channels)
+        if is_one_array and paths.dtype == np.float64 and np.isfinite(paths).all():  # a direct solve passes thousands
             return ParsedPaths(np.array(paths, order="C")[None], NO_IDS, self)
         container = list(paths) if isinstance(paths, Iterator) else as_pandas(paths)
         shape = _apparent_shape(container)
@@ -51,7 +65,7 @@ class PathFormat:
         points = found.paths.padded().points.numpy(force=True).copy()
         if are_text(found.step_names):
             several = several[found.step_names]  # a wide table, whose columns `collect` has matched by name
-        for position, labels in enumerate(labels_of_steps(several, len(points))):
+        for position, labels in enumerate(_labels_of_steps(several, len(points))):
             points[position] = points[position, step_order(labels, self.dt, f"path {found.ids.name(position)}")]
         for position, step, channel in np.argwhere(~np.isfinite(points)).tolist():
             raise ValueError(
@@ -67,8 +81,6 @@ class PathFormat:
 
     def read_one(self, path: Numbers) -> NDArray:
         """Read exactly one path, as `(steps, channels)`."""
-        if self._is_clean_path(path):
-            return np.array(path, order="C")
         paths = self.read(path).paths
         if len(paths) != 1:
             raise ValueError(f"Expected one path of {self._expected()}, got {len(paths)} paths. Pass one at a time.")
@@ -87,15 +99,6 @@ class PathFormat:
             )
         return replace(self, steps=shape[0], step_names=None).read([container]).paths[0]
 
-    def _is_clean_path(self, path: object) -> bool:
-        """Whether there is nothing to read. A direct solve passes such an array thousands of times."""
-        return (
-            type(path) is np.ndarray
-            and path.dtype == np.float64
-            and path.shape == (self.steps, self.channels)
-            and bool(np.isfinite(path).all())
-        )
-
     def _as_several(self, container: Any, shape: tuple[int, ...]) -> Any:
         """The container as `collect` takes it, which for a single path is inside a list."""
         if is_long(container) or len(shape) >= 3:
@@ -104,7 +107,12 @@ class PathFormat:
             raise TypeError(f"A path must be an array, a table or a list of {self._expected()}, got {container!r}.")
         # A space has at least two steps, so a row for each path is never mistaken for one path's single column.
         if self.channels == 1 and shape[1:] == (self.steps,):
-            _refuse_if_either_way_round(container)
+            is_square = is_frame(container) and shape[0] == self.steps
+            if is_square and holds_times(container.index) and not holds_times(container.columns):
+                raise ValueError(
+                    "This square table is indexed by times, so its paths may be its rows or its columns. If each row "
+                    "is a path, pass table.to_numpy(). If each column is, pass table.T."
+                )
             if isinstance(container, list | tuple):
                 return [self._in_step_order(path) for path in container]
             return container
@@ -131,7 +139,13 @@ class PathFormat:
                 f"The column {error.column!r} of these paths holds text, dates or other things that are not numbers. "
                 "If it is the id or the time, move it to the index with set_index. If not, use pd.to_numeric."
             ) from None
-        _refuse_shuffled_numbers(found.channel_names)
+        columns = found.channel_names or []
+        positions = list(range(len(columns)))
+        if columns != positions and set(columns) == set(positions):
+            raise ValueError(
+                f"This table's columns are numbered {columns}, which is not their position. To go by their numbers, "
+                "pass table.sort_index(axis=1). To go by position, pass table.to_numpy()."
+            )
         if self.channel_names and _text_names(found.channel_names) not in (None, self.channel_names):
             return collect(several, replace(layout, channel_names=self.channel_names))
         if self.step_names and _text_names(found.step_names) not in (None, self.step_names):
@@ -205,22 +219,99 @@ def _text_names(columns: Sequence[Hashable] | None) -> list[str] | None:
     return [str(name) for name in columns] if columns is not None and are_text(columns) else None
 
 
-def _refuse_shuffled_numbers(columns: Sequence[Hashable] | None) -> None:
-    if columns is None:
-        return
-    positions = list(range(len(columns)))
-    if columns != positions and set(columns) == set(positions):
-        raise ValueError(
-            f"This table's columns are numbered {columns}, which is not their position. To go by their numbers, pass "
-            "table.sort_index(axis=1). To go by position, pass table.to_numpy()."
-        )
+# The labels along a path order its values, or else contradict the steps.
 
 
-def _refuse_if_either_way_round(table: Any) -> None:
-    """In a square table, times down the side may be the steps, or the dates on which the paths were run."""
-    is_square = is_frame(table) and table.shape[0] == table.shape[1]
-    if is_square and holds_times(table.index) and not holds_times(table.columns):
+def _labels_of_steps(paths: Any, count: int) -> list[pd.Index | None]:
+    """The labels along each of `count` paths, or None where one has none, in a container that `collect` has read."""
+    if is_long(paths):
+        return _labels_in_long_table(paths)
+    if is_frame(paths):
+        return [paths.columns.get_level_values(-1)] * count
+    if is_data_array(paths):
+        return [coordinates(paths, 1)] * count
+    if isinstance(paths, list | tuple | pd.Series) or getattr(paths, "ndim", None) == 1:
+        return [labels_of_one(path) for path in paths]
+    return [None] * count
+
+
+def labels_of_one(path: Any) -> pd.Index | None:
+    """The labels of one path's rows, if it has any."""
+    path = as_pandas(path)
+    if is_long(path):
+        return _labels_in_long_table(path)[0]
+    return path.index if is_pandas(path) else None
+
+
+def step_order(labels: pd.Index | None, dt: float, subject: str) -> NDArray | slice:
+    """What puts values with these labels in the order of their steps. Errors call the values `subject`.
+
+    Labels are step numbers, or the times at which the steps begin or end. Others, such as names, change nothing.
+    """
+    times = None if labels is None else _as_times(labels)
+    if labels is None or times is None:
+        return slice(None)
+    numbers = as_seconds(times, f"The index of {subject}", np.full(len(times), times.notna().argmax())).values.numpy()
+    order = numbers.argsort()
+    numbers = numbers[order]
+    steps = np.arange(len(numbers))
+
+    is_rotated = len(steps) > 2 and order[0] > 0 and (order == np.roll(steps, -order[0])).all()
+    if is_rotated and times.dtype.kind != "M":
         raise ValueError(
-            "This square table is indexed by times, so its paths may be its rows or its columns. If each row is a "
-            "path, pass table.to_numpy(). If each column is, pass table.T."
+            f"The labels of {subject} start again at {times[order[0]]}, as a clock does at midnight. If the rows are "
+            "in the order in which they were run, pass .to_numpy(). If not, sort them with sort_index()."
         )
+    if holds_times(times):
+        if any(_are_at(numbers - numbers[0], steps, dt * unit) for unit in TIME_UNITS):
+            return order
+        raise _off_the_steps(times[order], f"{dt:g} seconds, minutes, hours, days or weeks apart", subject)
+
+    are_consecutive = times.dtype.kind in "iu" and (np.diff(numbers) == 1).all()
+    if are_consecutive and not holds_ids(labels) and (order != steps).any():
+        raise ValueError(
+            f"The steps of {subject} are numbered out of order, and unnamed integers may be row numbers that sorting "
+            "left behind. To go by the numbers, sort them with sort_index(). To go by position, pass .to_numpy()."
+        )
+    count_the_steps = are_consecutive and labels.name in (None, STEP)
+    if count_the_steps or _are_at(numbers, steps, dt) or _are_at(numbers, steps + 1, dt):
+        return order
+    raise _off_the_steps(times[order], f"at 0, {dt:g}, {2 * dt:g} and so on", subject)
+
+
+def _labels_in_long_table(table: pd.DataFrame | pd.Series) -> list[pd.Index | None]:
+    ids, owners, time_level = group_rows(table.index, None)
+    by_path = owners.argsort(kind="stable")
+    labels = table.index.get_level_values(time_level)[by_path]
+    if _as_times(labels) is None:  # which may mean that the levels are the wrong way round
+        check_row_order(labels, owners[by_path], lambda path: f"Path {ids.name(path)}")
+    ends = np.bincount(owners).cumsum()
+    return [labels[start:end] for start, end in zip([0, *ends[:-1]], ends, strict=True)]
+
+
+def _as_times(labels: pd.Index) -> pd.Index | None:
+    """Labels as numbers, dates or durations, which a CSV file may have turned into text. None if they are not those."""
+    if labels.dtype.kind == "O":  # such as categories
+        labels = pd.Index(labels.tolist())
+    if isinstance(labels, pd.IntervalIndex):
+        return labels.left
+    if labels.inferred_type == "string":
+        for read in TEXT_READERS:
+            with suppress(ValueError):
+                return read(labels)
+    return labels if holds_times(labels) or labels.dtype.kind in "iuf" else None
+
+
+def _are_at(times: NDArray, steps: NDArray, dt: float) -> bool:
+    return bool((np.abs(times / dt - steps) <= LEEWAY).all())
+
+
+def _off_the_steps(times: pd.Index, expected: str, subject: str) -> ValueError:
+    shown = [str(time) for time in times]
+    if len(shown) > 6:
+        shown[4:-1] = ["..."]
+    return ValueError(
+        f"The times of {subject} are {', '.join(shown)}, but the space's steps are {expected}. Give one value for each "
+        "step, resampled if need be, and check the space's steps and duration. If these labels count the steps, name "
+        f"them {STEP!r}. If they mean nothing, pass .to_numpy()."
+    )

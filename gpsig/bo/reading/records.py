@@ -7,10 +7,8 @@ from typing import Any, TypeAlias
 
 import numpy as np
 import pandas as pd
-from numpy.typing import NDArray
 from torch import Tensor
 
-from gpsig.data.arrays import as_array
 from gpsig.data.containers import as_pandas, is_frame, is_pandas
 from gpsig.data.ids import Ids, holds_ids
 from gpsig.data.typing import SupportsArray
@@ -71,7 +69,11 @@ def _records(data: Any, names: Sequence[str], ids: Ids, noun: str) -> list[Recor
 def _rows_of_columns(columns: Mapping[Hashable, Any], ids: Ids, noun: str) -> list[Record]:
     """A dict of single values is one row. Beside longer columns, a single value holds for every row."""
     check_one_order({noun: columns}, [], ids)
-    entries = {name: _entries(ids.align(column, noun)) for name, column in columns.items()}
+    entries = {}
+    for name, column in columns.items():
+        column = ids.align(column, noun)
+        # A tuple is a single value, since it can be a label.
+        entries[name] = column.tolist() if isinstance(column, np.ndarray | Tensor | pd.Series) else column
     lengths = {name: len(column) for name, column in entries.items() if isinstance(column, list)}
     if len(set(lengths.values())) > 1:
         raise ValueError(f"The {noun} differ in length: {lengths}. Give one of each for every path.")
@@ -79,11 +81,6 @@ def _rows_of_columns(columns: Mapping[Hashable, Any], ids: Ids, noun: str) -> li
         {name: column[row] if name in lengths else column for name, column in entries.items()}
         for row in range(max(lengths.values(), default=1))
     ]
-
-
-def _entries(column: Any) -> Any:
-    """A column as a list, or a single value as it is. A tuple is a single value, since it can be a label."""
-    return column.tolist() if isinstance(column, np.ndarray | Tensor | pd.Series) else column
 
 
 def check_one_order(given: Mapping[str, Any], names: Sequence[str], ids: Ids) -> None:
@@ -118,34 +115,3 @@ def refuse_unknown(given: Sequence[Hashable], known: Sequence[str], noun: str, c
             alike = get_close_matches(str(name), known, n=1)
             guess = f"Did you mean {alike[0]!r}? " if alike else ""
             raise ValueError(f"Unknown {noun} {name!r}. The {noun}s are {list(known)}. {guess}{cure}".rstrip())
-
-
-def read_results(records: list[Record], names: Sequence[str], ids: Ids) -> NDArray:
-    """`(n, outcomes)`, with NaN for a missing one."""
-    results = np.full((len(records), len(names)), np.nan)
-    for row, record in enumerate(records):
-        for column, name in enumerate(names):
-            number = as_array(record.get(name, np.nan), f"The outcome {name!r}{ids.of_path(row, len(records))}")
-            if number.size != 1:
-                raise ValueError(f"The outcome {name!r} must be one number for each path, got {record[name]!r}.")
-            if number.item() == np.inf:
-                raise ValueError(
-                    f"The {name} of path {ids.name(row)} is +inf, which no model can follow. "
-                    "For a failed trial, give NaN or None."
-                )
-            results[row, column] = number.item()
-    return np.where(np.isfinite(results), results, np.nan)
-
-
-def numbered_records(values: Any, name: str, ids: Ids) -> list[Record]:
-    """Bare numbers, in their paths' order, as records of the one outcome."""
-    aligned = ids.align(values, "values")
-    results = as_array(aligned, "values")
-    # One row of an array will do, but the columns of a table would be different outcomes.
-    has_several_outcomes = results.shape[1] > 1 if is_frame(aligned) else results.squeeze().ndim > 1
-    if has_several_outcomes:
-        raise ValueError(
-            f"The result of a path must be one number, but values has shape {results.shape}. "
-            "For several outcomes, name them in objectives and constraints."
-        )
-    return [{name: value} for value in results.ravel().tolist()]
