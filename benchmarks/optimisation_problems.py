@@ -4,7 +4,7 @@ import numba
 import numpy as np
 
 from gpsig.bo import PathSpace, problems
-from gpsig.bo.simulators.integrator import trajectory
+from gpsig.bo.problems import trajectory
 
 
 def controlled(rates, start, space, ticks, score):

@@ -1,6 +1,8 @@
 """What one search may choose, as flat rows, and random ones: the first trials, and the search's starting points."""
 
 import math
+from dataclasses import replace
+from functools import cached_property
 
 import numpy as np
 import torch
@@ -8,12 +10,15 @@ from numpy.typing import NDArray
 from torch import Tensor
 from torch.quasirandom import SobolEngine
 
-from gpsig.bo.discrete import in_stretches
-from gpsig.bo.grid import Grid
 from gpsig.bo.limits import Limits
-from gpsig.bo.region import Region
-from gpsig.bo.settings import Settings
-from gpsig.data.resampling import interpolate
+from gpsig.bo.region import Region, in_stretches
+from gpsig.bo.settings import SettingCodes
+from gpsig.data.padded import PaddedPaths
+from gpsig.data.resampling import interpolate, resample
+
+# The kernel's cost is quadratic in points, and SLSQP's cubic in values; a few hundred trials resolve no more.
+MOST_POINTS = 64
+MOST_VALUES = 256
 
 MODES = 8  # a smooth path is a constant plus cosines, this many in all
 COSINE_STD = 0.25  # of the slowest cosine's height
@@ -29,6 +34,54 @@ BUMP_HEIGHT = 3  # times the size, since a bump moves only part of the path
 REDRAWN_SETTINGS = 0.2  # the chance that a variation draws a setting anew
 
 
+class Grid:
+    """A path's own steps or, where those are more than `points`, that many points joined by straight lines.
+
+    `limits` are those of the steps, and `region` holds the same on unit paths `(points, channels)`.
+    """
+
+    def __init__(self, limits: Limits, points: int | None = None) -> None:
+        self.limits = limits
+        points = min(limits.steps, points or min(MOST_POINTS, MOST_VALUES // len(limits.bounds)))
+        self.is_coarse = points < limits.steps
+        self.region = _coarsened(limits.region, points) if self.is_coarse else limits.region
+
+    @cached_property
+    def to_steps(self) -> Tensor:
+        """`(steps, points)`: the matrix that joins the points."""
+        identity = torch.eye(self.region.steps, dtype=torch.float64)
+        return _resampled(identity, self.limits.steps) if self.is_coarse else identity
+
+    @cached_property
+    def to_points(self) -> Tensor:
+        """`(points, steps)`: the one that finds the nearest points, by least squares."""
+        return torch.linalg.pinv(self.to_steps) if self.is_coarse else self.to_steps
+
+    def read(self, paths: NDArray) -> Tensor:
+        """The unit paths on the grid that are nearest to these."""
+        unit_paths = self.limits.to_unit(paths)
+        return self.to_points @ unit_paths if self.is_coarse else unit_paths
+
+    def write(self, paths: Tensor) -> NDArray:
+        """The paths, within every limit, that unit paths on the grid stand for."""
+        return self.limits.from_unit(self.to_steps @ paths.cpu() if self.is_coarse else paths)
+
+
+def _coarsened(region: Region, points: int) -> Region:
+    steps_between_points = (region.steps - 1) / (points - 1)
+    return replace(
+        region,
+        lower=_resampled(region.lower, points),
+        upper=_resampled(region.upper, points),
+        max_rise=(region.max_rise * steps_between_points).clamp(max=1),
+        max_fall=(region.max_fall * steps_between_points).clamp(max=1),
+    )
+
+
+def _resampled(path: Tensor, points: int) -> Tensor:
+    return resample(PaddedPaths(path[None]), points)[0]
+
+
 class Domain:
     """The plans of a space, or those that begin with a `(known steps, channels)` prefix and have some settings fixed.
 
@@ -39,7 +92,7 @@ class Domain:
     def __init__(
         self,
         limits: Limits,
-        settings: Settings,
+        settings: SettingCodes,
         *,
         prefix: NDArray | None = None,
         fixed: NDArray | None = None,

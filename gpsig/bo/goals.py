@@ -73,13 +73,11 @@ def _read_objectives(objectives: object) -> dict[str, str | float]:
             "objectives must be an outcome's name, a list of distinct names, or a dict such as "
             f"{{'titre': 'max', 'impurity': 'min', 'pH': 7.0}}, got {objectives!r}."
         )
-    aims: Any = objectives if isinstance(objectives, Mapping) else dict.fromkeys(names, "max")
-    return {
-        str(name): aim
-        if aim in ("max", "min")
-        else check_number(f"Unless it is 'max' or 'min', the aim for {name!r}", aim)
-        for name, aim in aims.items()
-    }
+    aims = {str(name): objectives[name] if isinstance(objectives, Mapping) else "max" for name in names}
+    for name, aim in aims.items():
+        if aim not in ("max", "min"):
+            aims[name] = check_number(f"Unless it is 'max' or 'min', the aim for {name!r}", aim)
+    return aims
 
 
 def _read_constraints(constraints: object) -> dict[str, tuple[float | None, float | None]]:

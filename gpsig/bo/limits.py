@@ -10,8 +10,15 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from gpsig.bo.discrete import in_whole_units, nearest_allowed, rounded_down, rounded_up
-from gpsig.bo.region import Region, slow_path_above, slow_path_below
+from gpsig.bo.region import (
+    Region,
+    in_whole_units,
+    nearest_allowed,
+    rounded_down,
+    rounded_up,
+    slow_path_above,
+    slow_path_below,
+)
 
 Direction: TypeAlias = Literal["up", "down"] | None
 

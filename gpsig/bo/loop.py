@@ -16,9 +16,9 @@ from gpsig.bo.goals import Constraints, Goals, Objectives
 from gpsig.bo.optimizer import Optimizer
 from gpsig.bo.plans import Plan
 from gpsig.bo.problem import Problem
-from gpsig.bo.reading.records import refuse_unknown
 from gpsig.bo.saving import SPACE_KEYS
 from gpsig.bo.space import PathSpace
+from gpsig.bo.tables import refuse_unknown
 from gpsig.data.typing import Numbers
 from gpsig.runtime.options import check_integer
 from gpsig.storage.files import FileName, locate

@@ -16,12 +16,12 @@ from torch import Tensor, nn
 from torch.nn.functional import pad
 
 from gpsig.bo.belief import Belief
-from gpsig.bo.grid import Grid
+from gpsig.bo.domain import Grid
 from gpsig.bo.kernel import NEW_ROUND, NO_ROUND
+from gpsig.bo.path_format import PathFormat
 from gpsig.bo.plans import PlansLike, Prediction, read_plans
-from gpsig.bo.reading.path_format import PathFormat
-from gpsig.bo.reading.records import RecordsLike
 from gpsig.bo.space import PathSpace
+from gpsig.bo.tables import RecordsLike
 from gpsig.bo.warp import Warp
 
 QUADRATURE_POINTS = 64

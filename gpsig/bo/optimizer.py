@@ -17,10 +17,10 @@ from gpsig.bo import requests, telling
 from gpsig.bo.goals import Constraints, Goals, Objectives
 from gpsig.bo.model import OutcomeModel, predict
 from gpsig.bo.plans import Plan, PlansLike, Prediction, Trial, as_plans, read_plans
-from gpsig.bo.reading.records import RecordsLike
 from gpsig.bo.saving import OPTION_KEYS, Files
 from gpsig.bo.space import PathSpace
 from gpsig.bo.strategy import Strategy
+from gpsig.bo.tables import RecordsLike
 from gpsig.bo.trials import CANCELLED, PENDING, Entry, Trials, read_note_names
 from gpsig.data.typing import Numbers
 from gpsig.runtime.devices import cpu_by_default, read_device

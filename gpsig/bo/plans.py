@@ -5,10 +5,9 @@ from typing import Any, NamedTuple, TypeAlias
 import pandas as pd
 from numpy.typing import NDArray
 
-from gpsig.bo.reading.path_format import ParsedPaths, PathFormat
-from gpsig.bo.reading.records import RecordsLike
-from gpsig.bo.reading.sheets import from_step_columns, has_step_columns, other_columns
-from gpsig.bo.settings import Settings
+from gpsig.bo.path_format import ParsedPaths, PathFormat
+from gpsig.bo.settings import SettingCodes
+from gpsig.bo.tables import RecordsLike, from_step_columns, has_step_columns, other_columns
 from gpsig.data.containers import as_pandas
 from gpsig.data.typing import Numbers, PathsLike
 
@@ -77,7 +76,7 @@ class Prediction(NamedTuple):
 PlansLike: TypeAlias = Numbers | PathsLike | Plan | Trial | list[Plan] | list[Trial]
 
 
-def as_plans(paths: NDArray, codes: NDArray, settings: Settings) -> Any:
+def as_plans(paths: NDArray, codes: NDArray, settings: SettingCodes) -> Any:
     """A list of plans or, with no settings, the `(n, steps, channels)` paths. Either is a copy."""
     if not settings:
         return paths.copy()
@@ -97,7 +96,7 @@ def read_paths(plans: Any, path_format: PathFormat) -> tuple[ParsedPaths, Record
 
 
 def read_plans(
-    plans: Any, given: RecordsLike | None, path_format: PathFormat, settings: Settings
+    plans: Any, given: RecordsLike | None, path_format: PathFormat, settings: SettingCodes
 ) -> tuple[NDArray, NDArray]:
     """The paths and the `(n, settings)` codes of one plan or several, or of paths with their settings `given`."""
     parsed, own = read_paths(plans, path_format)

@@ -6,6 +6,7 @@ A problem takes `(steps, 1)` paths unless it says otherwise. Most compile their 
 from __future__ import annotations
 
 import math
+from collections.abc import Callable
 
 import numba
 import numpy as np
@@ -13,7 +14,6 @@ from numpy.typing import NDArray
 
 from gpsig.bo.problem import Problem
 from gpsig.bo.settings import SettingArgument
-from gpsig.bo.simulators.integrator import trajectory
 from gpsig.bo.space import PathSpace
 from gpsig.data.arrays import as_array
 from gpsig.data.series import read_vector
@@ -138,6 +138,32 @@ def _run_a_day(path: NDArray, cheese: str) -> dict[str, float]:
         heat += dt * (melting - heat) / 3
         melting += dt * (feed - melting) * melting_speed
     return {"gold": gold, "wear": wear}
+
+
+@numba.njit
+def trajectory(
+    rates: Callable[..., NDArray], first_state: NDArray, controls: NDArray, duration: float, least_ticks: int
+) -> NDArray:
+    """Solve `state' = rates(state, control)` by classical Runge–Kutta, with no tick that straddles a change of control.
+
+    `rates` is a compiled function. Each row of `controls` is held for an equal part of the `duration`. The result is
+    the state after each tick, as `(ticks, variables)`.
+    """
+    ticks_in_a_step = math.ceil(least_ticks / len(controls))
+    ticks = ticks_in_a_step * len(controls)
+    dt = duration / ticks
+    states = np.empty((ticks, len(first_state)))
+    state = first_state
+    for tick in range(ticks):
+        control = controls[tick // ticks_in_a_step]
+        k1 = rates(state, control)
+        k2 = rates(state + dt / 2 * k1, control)
+        k3 = rates(state + dt / 2 * k2, control)
+        k4 = rates(state + dt * k3, control)
+        state = state + dt / 6 * (k1 + 2 * k2 + 2 * k3 + k4)
+        for variable, value in enumerate(state):  # assigning the row at once takes seconds longer to compile
+            states[tick, variable] = value
+    return states
 
 
 def batch_reactor(steps: int = 30) -> Problem:

@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 from gpsig.bo.domain import Domain
 from gpsig.bo.limits import TOLERANCE, find_conflict
 from gpsig.bo.plans import is_plan, read_plans
-from gpsig.bo.reading.records import RecordsLike
+from gpsig.bo.tables import RecordsLike
 from gpsig.bo.trials import CLOSE, PENDING, SAME, Entry, Trials
 from gpsig.data.typing import Numbers
 

@@ -112,8 +112,8 @@ def _to_content(options: dict[str, Any], trials: Trials) -> dict[str, Any]:
 def _from_content(content: dict[str, Any]) -> Trials:
     space = PathSpace(**{key: content["space"][key] for key in SPACE_KEYS})
     path_format = replace(space.path_format, channel_names=content["channel_names"], step_names=content["step_names"])
-    numbering = content["next_number"], frozenset(content["removed"])
-    empty = Trials(space, Goals(**content["goals"]), content["note_names"], path_format, {}, *numbering)
+    empty = Trials(space, Goals(**content["goals"]), content["note_names"], path_format)
+    empty = replace(empty, next_number=content["next_number"], removed=frozenset(content["removed"]))
     arrays = (content[key].numpy() for key in ("paths", "codes", "results"))
     notes = map(dict, content["notes"])
     return empty.with_entries(map(Entry, content["numbers"], content["statuses"], *arrays, content["rounds"], notes))

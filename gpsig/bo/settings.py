@@ -14,7 +14,7 @@ import pandas as pd
 from numpy.typing import NDArray
 
 from gpsig.bo.limits import TOLERANCE
-from gpsig.bo.reading.records import RecordsLike, read_records, refuse_unknown
+from gpsig.bo.tables import RecordsLike, read_records, refuse_unknown
 from gpsig.data.ids import NO_IDS, Ids
 from gpsig.runtime.options import check_number
 
@@ -25,7 +25,7 @@ CSV_ROUNDING = 1e-14  # relative: pandas does not always read back the last digi
 MOST_LEVELS_HELD = 10  # a climb leaves a setting with so few values as it is, and treats one with more as continuous
 
 
-class Settings:
+class SettingCodes:
     """A space's settings, in their order. Arrays of codes are `(..., len(settings))`."""
 
     def __init__(self, arguments: Mapping[str, SettingArgument] | None) -> None:

@@ -13,10 +13,10 @@ from torch import Tensor
 
 from gpsig.bo.domain import Domain
 from gpsig.bo.limits import Direction, Limits, find_breach, find_conflict
+from gpsig.bo.path_format import PathFormat, labels_of_one, step_order
 from gpsig.bo.plans import Plan, Trial, as_plans, is_plan
-from gpsig.bo.reading.path_format import PathFormat, labels_of_one, step_order
-from gpsig.bo.reading.records import RecordsLike
-from gpsig.bo.settings import SettingArgument, Settings
+from gpsig.bo.settings import SettingArgument, SettingCodes
+from gpsig.bo.tables import RecordsLike
 from gpsig.data.arrays import as_array
 from gpsig.data.columns import are_text, match_channels
 from gpsig.data.containers import as_pandas, is_pandas
@@ -115,7 +115,7 @@ class PathSpace:
             raise ValueError(f"changes must be a whole number of at least 0, or None for no limit, got {changes!r}.")
         self.shared_total = _read_shared_total(shared_total, self.channels, names)
         self.monotone = _read_directions(monotone, self.channels)
-        self.setting_codes = Settings(settings)
+        self.setting_codes = SettingCodes(settings)
         self.settings = dict(self.setting_codes.arguments)
 
         self.path_format = PathFormat(self.steps, self.channels, self.dt, names)

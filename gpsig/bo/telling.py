@@ -17,10 +17,19 @@ import numpy as np
 import pandas as pd
 from numpy.typing import NDArray
 
+from gpsig.bo.path_format import ParsedPaths
 from gpsig.bo.plans import read_paths
-from gpsig.bo.reading.path_format import ParsedPaths
-from gpsig.bo.reading.records import Record, check_one_order, holds_names, is_blank, read_records, refuse_unknown
-from gpsig.bo.reading.sheets import from_step_columns, other_columns, read_sheet
+from gpsig.bo.tables import (
+    Record,
+    check_one_order,
+    from_step_columns,
+    holds_names,
+    is_blank,
+    other_columns,
+    read_records,
+    read_sheet,
+    refuse_unknown,
+)
 from gpsig.bo.trials import CANCELLED, CLOSE, DONE, FAILED, PENDING, SAME, STATUSES, Entry, Trials, distances
 from gpsig.data.arrays import as_array
 from gpsig.data.containers import as_pandas, is_frame
@@ -226,14 +235,16 @@ def _numbered_records(values: Any, name: str, ids: Ids) -> list[Record]:
 
 def _recorded_plans(trials: Trials, records: list[Record]) -> ParsedPaths:
     numbers = [_number(trials, record) for record in records]
+    paths = []
     for number in numbers:
-        if number not in trials.entries:
+        if number is None or number not in trials.entries:
             which = "A row has no trial's number" if number is None else f"There is no trial {number}"
             raise ValueError(
                 f"{which}, and the table has no columns such as 'path[0]'. Give each row its number from `to_frame` "
                 "under 'trial', or give the paths and then their results."
             )
-    return ParsedPaths(np.array([trials.entries[number].path for number in numbers]), Ids(numbers), trials.path_format)  # type: ignore[index,arg-type]
+        paths.append(trials.entries[number].path)
+    return ParsedPaths(np.array(paths), Ids(list(numbers)), trials.path_format)
 
 
 def _merged(parts: tuple[Record, ...], ids: Ids, row: int) -> Record:

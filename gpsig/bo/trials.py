@@ -15,10 +15,10 @@ from scipy.stats import rankdata
 
 from gpsig.bo.goals import Goals
 from gpsig.bo.limits import TOLERANCE, find_breach
+from gpsig.bo.path_format import PathFormat
 from gpsig.bo.plans import Trial
-from gpsig.bo.reading.path_format import PathFormat
-from gpsig.bo.reading.sheets import to_step_columns
 from gpsig.bo.space import PathSpace
+from gpsig.bo.tables import to_step_columns
 from gpsig.runtime.options import check_integer
 
 PENDING, DONE, FAILED, CANCELLED = STATUSES = ("pending", "done", "failed", "cancelled")

@@ -7,8 +7,7 @@ import torch
 from scipy.optimize import LinearConstraint, linprog, milp
 
 from gpsig.bo import Optimizer, PathSpace
-from gpsig.bo.domain import Domain, nearby_paths
-from gpsig.bo.grid import Grid
+from gpsig.bo.domain import Domain, Grid, nearby_paths
 from gpsig.bo.search import Scores, best_row
 
 

@@ -1,1 +1,0 @@
-"""What `gpsig.bo.problems` runs. The optimiser itself uses none of it."""
