@@ -1,239 +1,265 @@
-"""A campaign as one table, and the rows of whatever is told: such a table, or paths with their results beside them."""
+"""Named values that come with each path, and the table that has a column, such as `feed[3]`, for each of its steps."""
 
+import json
 import os
 import re
 from collections.abc import Hashable, Mapping, Sequence
+from contextlib import suppress
+from difflib import get_close_matches
 from itertools import combinations
-from numbers import Real
-from typing import Any, NamedTuple
+from pathlib import Path
+from typing import Any, TypeAlias
 
 import numpy as np
 import pandas as pd
 from numpy.typing import NDArray
+from torch import Tensor
 
-from gpsig.bo.goals import Goals
-from gpsig.bo.plans import read_paths
-from gpsig.bo.reading.path_format import Batch, PathFormat
-from gpsig.bo.reading.records import Record, check_one_order, holds_names, is_blank, read_records, refuse_unknown
-from gpsig.bo.reading.results import numbered_records, read_results
-from gpsig.bo.reading.sheets import read_sheet
-from gpsig.bo.reading.step_columns import from_step_columns, other_columns, to_step_columns
-from gpsig.bo.space import PathSpace
-from gpsig.bo.trials import FAILED, STATUSES, Trials
-from gpsig.data.containers import as_pandas, is_frame
-from gpsig.data.ids import NO_IDS, Ids
-from gpsig.runtime.options import check_integer
+from gpsig.bo.path_format import ParsedPaths, PathFormat
+from gpsig.data.arrays import as_array
+from gpsig.data.containers import as_pandas, is_frame, is_pandas
+from gpsig.data.ids import Ids, holds_ids
+from gpsig.data.typing import SupportsArray
 
-OWN_COLUMNS = ("trial", "round", "status", "feasible")
-UNKNOWN_CURE = (
-    "To keep a column of your own, name it in Optimizer(notes=[...]). To record an outcome with no limit, give it "
-    "(None, None) in constraints. If it holds the paths' ids, make it the index with set_index."
-)
+# One dict, a list with one for each path, a dict of columns, or a table with a row for each path.
+RecordsLike: TypeAlias = Mapping[str, object] | Sequence[Mapping[str, object] | None] | SupportsArray
+
+Record: TypeAlias = dict[Any, Any]  # one path's values, by name
+
+STEP_COLUMN = re.compile(r"(.*)\[(\d+)\]")
+CHANNEL_ORDER = "channel order"  # a column that lists the channels' names in JSON, since columns get sorted
+OTHER_SEPARATORS = {";": "semicolons", "\t": "tabs", "|": "bars"}
+NO_NUMBER = ("nan", "na", "n/a", "#n/a")
 
 
-class Row(NamedTuple):
-    """What is told of one trial. The attributes are as in `Entry`, with None or NaN for whatever is not said.
+# Named values, such as settings and results
 
-    Attributes:
-        name: What follows the word "path" in a message.
+
+def is_blank(value: object) -> bool:
+    """Whether it is None, NaN, NA, masked or an empty text."""
+    return not value.strip() if isinstance(value, str) else value is np.ma.masked or pd.isna(value) is True
+
+
+def holds_names(data: object, names: Sequence[str]) -> bool:
+    """Whether values are labelled by name. A Series is only if it has one of `names`: other text may be ids."""
+    data = as_pandas(data)
+    if isinstance(data, pd.Series) and data.index.isin(names).any():
+        return True
+    if isinstance(data, list | tuple | pd.Series):
+        return any(isinstance(entry, Mapping) or holds_names(entry, names) for entry in data)
+    return isinstance(data, Mapping) or (is_frame(data) and len(names) > 0)
+
+
+def read_records(data: Any, names: Sequence[str], ids: Ids, noun: str, *, count: int | None = None) -> list[Record]:
+    """A dict for each row of anything in `RecordsLike`, in the order of the paths. Errors call the data `noun`.
+
+    None, or a failure's mark, is a row with no values. Names besides the expected `names` are passed on. With `count`,
+    there must be so many rows, and one dict, or None, holds for them all.
     """
-
-    name: str
-    number: int | None
-    status: str | None
-    path: NDArray
-    codes: NDArray
-    results: NDArray
-    round: int | str | None
-    notes: Mapping[str, Any]
-
-
-def read_note_names(notes: Sequence[str], space: PathSpace, goals: Goals) -> list[str]:
-    """The option `notes`, checked. No name may stand for two columns."""
-    if isinstance(notes, str) or not all(isinstance(name, str) for name in notes):
-        raise ValueError(f'notes must be a list of names, such as ["batch"], got {notes!r}.')
-    kinds = {"a setting": list(space.settings), "an outcome": goals.names, "a note": notes}
-    for (first, own), (second, others) in combinations(kinds.items(), 2):
-        for name in set(own) & set(others):
-            raise ValueError(f"{name!r} names both {first} and {second}. Rename one.")
-    return list(dict.fromkeys(notes))
-
-
-def to_table(trials: Trials) -> pd.DataFrame:
-    """As `Optimizer.to_frame`."""
-    trials = trials.by_number
-    entries = trials.entries.values()
-    settings = trials.space.setting_codes
-    rounds = [entry.round for entry in entries]
-    columns: dict[str, Any] = {
-        trials.column("round"): pd.array(rounds, object if any(isinstance(own, str) for own in rounds) else "Int64"),
-        trials.column("status"): [entry.status for entry in entries],
-        # Beside a blank, pandas would turn whole numbers into floats.
-        **{name: pd.Series([own.notes.get(name) for own in entries], dtype=object) for name in trials.note_names},
-        **{name: [settings.values(codes)[name] for codes in trials.codes] for name in settings.names},
-        **dict(zip(trials.goals.names, trials.results.T, strict=True)),
-        trials.column("feasible"): trials.feasible,
-    }
-    table = pd.concat([pd.DataFrame(columns), to_step_columns(trials.paths, trials.path_format)], axis=1)
-    return table.set_axis(pd.Index(trials.numbers, name=trials.column("trial")))
-
-
-def rows_of_table(trials: Trials, table: Any) -> tuple[list[Row], PathFormat]:
-    """Those of a table like `to_table`'s, or of its file. Trials that are known need only their numbers."""
-    number = trials.column("trial")
-    if not isinstance(table, str | os.PathLike) and not is_frame(as_pandas(table)):
-        if not holds_names(table, [number]):
-            raise TypeError("Give the paths' results too, or None for a failure. Only a table can be told by itself.")
-        table = pd.DataFrame(read_records(table, [number], NO_IDS, "results"))
-    table = read_sheet(table, numbers=[*trials.goals.names, *trials.space.setting_codes.numeric_names])
-    others = other_columns(table)
-    if number in table.index.names and number not in table:
-        table = table.assign(**{number: table.index.get_level_values(number)})
-        others.append(number)
-    if len(others) == table.shape[1] and number not in table:
-        raise ValueError(
-            f"This table has no column {number!r}, and none such as 'path[0]': it begins with {others[:3]}. In a file, "
-            "the names must be on the first line. Otherwise give each row its number from `to_frame`, or give the "
-            "paths and then their results."
-        )
-    records = table[others].to_dict("records")
-    if number in table:  # errors then name a row as the user does
-        labels = enumerate(map(_label, table[number]), start=1)
-        table.index = pd.Index([f"row {row}" if own is None else f"trial {own}" for row, own in labels])
-    if len(others) < table.shape[1]:
-        batch = from_step_columns(table, trials.path_format)
-    else:
-        batch = _recorded_plans(trials, records)
-    return _rows(trials, batch, records, blank=None), batch.path_format
-
-
-def rows_of_plans(
-    trials: Trials, plans: Any, values: Any, beside: dict[str, Any], *, blank_fails: bool
-) -> tuple[list[Row], PathFormat]:
-    """Those of some plans and their results.
-
-    Args:
-        trials: The record.
-        plans: As in `Optimizer.tell`.
-        values: Likewise.
-        beside: Further named values, under what errors call them. One dict holds for all the plans.
-        blank_fails: Whether a plan with no result has failed, or is still pending.
-    """
-    batch, own = read_paths(plans, trials.path_format)
-    if isinstance(own, pd.DataFrame) and not set(trials.goals.names).isdisjoint(own):
-        raise ValueError(
-            f"This table has its own results. Tell it by itself, or drop its columns {trials.goals.names}."
-        )
-    count = len(batch.paths)
-    names = _names(trials)
-    check_one_order({"outcomes": values, **beside}, names, batch.ids)
-    sources = [read_values(trials, values, batch.ids, count)]
-    if any(sources[0]) and not any(name in record for record in sources[0] for name in trials.goals.names):
-        read_fields(trials, sources[0][0])  # which finds a misspelt one
-        raise ValueError(f"These results have none of the outcomes {trials.goals.names}. For a failure, give None.")
-    for noun, data in (beside | {"plans": own}).items():
-        sources.append(read_records(data, names, batch.ids, noun, count=count))
-    records = [_merged(parts, batch.ids, row) for row, parts in enumerate(zip(*sources, strict=True))]
-    return _rows(trials, batch, records, FAILED if blank_fails else None), batch.path_format
-
-
-def read_values(trials: Trials, values: Any, ids: Ids, count: int) -> list[Record]:
-    """Results by name, from any form that `tell` takes."""
-    goals = trials.goals
-    names = _names(trials)
-    table = as_pandas(values)
-    is_one_column = is_frame(table) and not goals.is_named and set(names).isdisjoint(table)
-    if not is_one_column and (len(goals.names) > 1 or holds_names(values, names)):
-        records = read_records(values, names, ids, "outcomes")
-    else:
-        records = numbered_records(values, goals.names[0], ids)
-    ids.check_count(count, len(records), "values")
+    records = _records(data, names, ids, noun)
+    if count is not None:
+        records *= count if len(records) == 1 and isinstance(data, Mapping | None) else 1
+        ids.check_count(count, len(records), noun)
     return records
 
 
-def read_fields(trials: Trials, record: Record) -> tuple[int | str | None, dict[str, Any]]:
-    """The round and the notes that a record has. One with an unknown name is refused."""
-    names = _names(trials)
-    if not trials.goals.is_named and not set(record) <= set(names):
-        unknown = next(name for name in record if name not in names)
-        raise ValueError(f'{unknown!r} is unknown. Say which to maximise, as in objectives="titre". {UNKNOWN_CURE}')
-    refuse_unknown(list(record), names, "name", UNKNOWN_CURE)
-    notes = {name: _tidied(record[name]) for name in trials.note_names if not is_blank(record.get(name))}
-    return _label(record.get(trials.column("round"))), notes
+def _records(data: Any, names: Sequence[str], ids: Ids, noun: str) -> list[Record]:
+    data = as_pandas(data)
+    if isinstance(data, Mapping):
+        return _rows_of_columns(data, ids, noun)
+    if is_frame(data):
+        if not data.columns.is_unique:
+            raise ValueError(f"The table of {noun} repeats a column: {data.columns.tolist()}. Keep one of each.")
+        return ids.align(data, noun).to_dict("records")
+    if isinstance(data, pd.Series) and data.index.isin(names).any():
+        return [data.to_dict()]
+    rows = ids.align(data, noun) if isinstance(data, list | tuple | pd.Series) else [data]
+    rows = [None if is_blank(row) or (isinstance(row, float | np.floating) and row == -np.inf) else row for row in rows]
+    if not all(row is None or isinstance(row, Mapping | pd.Series) for row in rows):
+        raise ValueError(
+            f"The {noun} must be given by name: a dict with the keys {list(names)}, a list of those, or a table."
+        )
+    return [{} if row is None else dict(row) for row in rows]
 
 
-def _names(trials: Trials) -> list[str]:
-    return [*trials.goals.names, *trials.space.settings, *trials.note_names, *map(trials.column, OWN_COLUMNS)]
+def _rows_of_columns(columns: Mapping[Hashable, Any], ids: Ids, noun: str) -> list[Record]:
+    """A dict of single values is one row. Beside longer columns, a single value holds for every row."""
+    check_one_order({noun: columns}, [], ids)
+    entries = {}
+    for name, column in columns.items():
+        column = ids.align(column, noun)
+        # A tuple is a single value, since it can be a label.
+        entries[name] = column.tolist() if isinstance(column, np.ndarray | Tensor | pd.Series) else column
+    lengths = {name: len(column) for name, column in entries.items() if isinstance(column, list)}
+    if len(set(lengths.values())) > 1:
+        raise ValueError(f"The {noun} differ in length: {lengths}. Give one of each for every path.")
+    return [
+        {name: column[row] if name in lengths else column for name, column in entries.items()}
+        for row in range(max(lengths.values(), default=1))
+    ]
 
 
-def _rows(trials: Trials, batch: Batch, records: list[Record], blank: str | None) -> list[Row]:
-    fields = [read_fields(trials, record) for record in records]
-    results = read_results(records, trials.goals.names, batch.ids)
-    settings = trials.space.setting_codes
-    own_settings = [{name: record[name] for name in settings.names if name in record} for record in records]
-    codes = settings.read(own_settings, len(records), batch.ids, allow_missing=True)
-    numbers = [_number(trials, record) for record in records]
-    for position, number in enumerate(numbers):
-        if number is not None and number in trials.entries:
-            codes[position] = np.where(np.isnan(codes[position]), trials.entries[number].codes, codes[position])
-    settings.refuse_missing(codes, batch.ids)
+def check_one_order(given: Mapping[str, Any], names: Sequence[str], ids: Ids) -> None:
+    """Refuse tables and columns whose indexes disagree, where the paths have no ids that would put them in order.
 
-    rows = []
-    for position, record in enumerate(records):
-        name = batch.ids.name(position)
-        status = _status(record.get(trials.column("status")), name)
-        if status is None and np.isnan(results[position]).all():
-            status = blank
-        plan = (batch.paths[position], codes[position])
-        rows.append(Row(name, numbers[position], status, *plan, results[position], *fields[position]))
-    return rows
-
-
-def _recorded_plans(trials: Trials, records: list[Record]) -> Batch:
-    numbers = [_number(trials, record) for record in records]
-    for number in numbers:
-        if number not in trials.entries:
-            which = "A row has no trial's number" if number is None else f"There is no trial {number}"
+    `given` has each under what errors call it. A Series that is labelled by `names` is one row, and so has no order.
+    """
+    indexes = {}
+    for noun, data in given.items():
+        parts = {f"the {noun}": data}
+        if isinstance(data, Mapping):
+            parts = {repr(name): part for name, part in data.items()}
+        for label, part in parts.items():
+            part = as_pandas(part)
+            if is_frame(part) or (is_pandas(part) and not part.index.isin(names).any()):
+                indexes[label] = ids.align(part, noun).index
+    for (first, own), (second, other) in combinations(indexes.items(), 2):
+        are_ids = holds_ids(own) and holds_ids(other)
+        are_related = not set(own).isdisjoint(other) if are_ids else set(own) == set(other)
+        if are_related and len(own) == len(other) and own.tolist() != other.tolist():
             raise ValueError(
-                f"{which}, and the table has no columns such as 'path[0]'. Give each row its number from `to_frame` "
-                "under 'trial', or give the paths and then their results."
+                f"The indexes of {first} and {second} differ in their ids or their order, and the paths have no ids "
+                "to match them to. Put each in the paths' order with .loc[ids], or give the paths ids. "
+                "To match by position, drop the indexes with .reset_index(drop=True)."
             )
-    return Batch(np.array([trials.entries[number].path for number in numbers]), Ids(numbers), trials.path_format)  # type: ignore[index,arg-type]
 
 
-def _merged(parts: tuple[Record, ...], ids: Ids, row: int) -> Record:
-    merged: Record = {}
-    for name, value in (item for part in parts for item in part.items()):
-        if is_blank(merged.get(name)):
-            merged[name] = value
-        elif not is_blank(value) and value != merged[name]:
-            raise ValueError(f"Path {ids.name(row)} has two values of {name!r}, which disagree. Give it only once.")
-    return merged
+def refuse_unknown(given: Sequence[Hashable], known: Sequence[str], noun: str, cure: str = "") -> None:
+    """Raise if a name is not a known one, and say which known one it is most like."""
+    for name in given:
+        if name not in known:
+            alike = get_close_matches(str(name), known, n=1)
+            guess = f"Did you mean {alike[0]!r}? " if alike else ""
+            raise ValueError(f"Unknown {noun} {name!r}. The {noun}s are {list(known)}. {guess}{cure}".rstrip())
 
 
-def _number(trials: Trials, record: Record) -> int | None:
-    label = _label(record.get(trials.column("trial")))
-    return None if label is None else check_integer("A trial's number", label, least=0)
+# Files and their cells
 
 
-def _label(value: Hashable) -> int | str | None:
-    """A whole number or a text, so that a label is the same after a trip through a file."""
-    if is_blank(value):
-        return None
-    text = str(value).strip()
-    whole = text.removesuffix(".0")
-    return int(whole) if re.fullmatch(r"0|-?[1-9][0-9]*", whole) else text
+def read_sheet(source: Any, numbers: Sequence[str]) -> pd.DataFrame:
+    """The table without stray spaces in its names, or empty rows, and with numbers in the path's and these columns."""
+    table = _read_file(Path(source).expanduser()) if isinstance(source, str | os.PathLike) else as_pandas(source)
+    _refuse_other_separator(table.columns)
+    table = table.rename(columns=lambda name: name.strip() if isinstance(name, str) else name)
+    if not table.columns.is_unique:
+        raise ValueError(f"The table repeats the column {table.columns[table.columns.duplicated()][0]!r}. Keep one.")
+    is_empty = table.map(is_blank)
+    is_spare = is_empty.all() & table.columns.astype(str).str.startswith("Unnamed: ")
+    table = table.loc[~is_empty.all(axis=1), ~is_spare]
+    holds_text = [name for name in table if table[name].dtype.kind == "O" and (name in numbers or _is_step(name))]
+    return table.assign(**{name: [_number(cell, name) for cell in table[name]] for name in holds_text})
 
 
-def _tidied(note: Any) -> Any:
-    """A blank cell in a file turns the whole numbers of its column into floats."""
-    if isinstance(note, Real) and not isinstance(note, bool) and float(note).is_integer():
-        return int(note)  # type: ignore[call-overload]
-    return note.strip() if isinstance(note, str) else note
+def _read_file(file: Path) -> pd.DataFrame:
+    try:
+        _refuse_other_separator(pd.read_csv(file, nrows=0).columns)
+        # As text, a label such as "NA" or "007" stays as it was written.
+        return pd.read_csv(file, dtype=str, keep_default_na=False, skipinitialspace=True, index_col=False)
+    except (UnicodeDecodeError, pd.errors.ParserError, pd.errors.EmptyDataError) as error:
+        raise ValueError(f"{file} cannot be read: {str(error).strip()}. Save it as a CSV file in UTF-8.") from None
 
 
-def _status(value: object, name: str) -> str | None:
-    status = None if is_blank(value) else str(value).strip().lower()
-    if status not in (*STATUSES, None):
-        raise ValueError(f"The status of path {name} is {value!r}. It must be one of {STATUSES}, or blank.")
-    return status
+def _refuse_other_separator(columns: pd.Index) -> None:
+    """The whole header then lies in one name."""
+    for separator, word in OTHER_SEPARATORS.items():
+        if len(columns) == 1 and separator in str(columns[0]):
+            raise ValueError(
+                f"This table's columns are separated by {word}, not commas. Read it with pd.read_csv(file, "
+                f"sep={separator!r}), adding decimal=',' if its numbers have commas, and tell that."
+            )
+
+
+def _number(cell: Any, column: str) -> Any:
+    if not isinstance(cell, str):
+        return cell
+    if cell.strip().lower() in ("", *NO_NUMBER):
+        return float("nan")
+    try:
+        return float(cell)
+    except ValueError:
+        raise ValueError(
+            f"The column {column!r} holds {cell!r}. Give a number with a point for its decimals, or leave it blank."
+        ) from None
+
+
+# The paths' columns
+
+
+def to_step_columns(paths: NDArray, path_format: PathFormat) -> pd.DataFrame:
+    """The table of `(n, steps, channels)` paths, one channel after another."""
+    labels = path_format.channel_names or _unnamed_channels(path_format.channels)
+    columns = _column_names(labels, path_format.steps)
+    table = pd.DataFrame(paths.transpose(0, 2, 1).reshape(len(paths), len(columns)), columns=columns)
+    if path_format.channel_names and path_format.channels > 1:
+        table.insert(0, CHANNEL_ORDER, json.dumps(labels, ensure_ascii=False))
+    return table
+
+
+def has_step_columns(data: object, path_format: PathFormat) -> bool:
+    """Whether this is such a table. One path's channels may have names such as `valve[0]`, but they are fewer."""
+    return len(_matches(as_pandas(data))) > path_format.channels
+
+
+def other_columns(table: pd.DataFrame) -> list[Hashable]:
+    """The columns of a table that are not of its paths."""
+    return [column for column in table if column != CHANNEL_ORDER and not _is_step(column)]
+
+
+def from_step_columns(table: pd.DataFrame, path_format: PathFormat) -> ParsedPaths:
+    """The paths in such a table, whose index holds their ids."""
+    matches = _matches(table)
+    found = sorted(match[0] for match in matches)
+    labels = list(dict.fromkeys(match[1] for match in matches))
+    if len(labels) != path_format.channels or found != sorted(_column_names(labels, path_format.steps)):
+        raise ValueError(
+            f"The table must have columns for steps 0 to {path_format.steps - 1} of {path_format.channels} channels, "
+            f"but it has {len(found)} such columns, of {labels}."
+        )
+    labels = _in_channel_order(labels, table, path_format)
+    columns = _column_names(labels, path_format.steps)
+    values = as_array(table[columns], "The table of paths")
+    ids = Ids.from_index(table.index, "wide")
+    for row, column in np.argwhere(~np.isfinite(values)):
+        raise ValueError(f"Path {ids.name(row)} has no finite {columns[column]}. Give the value that was applied.")
+    paths = values.reshape(len(table), path_format.channels, path_format.steps).transpose(0, 2, 1)
+    if labels == _unnamed_channels(path_format.channels):
+        parsed = path_format.read(paths)
+    else:
+        points = pd.MultiIndex.from_product([range(len(table)), range(path_format.steps)])
+        parsed = path_format.read(pd.DataFrame(paths.reshape(-1, path_format.channels), points, labels))
+    return parsed._replace(ids=ids)
+
+
+def _in_channel_order(labels: list[str], table: pd.DataFrame, path_format: PathFormat) -> list[str]:
+    """The order of the table's columns says nothing. Known names are matched later, by `PathFormat.read`."""
+    for known in (path_format.channel_names, _unnamed_channels(path_format.channels)):
+        if known is not None and set(labels) == set(known):
+            return known
+    if path_format.channel_names or len(labels) == 1 or len(table) == 0:
+        return labels
+    notes = table[CHANNEL_ORDER].unique() if CHANNEL_ORDER in table else []
+    with suppress(ValueError, TypeError):  # a note that is absent, damaged or not the same in every row
+        (order,) = map(json.loads, notes)
+        if sorted(order) == sorted(labels):
+            return list(order)
+    raise ValueError(
+        f"Nothing says which of {labels} is which channel of the space. Name the channels in the order of the bounds "
+        f"with PathSpace(..., channel_names=[...]), or keep the column {CHANNEL_ORDER!r} as `to_frame` wrote it."
+    )
+
+
+def _is_step(column: Hashable) -> re.Match[str] | None:
+    """Whether a column is named like a path's value. The match has its channel and its step."""
+    return STEP_COLUMN.fullmatch(column) if isinstance(column, str) else None
+
+
+def _matches(table: Any) -> list[re.Match[str]]:
+    return [match for match in map(_is_step, table.columns) if match] if is_frame(table) else []
+
+
+def _unnamed_channels(channels: int) -> list[str]:
+    return ["path"] if channels == 1 else [f"path{channel}" for channel in range(channels)]
+
+
+def _column_names(labels: list[str], steps: int) -> list[str]:
+    return [f"{label}[{step}]" for label in labels for step in range(steps)]

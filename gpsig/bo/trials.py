@@ -1,25 +1,28 @@
 """The record of a campaign: every trial under the number that it has for life."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Container, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
+from itertools import combinations
 from typing import Any, NamedTuple, Self
 
 import numpy as np
+import pandas as pd
 import torch
 from botorch.utils.multi_objective.pareto import is_non_dominated
 from numpy.typing import NDArray
 from scipy.stats import rankdata
 
-from gpsig.bo import faults
 from gpsig.bo.goals import Goals
-from gpsig.bo.limits import TOLERANCE
+from gpsig.bo.limits import TOLERANCE, find_breach
+from gpsig.bo.path_format import PathFormat
 from gpsig.bo.plans import Trial
-from gpsig.bo.reading.path_format import PathFormat
 from gpsig.bo.space import PathSpace
+from gpsig.bo.tables import to_step_columns
 from gpsig.runtime.options import check_integer
 
 PENDING, DONE, FAILED, CANCELLED = STATUSES = ("pending", "done", "failed", "cancelled")
+OWN_COLUMNS = ("trial", "round", "status", "feasible")
 
 # Distances between two plans, as a part of each range and of each budget.
 SAME = TOLERANCE  # what float32 or a CSV file loses
@@ -30,44 +33,28 @@ FEWEST_LEADERS = 3
 
 
 class Entry(NamedTuple):
-    """One trial.
-
-    Attributes:
-        path: `(steps, channels)`: as it was proposed while it is pending, and afterwards as it was run.
-        codes: `(settings,)`.
-        results: `(outcomes,)`, with NaN for a missing one.
-        round: The label that it shares with the trials that were run beside it, or None.
-        in_space: Whether it keeps the space's limits, or strays no further than a measurement may. The record sets it.
-    """
+    """One trial."""
 
     number: int
     status: str
-    path: NDArray
-    codes: NDArray
-    results: NDArray
-    round: int | str | None
+    path: NDArray  # (steps, channels): as it was proposed while it is pending, and afterwards as it was run
+    codes: NDArray  # (settings,)
+    results: NDArray  # (outcomes,), with NaN for a missing one
+    round: int | str | None  # the label that it shares with the trials that were run beside it
     notes: Mapping[str, Any]
-    in_space: bool = True
+    in_space: bool = True  # or no further out than a measurement may stray; the record sets it
 
 
 @dataclass(frozen=True)
 class Trials:
-    """Some trials, from the first told to the last. A change makes a new record, so one that fails leaves no trace.
-
-    Attributes:
-        note_names: The user's own columns.
-        path_format: How the paths that are told are read.
-        entries: The trials, by their numbers.
-        next_number: Above that of every trial so far, even if it has been removed.
-        removed: The numbers of those that have been.
-    """
+    """Some trials, from the first told to the last. A change makes a new record, so one that fails leaves no trace."""
 
     space: PathSpace
     goals: Goals
-    note_names: list[str]
-    path_format: PathFormat
-    entries: Mapping[int, Entry] = field(default_factory=dict)
-    next_number: int = 0
+    note_names: list[str]  # the user's own columns
+    path_format: PathFormat  # how the paths that are told are read
+    entries: Mapping[int, Entry] = field(default_factory=dict)  # by number
+    next_number: int = 0  # above that of every trial so far, even if it has been removed
     removed: frozenset[int] = frozenset()
 
     def __len__(self) -> int:
@@ -87,6 +74,9 @@ class Trials:
         """The record of just these trials, in this order."""
         return replace(self, entries={number: self.entries[number] for number in numbers})
 
+    def without(self, numbers: Container[int | None]) -> Self:
+        return self.only(number for number in self.entries if number not in numbers)
+
     def entry(self, number: int) -> Entry:
         """The trial with a number that the user has given."""
         if check_integer("A trial's number", number, least=0) not in self.entries:
@@ -101,6 +91,28 @@ class Trials:
         """What a table calls one of the record's own columns. The user's names come first."""
         is_taken = name in (*self.space.settings, *self.goals.names, *self.note_names)
         return self.column(f"_{name}") if is_taken else name
+
+    @cached_property
+    def field_names(self) -> list[str]:
+        """Those of all that can be told of a trial, besides its path."""
+        return [*self.goals.names, *self.space.settings, *self.note_names, *map(self.column, OWN_COLUMNS)]
+
+    def to_frame(self) -> pd.DataFrame:
+        """As `Optimizer.to_frame`, in this record's order."""
+        entries = self.entries.values()
+        settings = self.space.setting_codes
+        rounds = [entry.round for entry in entries]
+        columns: dict[str, Any] = {
+            self.column("round"): pd.array(rounds, object if any(isinstance(own, str) for own in rounds) else "Int64"),
+            self.column("status"): [entry.status for entry in entries],
+            # Beside a blank, pandas would turn whole numbers into floats.
+            **{name: pd.Series([own.notes.get(name) for own in entries], dtype=object) for name in self.note_names},
+            **{name: [settings.values(codes)[name] for codes in self.codes] for name in settings.names},
+            **dict(zip(self.goals.names, self.results.T, strict=True)),
+            self.column("feasible"): self.feasible,
+        }
+        table = pd.concat([pd.DataFrame(columns), to_step_columns(self.paths, self.path_format)], axis=1)
+        return table.set_axis(pd.Index(self.numbers, name=self.column("trial")))
 
     # Parts of the record
 
@@ -158,11 +170,16 @@ class Trials:
         """Each one's from a plan, of whose path only the start may be given."""
         return distances(self.space, self.paths[:, : len(path)], self.codes, path, codes)
 
+    def nearest(self, gaps: NDArray) -> int | None:
+        """The number of the trial with the least of these distances, if that is close."""
+        return int(self.numbers[gaps.argmin()]) if (gaps <= CLOSE).any() else None
+
     # The best trials
 
     def best(self) -> Trial:
         """The feasible trial with the best measured objective."""
-        self.goals.require_one_objective()
+        if len(self.goals.objectives) > 1:
+            raise ValueError(f"No one trial is the best at all of {list(self.goals.objectives)}. Choose from `pareto`.")
         if not self.feasible.any():
             raise ValueError(self.why_none_is_feasible())
         return self.pareto()[0]
@@ -203,7 +220,7 @@ class Trials:
 
     def breach(self, path: NDArray, codes: NDArray) -> str | None:
         """The first limit of the space that a plan breaks, or None if it keeps them all."""
-        in_path = faults.breach(self.space.limits, self.path_format.channel_names, path)
+        in_path = find_breach(self.space.limits, self.path_format.channel_names, path)
         return in_path or self.space.setting_codes.breach(codes)
 
     def inside(self, path: NDArray, codes: NDArray) -> tuple[NDArray, NDArray]:
@@ -221,6 +238,17 @@ class Trials:
 
     def _stacked(self, name: str, *shape: int) -> NDArray:
         return np.array([getattr(entry, name) for entry in self.entries.values()], float).reshape(len(self), *shape)
+
+
+def read_note_names(notes: Sequence[str], space: PathSpace, goals: Goals) -> list[str]:
+    """The option `notes`, checked. No name may stand for two columns."""
+    if isinstance(notes, str) or not all(isinstance(name, str) for name in notes):
+        raise ValueError(f'notes must be a list of names, such as ["batch"], got {notes!r}.')
+    kinds = {"a setting": list(space.settings), "an outcome": goals.names, "a note": notes}
+    for (first, own), (second, others) in combinations(kinds.items(), 2):
+        for name in set(own) & set(others):
+            raise ValueError(f"{name!r} names both {first} and {second}. Rename one.")
+    return list(dict.fromkeys(notes))
 
 
 def distances(space: PathSpace, paths: NDArray, codes: NDArray, other_paths: NDArray, other_codes: NDArray) -> NDArray:
