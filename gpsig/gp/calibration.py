@@ -9,12 +9,9 @@ EFFECTIVE_PARAMETERS = 15
 
 
 def optimism(independent_paths: float, kernels: int = 1, moved: float = 0) -> float:
-    """New squared errors over held-out ones.
+    """New squared errors over held-out ones, for a model of so many `kernels` with a few hyperparameters each.
 
-    Args:
-        independent_paths: To how many the training paths amount.
-        kernels: How many the model has, each with a few hyperparameters.
-        moved: The sum of squares of any further ones, which have standard normal priors. That counts those that the
-            targets have decided, and each counts twice, as in Akaike's criterion.
+    `moved` is the sum of squares of any further hyperparameters, which have standard normal priors. That counts those
+    that the targets have decided, and each counts twice, as in Akaike's criterion.
     """
     return 1 + (kernels * EFFECTIVE_PARAMETERS + 2 * moved) / independent_paths

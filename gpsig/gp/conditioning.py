@@ -19,23 +19,15 @@ from gpsig.gp.pairs import Pairs
 
 @dataclass
 class Block:
-    """Some observed rows, and their part of the factorisation.
+    """Some observed rows, and their part of the factorisation."""
 
-    Attributes:
-        rows: `(..., n, width)`.
-        root: `(..., n, n)`, their diagonal block of `L`.
-        white_residual: `(..., n, outputs)`, their part of `L⁻¹ residual`.
-        prior_variance: `(..., n)`, the diagonal of their noiseless Gram.
-        projections: Their projection on each earlier block.
-        explained_root: Only for inducing rows, whose whitened values are not observed but have a covariance `S`.
-            It computes `G` with `GᵀG = I - S`, the part of their prior variance that the data has explained.
-    """
-
-    rows: Tensor
-    root: Tensor
-    white_residual: Tensor
-    prior_variance: Tensor
-    projections: list[Tensor] = field(default_factory=list)
+    rows: Tensor  # (..., n, width)
+    root: Tensor  # (..., n, n), their diagonal block of L
+    white_residual: Tensor  # (..., n, outputs), their part of L⁻¹ residual
+    prior_variance: Tensor  # (..., n), the diagonal of their noiseless Gram
+    projections: list[Tensor] = field(default_factory=list)  # on each earlier block
+    # Only for inducing rows, whose whitened values are not observed but have a covariance S. It computes G with
+    # GᵀG = I - S, the part of their prior variance that the data has explained.
     explained_root: Deferred | None = None
 
     def gram_columns(self, positions: list[int]) -> Tensor:
@@ -50,22 +42,12 @@ class Block:
 
 
 class Query:
-    """The posterior at some rows, for standardised outputs.
-
-    Args:
-        pairs: The kernel at `(..., q, width)` rows.
-        blocks: What has been observed.
-        prior_mean: `(..., q, 1)`.
-
-    Attributes:
-        mean: `(..., q, outputs)`.
-        projections: The rows' projection on each block.
-    """
+    """The posterior of standardised outputs at `q` rows, from a `(..., q, 1)` prior mean and the observed blocks."""
 
     def __init__(self, pairs: Pairs, blocks: list[Block], prior_mean: Tensor) -> None:
         self.pairs = pairs
-        self.mean = prior_mean
-        self.projections: list[Tensor] = []
+        self.mean = prior_mean  # (..., q, outputs)
+        self.projections: list[Tensor] = []  # on each block
         for block in blocks:
             cross_covariance = pairs.against(block.rows)
             if self.projections:
@@ -79,7 +61,7 @@ class Query:
     @cached_property
     def covariance(self) -> Tensor:
         """`(..., q, q)`."""
-        if not self.projections:
+        if not self.projections:  # subtracting 0 would copy the Gram
             return self.pairs.within
         return self.pairs.within - _inner_product(self.projections, self.projections)
 
@@ -90,12 +72,8 @@ class Query:
 
     def scaled_covariance(self, scale: Tensor) -> Covariance:
         """That of outputs whose units are `scale` times these."""
-        return Covariance(
-            lambda: self.covariance[..., None, :, :],
-            lambda: self.variance()[..., None, :],
-            scale,
-            self.mean.shape[:-1],
-        )
+        shape = self.mean.shape[:-1]
+        return Covariance(lambda: self.covariance[..., None, :, :], lambda: self.variance()[..., None, :], scale, shape)
 
     def observe(self, targets: Tensor, noise: Tensor) -> Block:
         """The block that adds these rows, with `(..., q, outputs)` targets and `(..., 1 or q)` noise variances."""

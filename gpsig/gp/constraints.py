@@ -99,11 +99,7 @@ def parameter_values(kernel: Kernel) -> dict[str, Tensor]:
 
 
 def set_parameter_values(kernel: Kernel, values: dict[str, Tensor]) -> None:
-    """Undo `parameter_values`. A parameter that the kernel holds under several names needs only one of them.
-
-    Raises:
-        ValueError: If the kernel's parameters are not those in `values`.
-    """
+    """Undo `parameter_values`. A parameter that the kernel holds under several names needs only one of them."""
     parameters = dict(kernel.named_parameters(remove_duplicate=False))
     distinct_names = {name for name, _ in kernel.named_parameters()}
     if not distinct_names <= values.keys() <= parameters.keys():

@@ -31,6 +31,11 @@ def block_diagonal(noise: Tensor, count: int) -> Tensor:
     return flattened(identity[:, None, :, None] * noise[..., :, :, None, :])
 
 
+def noisy_covariance(gram: Tensor, signal: Tensor, noise: Tensor) -> Tensor:
+    """`K ⊗ B` plus the `block_diagonal` of the noise."""
+    return with_outputs(gram, signal) + block_diagonal(noise, gram.shape[-1])
+
+
 def draw_within_paths(covariance: Tensor, shape: torch.Size) -> Tensor:
     """`(*shape, outputs)` independent draws, whose covariance `(..., outputs, outputs)` broadcasts against `shape`."""
     white = torch.randn(*shape, covariance.shape[-1], dtype=covariance.dtype, device=covariance.device)
@@ -67,10 +72,8 @@ def log_density(covariance: Tensor, residuals: Tensor) -> Tensor:
 def leave_one_out(precision: Tensor, weights: Tensor, is_observed: Tensor) -> gaussian.LeaveOneOut:
     """All the outputs of each path, as the other paths predict them. Missing entries get NaN.
 
-    Args:
-        precision: `(..., n, outputs, outputs)`, each path's diagonal block of `K⁻¹`.
-        weights: `(..., n, outputs)`, `K⁻¹ residuals`.
-        is_observed: `(..., n, outputs)`.
+    `precision` is `(..., n, outputs, outputs)`, each path's diagonal block of `K⁻¹`. `weights`, which are
+    `K⁻¹ residuals`, and `is_observed` are `(..., n, outputs)`.
     """
     covariance = torch.linalg.inv(without_missing(precision, is_observed))
     errors = (covariance @ weights[..., None])[..., 0]

@@ -35,12 +35,9 @@ def log_likelihood(
 ) -> Tensor:
     """That of `(..., n, outputs)` residuals, less its constant, with none predicted from a relative.
 
-    Args:
-        gram: `(..., n, n)`.
-        signal: `(outputs, outputs)`, the covariance of the outputs' signals. None if they are independent and alike.
-        noise: `(..., 1 or n)` variances or, with a `signal`, `(..., 1 or n, outputs, outputs)` covariances.
-        residuals: With a `signal`, NaN for those that are missing.
-        relatives: Of the `n` paths.
+    `signal` is the `(outputs, outputs)` covariance of the outputs' signals, or None if they are independent and alike.
+    `noise` is `(..., 1 or n)` variances or, with a signal, `(..., 1 or n, outputs, outputs)` covariances. Only with a
+    signal may residuals be NaN, for missing targets.
     """
     if signal is None:
         return held_out.log_density(gram + noise.expand(residuals.shape[:-1]).diag_embed(), residuals, relatives)
@@ -48,8 +45,7 @@ def log_likelihood(
         return held_out.log_density_of_each_output(gram, signal, noise, residuals, relatives)
     if noise.shape[:-2] == (1,) and residuals.ndim == 2:
         return kronecker.log_density(gram, signal, noise[0], residuals)
-    covariance = entries.with_outputs(gram, signal) + entries.block_diagonal(noise, gram.shape[-1])
-    return entries.log_density(covariance, residuals)
+    return entries.log_density(entries.noisy_covariance(gram, signal, noise), residuals)
 
 
 class Rprop:
@@ -76,13 +72,9 @@ class Rprop:
 class Search:
     """Maximises a log density with Rprop, which needs no line search and no tuning to the data.
 
-    A step to where the kernel cannot be computed is taken back, and the search goes on with smaller ones.
-
-    Args:
-        log_density: Of the parameters as they stand.
-        loss_of: From its value to the loss that is shown, and by which convergence is judged.
-        parameters: At least one.
-        distributed: Whether the density's gradient is the mean of all the processes', as under `shared_gram`.
+    A step to where the kernel cannot be computed is taken back, and the search goes on with smaller ones. `loss_of`
+    turns the density into the loss that is shown, and by which convergence is judged. If `distributed`, the gradient
+    is the mean of all the processes'.
     """
 
     def __init__(
@@ -155,21 +147,15 @@ class Search:
     @torch.enable_grad()
     def _differentiate(self) -> tuple[Tensor, list[Tensor]]:
         log_density = self._log_density()
+        try:
+            gradients = torch.autograd.grad(log_density, self._parameters, materialize_grads=True)
+            slopes = torch.cat([gradient.reshape(-1) for gradient in gradients])
+        except NanError:
+            if not self._distributed:
+                raise
+            slopes = torch.full_like(self._best_values, torch.nan)  # which reaches the other processes too
         if self._distributed:
-            slopes = self._shared_slopes(log_density)
+            slopes = averaged(slopes)
             # Every process must take the same decisions, whatever its own rounding.
             log_density = averaged(log_density.detach().clone())
-        else:
-            slopes = self._slopes(log_density)
         return slopes, [log_density, slopes.sum()]
-
-    def _slopes(self, log_density: Tensor) -> Tensor:
-        gradients = torch.autograd.grad(log_density, self._parameters, materialize_grads=True)
-        return torch.cat([gradient.reshape(-1) for gradient in gradients])
-
-    def _shared_slopes(self, log_density: Tensor) -> Tensor:
-        try:
-            own_slopes = self._slopes(log_density)
-        except NanError:  # as NaN, it reaches the other processes too
-            own_slopes = torch.full_like(self._best_values, torch.nan)
-        return averaged(own_slopes)

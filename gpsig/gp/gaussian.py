@@ -38,29 +38,23 @@ def unwhiten(root: Tensor, white: Tensor) -> Tensor:
 
 
 def log_marginal_likelihood(covariance: Tensor, residuals: Tensor, root: Tensor) -> Tensor:
-    """The log density of independent columns of residuals under one covariance, less `n m log(2π) / 2`.
+    """The `(...)` log density of `(..., n, m)` independent columns of residuals, less `n m log(2π) / 2`.
 
-    Args:
-        covariance: `(..., n, n)`. Gradients flow to it in closed form, and not through its factor.
-        residuals: `(..., n, m)`, the observations less their mean.
-        root: The factor of `covariance`.
-
-    Returns:
-        `(...)`.
+    Gradients flow to the `(..., n, n)` covariance in closed form, and not through its factor `root`.
     """
     return _LogDensity.apply(covariance, residuals, root.detach())
 
 
 class LeaveOneOut(NamedTuple):
-    """Each observation as all the others predict it.
+    """Each observation as all the others predict it."""
 
-    Attributes:
-        errors: `(..., n, m)`, the observation less its predicted mean.
-        variance: `(..., n, 1)`, the predicted variance, noise included.
-    """
+    errors: Tensor  # (..., n, m), the observation less its predicted mean
+    variance: Tensor  # (..., n, 1 or m), the predicted variance, noise included
 
-    errors: Tensor
-    variance: Tensor
+    @property
+    def standardised(self) -> Tensor:
+        """The errors in standard deviations."""
+        return self.errors / self.variance.sqrt()
 
 
 def leave_one_out(root: Tensor, white_residuals: Tensor) -> LeaveOneOut:

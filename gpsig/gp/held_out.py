@@ -18,19 +18,11 @@ ENTRIES_AT_ONCE = 2**22  # in the matrices of a batch of folds or of outputs
 
 
 def log_density(covariance: Tensor, residuals: Tensor, relatives: Relatives | None) -> Tensor:
-    """The log marginal likelihood, but with no observation predicted from a relative.
+    """`gaussian.log_marginal_likelihood`, but with no observation predicted from a relative.
 
         Σᵢ log p(yᵢ | the observations that come before the first relative of i),    less `n m log(2π) / 2`.
 
     Along a chain of windows, that is validation from a rolling origin. One Cholesky factor gives every term.
-
-    Args:
-        covariance: `(..., n, n)`.
-        residuals: `(..., n, m)` independent columns of observations, less their mean.
-        relatives: Of the `n` paths.
-
-    Returns:
-        `(...)`.
     """
     if relatives is None:
         return gaussian.log_marginal_likelihood(covariance, residuals, gaussian.cholesky(covariance.detach()))
@@ -46,15 +38,7 @@ def log_density(covariance: Tensor, residuals: Tensor, relatives: Relatives | No
 def log_density_of_each_output(
     gram: Tensor, signal: Tensor, noise: Tensor, residuals: Tensor, relatives: Relatives
 ) -> Tensor:
-    """The sum of the outputs' own `log_density`, in which their correlations play no part.
-
-    Args:
-        gram: `(n, n)`.
-        signal: `(outputs, outputs)`, the covariance of their signals.
-        noise: `(..., 1 or n, outputs, outputs)`, that of each path's noises.
-        residuals: `(..., n, outputs)`, with NaN for missing entries.
-        relatives: Of the `n` paths.
-    """
+    """The sum of the outputs' own `log_density`, with no correlations. The arguments are `fit.log_likelihood`'s."""
 
     def of_some(gram: Tensor, signals: Tensor, noises: Tensor, values: Tensor) -> Tensor:
         is_observed = ~values.isnan()
@@ -77,11 +61,6 @@ def leave_out(root: Tensor, white_residuals: Tensor, relatives: Relatives | None
     """`gaussian.leave_one_out`, with each observation's relatives left out too.
 
     For the paths `F` of a fold, the covariance is `([K⁻¹]_FF)⁻¹`, and the errors are that times `[K⁻¹ residuals]_F`.
-
-    Args:
-        root: `(..., n, n)`, the factor of `K`.
-        white_residuals: `(..., n, m)`, from `gaussian.whiten`.
-        relatives: Of the `n` paths.
     """
     if relatives is None:
         return gaussian.leave_one_out(root, white_residuals)
@@ -98,14 +77,9 @@ def leave_out(root: Tensor, white_residuals: Tensor, relatives: Relatives | None
 def leave_out_entries(
     precision: Callable[[Tensor], Tensor], weights: Tensor, is_observed: Tensor, relatives: Relatives | None
 ) -> LeaveOneOut:
-    """`leave_out` for correlated outputs. Missing entries get NaN.
+    """`leave_out` for correlated outputs, with the arguments of `entries.leave_one_out`.
 
-    Args:
-        precision: From `(folds, size)` positions of paths to their `(..., folds, size * outputs, size * outputs)`
-            blocks of `K⁻¹`.
-        weights: `(..., n, outputs)`, `K⁻¹ residuals`.
-        is_observed: `(..., n, outputs)`.
-        relatives: Of the `n` paths.
+    `precision` maps `(folds, size)` positions of paths to `(..., folds, size * outputs, size * outputs)` blocks.
     """
     if relatives is None:
         each_alone = torch.arange(weights.shape[-2], device=weights.device)[:, None]
@@ -120,13 +94,9 @@ def leave_out_entries(
 
 
 def design_effect(errors: Tensor, relatives: Relatives | None) -> float:
-    """How many of these paths are worth one independent path, which is at least 1.
+    """How many paths with these `(n, outputs)` standardised errors are worth one independent path: at least 1.
 
-    It is `Σᵢⱼ wᵢⱼ eᵢ·eⱼ / Σᵢ eᵢ·eᵢ`, where `wᵢⱼ` is how much the spans of i and j overlap.
-
-    Args:
-        errors: `(n, outputs)` held-out errors in standard deviations, of which NaN are missing.
-        relatives: Of the `n` paths.
+    It is `Σᵢⱼ wᵢⱼ eᵢ·eⱼ / Σᵢ eᵢ·eᵢ`, where `wᵢⱼ` is how much the spans of i and j overlap. NaN are missing.
     """
     errors = errors.nan_to_num().double().cpu()
     if relatives is None or not errors.any():

@@ -20,7 +20,7 @@ from gpsig.gp import entries
 from gpsig.gp.conditioning import Block
 from gpsig.gp.covariances import Deferred, deferred
 from gpsig.gp.gaussian import LeaveOneOut, cholesky, unwhiten, whiten
-from gpsig.gp.joint import DrawingBlock, Projection
+from gpsig.gp.joint import Projection
 from gpsig.gp.pairs import Gram
 
 JITTER = 1e-6  # as a fraction of the inducing paths' prior variance, since two of them may meet
@@ -33,26 +33,19 @@ LARGEST_FOLD = 1024  # of those
 
 @dataclass(kw_only=True)
 class InducingBlock(Block):
-    """A block whose `white_residual` is the mean of the whitened inducing values.
+    """A block whose `white_residual` is the mean of the whitened inducing values."""
 
-    Attributes:
-        precision_root: `(1 or outputs, size, size)`, the factor `R` of their precision.
-    """
-
-    precision_root: Tensor
+    precision_root: Tensor  # (1 or outputs, size, size), the factor R of their precision
 
     def covariance_root(self, projection: Tensor) -> Tensor:
-        """`B = R⁻¹ projection`, so that `BᵀB` is the covariance of `projectionᵀ v`.
-
-        Args:
-            projection: `(..., size, n)`.
-
-        Returns:
-            `(..., 1 or outputs, size, n)`.
-        """
+        """`(..., 1 or outputs, size, n)`: `B = R⁻¹ projection`, so that `BᵀB` is the covariance of `projectionᵀ v`."""
         side_by_side = projection.movedim(-2, 0)
         solved = whiten(self.precision_root, side_by_side.flatten(1))
         return solved.unflatten(-1, side_by_side.shape[1:]).movedim((0, 1), (-3, -2))
+
+    def marginals(self, projection: Tensor, left_open: Tensor) -> tuple[Tensor, Tensor]:
+        """From `project_rows`: the `(n, outputs)` shift of the prior mean, and the `(1 or outputs, n)` variance."""
+        return projection.mT @ self.white_residual, left_open + self.covariance_root(projection).square().sum(-2)
 
 
 def inducing_block(gram: Gram, rows: Tensor, mean: Tensor, precision_root: Tensor) -> InducingBlock:
@@ -111,7 +104,7 @@ def some_folds(relatives: Relatives | None, count: int, most: int) -> list[Fold]
     return [folds[position] for position in evenly_spaced(len(folds), wanted).tolist()]
 
 
-class JointInducingBlock(DrawingBlock):
+class JointInducingBlock:
     """The inducing rows of outputs whose signals have the covariance `signal`.
 
     Each output's posterior is its own. What they leave uncertain is correlated as their signals are.
@@ -145,23 +138,14 @@ class JointInducingBlock(DrawingBlock):
 
 
 class Projected(NamedTuple):
-    """`n` observed paths in float64, with each output in units of its signal's standard deviation.
+    """`n` observed paths in float64, with each output in units of its signal's standard deviation."""
 
-    Attributes:
-        positions: `(n,)`, among all the observed paths.
-        projection: `(inducing, n)`.
-        left_open: `(n,)`, the prior variance that the inducing values do not explain.
-        residuals: `(outputs, n)`, the targets less their prior mean.
-        noise: `(1 or outputs, n)` variances, which are infinite for missing targets.
-        units: `(1 or outputs, 1)`, those standard deviations.
-    """
-
-    positions: Tensor
-    projection: Tensor
-    left_open: Tensor
-    residuals: Tensor
-    noise: Tensor
-    units: Tensor
+    positions: Tensor  # (n,), among all the observed paths
+    projection: Tensor  # (inducing, n)
+    left_open: Tensor  # (n,), the prior variance that the inducing values do not explain
+    residuals: Tensor  # (outputs, n), the targets less their prior mean
+    noise: Tensor  # (1 or outputs, n) variances, which are infinite for missing targets
+    units: Tensor  # (1 or outputs, 1), those standard deviations
 
     @classmethod
     def of(
@@ -172,34 +156,26 @@ class Projected(NamedTuple):
         signal: Tensor | None,
         noise: Tensor,
     ) -> Projected:
-        """From `project_rows` and `(n, outputs)` residuals. Signal and noise are as in `fit.log_likelihood`."""
+        """From `project_rows` and `(n, outputs)` residuals. Signal and noise are as in `fit.log_likelihood`.
+
+        Without a signal, the noise may also be `(outputs, n)`.
+        """
         projection = projected[0].double()
         left_open = projected[1].double().clamp_min(0)
         residuals = residuals.T.double()
         if signal is None:
-            return cls(
-                positions,
-                projection,
-                left_open,
-                residuals,
-                noise.double().expand(1, len(positions)),
-                torch.ones_like(residuals[:1, :1]),
-            )
+            noise = torch.atleast_2d(noise.double()).expand(-1, len(positions))
+            return cls(positions, projection, left_open, residuals, noise, residuals.new_ones(1, 1))
         units = signal.diagonal()[:, None].double().sqrt()
         noise = (noise.diagonal(dim1=-2, dim2=-1).T / units**2).where(~residuals.isnan(), torch.inf)
         return cls(positions, projection, left_open, residuals / units, noise, units)
 
 
 class NormalEquations(NamedTuple):
-    """What observations say about the whitened inducing values.
+    """What observations say about the whitened inducing values."""
 
-    Attributes:
-        curvature: `(1 or outputs, size, size)`.
-        gradient: `(outputs, size, 1)`, at 0.
-    """
-
-    curvature: Tensor
-    gradient: Tensor
+    curvature: Tensor  # (1 or outputs, size, size)
+    gradient: Tensor  # (outputs, size, 1), at 0
 
     @classmethod
     def of(cls, parts: Iterable[Projected]) -> NormalEquations:
@@ -218,12 +194,9 @@ class NormalEquations(NamedTuple):
     def leave_out(
         self, project: Callable[[Tensor], Iterable[Projected]], folds: Sequence[Fold], count: int
     ) -> LeaveOneOut:
-        """Each of `count` paths as the others predict it without its fold. Those that no fold scores get NaN.
+        """Each of the first `count` paths as the others predict it without its fold, or NaN if no fold scores it.
 
-        Args:
-            project: Gives the paths at some positions, a few at a time.
-            folds: Some of `Relatives.folds`.
-            count: The paths that have been summed.
+        `project` gives the paths at some positions, a few at a time.
         """
         errors, variances = self.gradient.new_full((2, len(self.gradient), count), torch.nan)
         for removed, scored in folds:

@@ -4,7 +4,6 @@ As in `conditioning`, each block of observations explains a part of the prior co
 is one `EigenBlock`. Later batches are `EntryBlock`s, which take any noise and any batch shape.
 """
 
-from abc import ABC, abstractmethod
 from functools import cached_property, partial
 from typing import NamedTuple, Protocol
 
@@ -20,21 +19,18 @@ from gpsig.gp.pairs import Pairs
 
 
 class Projection(NamedTuple):
-    """What a block says about `q` rows.
+    """What a block says about `q` rows."""
 
-    Attributes:
-        shift: `(..., q, outputs)`, which it adds to their mean.
-        explained: `(..., q, outputs)`, which it takes from their variance.
-        factors: Those of the covariance that it explains, in a form of the block's own.
-    """
-
-    shift: Tensor
-    explained: Tensor
-    factors: tuple[Tensor, ...]
+    shift: Tensor  # (..., q, outputs), which it adds to their mean
+    explained: Tensor  # (..., q, outputs), which it takes from their variance
+    factors: tuple[Tensor, ...]  # of the covariance that it explains, in a form of the block's own
 
 
 class JointBlock(Protocol):
-    """Some observed or inducing rows."""
+    """Some observed or inducing rows.
+
+    A first block may also have `draw(gram, projection, shape)`, a `Draw` that needs no matrix larger than a Gram.
+    """
 
     rows: Tensor
 
@@ -45,26 +41,8 @@ class JointBlock(Protocol):
         """What the block takes from the covariance between the entries of two sets of rows."""
 
 
-class DrawingBlock(ABC):
-    """A first block whose posterior can be sampled with no matrix larger than a Gram."""
-
-    @abstractmethod
-    def draw(self, gram: Deferred, projection: Projection, shape: torch.Size) -> Tensor:
-        """A `Draw`, given the Gram and the projection of the rows at which it is made."""
-
-
 class JointQuery:
-    """The posterior at some rows, for standardised outputs.
-
-    Args:
-        pairs: The kernel at `(..., q, width)` rows.
-        blocks: What has been observed.
-        prior_mean: `(..., q, 1)`.
-        signal: `(outputs, outputs)`, `B`.
-
-    Attributes:
-        mean: `(..., q, outputs)`.
-    """
+    """As `conditioning.Query`, for outputs whose signals have the `(outputs, outputs)` covariance `B`."""
 
     def __init__(self, pairs: Pairs, blocks: list[JointBlock], prior_mean: Tensor, signal: Tensor) -> None:
         self.pairs = pairs
@@ -99,17 +77,12 @@ class JointQuery:
         gram = deferred(lambda: self.pairs.within)
         first, *later = self.blocks
         draw = None
-        if not later and isinstance(first, DrawingBlock):
+        if not later and hasattr(first, "draw"):
             draw = partial(first.draw, gram, self.projections[0])
         return JointCovariance(lambda: self.covariance, lambda: self.variance().mT, scale, self.mean.shape[:-1], draw)
 
     def observe(self, targets: Tensor, noise: Tensor) -> "EigenBlock | EntryBlock":
-        """The block that adds these rows.
-
-        Args:
-            targets: `(..., q, outputs)`, with NaN for those that are missing.
-            noise: `(..., 1 or q, outputs, outputs)`, the covariance of each path's noise.
-        """
+        """The block that adds these rows. The `(..., q, outputs)` targets and the noise are as in `log_likelihood`."""
         residuals = targets - self.mean
         is_one_plain_set = not self.blocks and residuals.ndim == 2 and noise.shape[:-2] == (1,)
         if is_one_plain_set and not torch.is_grad_enabled():
@@ -118,7 +91,7 @@ class JointQuery:
         return EntryBlock(self, residuals, noise)
 
 
-class EigenBlock(DrawingBlock):
+class EigenBlock:
     """A training set whose paths all have the same noise."""
 
     def __init__(self, rows: Tensor, system: Eigensystem, signal: Tensor) -> None:

@@ -22,23 +22,14 @@ LEAST_PATH_VALUE = 1e-13  # of the largest
 
 
 class Eigensystem:
-    """`C⁻¹` for the observed entries. It is held in float64, and carries no gradient.
-
-    Args:
-        gram: `(n, n)`, `K`.
-        signal: `(outputs, outputs)`, `B`.
-        noise: `(outputs, outputs)`, `Σ`.
-        residuals: `(n, outputs)`, with NaN for missing entries.
+    """`C⁻¹` for the entries of `(n, outputs)` residuals that are not NaN. It is in float64, and carries no gradient.
 
     Attributes:
-        path_values: `(n,)`, `Λ`.
-        path_vectors: `(n, n)`, `Q`.
-        output_values: `(outputs,)`, `D`.
-        output_vectors: `(outputs, outputs)`, `T`.
+        path_values, path_vectors: `Λ` and `Q`.
+        output_values, output_vectors: `D` and `T`.
         inverse: `(n, outputs)`, the diagonal of the rotated `C⁻¹`, were nothing missing.
         correction: `(missing, n, outputs)` rotated vectors, whose outer products are taken from that.
         weights: `(n, outputs)`, the rotated `C⁻¹ residuals`.
-        log_determinant: That of the observed entries' covariance.
     """
 
     @torch.no_grad()
@@ -126,10 +117,10 @@ class Eigensystem:
 
 def log_density(gram: Tensor, signal: Tensor, noise: Tensor, residuals: Tensor) -> Tensor:
     """That of the observed residuals, less `log(2π) / 2` for each. The arguments are those of `Eigensystem`."""
-    return _LogDensity.apply(gram, signal, noise, residuals)
+    return _KroneckerLogDensity.apply(gram, signal, noise, residuals)
 
 
-class _LogDensity(torch.autograd.Function):
+class _KroneckerLogDensity(torch.autograd.Function):
     """The gradient in `C` is `(α αᵀ - C⁻¹) / 2`, with `α = C⁻¹ residuals`, summed over what each argument multiplies.
 
     Differentiating through the eigenvectors would fail wherever two eigenvalues meet, as they do at the start.
@@ -171,5 +162,5 @@ class _LogDensity(torch.autograd.Function):
 def _differentiable_gradients(slope: Tensor, *inputs: Tensor) -> tuple[Tensor, ...]:
     """For a second derivative, from the matrix over all the entries."""
     gram, signal, noise, residuals = variables = [each.view_as(each).requires_grad_() for each in inputs]
-    covariance = entries.with_outputs(gram, signal) + entries.block_diagonal(noise[None], len(gram))
+    covariance = entries.noisy_covariance(gram, signal, noise[None])
     return torch.autograd.grad(entries.log_density(covariance, residuals), variables, slope, create_graph=True)

@@ -22,13 +22,7 @@ class Gram(Protocol):
 
 
 class SolvedRows:
-    """Constant rows whose Gram has been solved, under a constant kernel.
-
-    Args:
-        gram: The kernel.
-        rows: `(n, width)`.
-        read_columns: Gives the Gram's `(n, count)` columns at some positions.
-    """
+    """Constant `(n, width)` rows under a constant kernel, whose Gram's columns `read_columns` gives unsolved."""
 
     def __init__(self, gram: Gram, rows: Tensor, read_columns: Callable[[list[int]], Tensor]) -> None:
         self.gram = gram
@@ -71,12 +65,9 @@ class SolvedRows:
 
 
 class Pairs:
-    """The kernel between some rows and others. Their pairs with each other are solved only if they are asked for.
+    """The kernel between `(..., q, width)` rows and others. Their pairs with each other are solved only on request.
 
-    Args:
-        gram: The kernel.
-        rows: `(..., q, width)`.
-        solved: The training rows, if their Gram may be read back for leading rows that repeat them.
+    Leading rows that repeat `solved` ones have their values read back.
     """
 
     def __init__(self, gram: Gram, rows: Tensor, solved: SolvedRows | None = None) -> None:

@@ -26,13 +26,9 @@ def on_log_scale(floor: float = 0.0, start: float | None = None) -> GreaterThan:
 
 
 def log_normal(name: str, *, mode: float, std: float, floor: float = 0.0) -> dict[str, Any]:
-    """GPyTorch's keywords for a parameter that is learned on a log scale, and starts at its prior's `mode`.
+    """GPyTorch's keywords for the parameter `name`, learned on a log scale above `floor`, from its prior's `mode`.
 
-    Args:
-        name: The parameter's name, such as "lengthscale".
-        mode: The most likely value.
-        std: The standard deviation of its logarithm.
-        floor: A value that it stays above.
+    `std` is the standard deviation of its logarithm.
     """
     prior = MovableLogNormalPrior(math.log(mode) + std**2, std, validate_args=False)
     prior.floor = floor
@@ -86,13 +82,9 @@ class LogPrior:
 
 
 class MovableLogNormalPrior(LogNormalPrior):
-    """GPyTorch's own loses touch with its buffers after `.to()`, and then ignores a loaded `state_dict`.
+    """GPyTorch's own loses touch with its buffers after `.to()`, and then ignores a loaded `state_dict`."""
 
-    Attributes:
-        floor: That of the parameter's constraint. A sampler such as NUTS keeps to the `support` above it.
-    """
-
-    floor = 0.0
+    floor = 0.0  # that of the parameter's constraint; a sampler such as NUTS keeps to the `support` above it
 
     @property
     def support(self) -> constraints.Constraint:  # type: ignore[override]

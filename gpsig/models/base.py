@@ -34,8 +34,7 @@ from gpsig.data.schema import Schema
 from gpsig.data.typing import CovariatesLike, Numbers, PathsLike, TimesLike
 from gpsig.gp.conditioning import Query
 from gpsig.gp.correlations import OutputCovariance
-from gpsig.gp.covariances import Covariance, Deferred, DeferredCovariance, KroneckerCovariance
-from gpsig.gp.distributions import normal, with_covariance
+from gpsig.gp.covariances import Covariance, Deferred, DeferredCovariance, KroneckerCovariance, normal, with_covariance
 from gpsig.gp.joint import JointQuery
 from gpsig.gp.likelihoods.noise import ScaledGaussianLikelihood
 from gpsig.gp.pairs import Gram, Pairs, SolvedRows

@@ -25,7 +25,7 @@ from gpsig.data.padded import PaddedPaths
 from gpsig.data.ragged import RaggedPaths
 from gpsig.data.scaling import evenly_spaced
 from gpsig.gp.conditioning import Query
-from gpsig.gp.distributions import normal
+from gpsig.gp.covariances import normal
 from gpsig.gp.joint import JointQuery
 from gpsig.gp.pairs import Pairs
 from gpsig.kernels.base import PathKernel

@@ -37,7 +37,8 @@ class MulticlassLikelihood(SoftmaxLikelihood):
 
         p(y = c | f) = exp(f_c) / Σₖ exp(fₖ).
 
-    With no random draws, a path's result depends neither on its batch nor on the process that holds it.
+    With no random draws, a path's result depends neither on its batch nor on the process that holds it. Its methods
+    read only the marginals of `(..., n, classes)` latent functions. Observations are `(..., n)` positions of classes.
 
     Args:
         num_classes: The number of classes.
@@ -65,48 +66,14 @@ class MulticlassLikelihood(SoftmaxLikelihood):
         return likelihood
 
     def forward(self, function_samples: Tensor, *params: object, **kwargs: object) -> Categorical:
-        """The distribution of the class, given the values of the latent functions.
-
-        Args:
-            function_samples: `(..., n, classes)`.
-            *params: Ignored.
-            **kwargs: Ignored.
-
-        Returns:
-            A distribution whose `probs` are `(..., n, classes)`.
-
-        Examples:
-            >>> import torch
-            >>> from gpsig.models import MulticlassLikelihood
-            >>> MulticlassLikelihood(2).forward(torch.tensor([[3.0, 3.0]])).probs.tolist()
-            [[0.5, 0.5]]
-        """
+        """The distribution of the class, given the latent functions' values. Its `probs` have their shape."""
         # GPyTorch's version transposes a batch that happens to hold as many paths as there are classes.
         return Categorical(logits=self._logits(function_samples), validate_args=False)
 
     def marginal(
         self, function_dist: MultivariateNormal, *args: object, points: int = PREDICTION_POINTS, **kwargs: object
     ) -> Categorical:
-        """The predictive distribution of each path's class: the softmax, averaged over some points.
-
-        Args:
-            function_dist: The latent functions', over `(..., n, classes)` values. Only its marginals are read.
-            *args: Ignored.
-            points: Their number, a multiple of 64.
-            **kwargs: Ignored.
-
-        Returns:
-            A distribution whose `probs` are `(..., n, classes)`.
-
-        Examples:
-            >>> import torch
-            >>> from torch.distributions import Normal
-            >>> from gpsig.models import MulticlassLikelihood
-            >>> sure_and_unsure = Normal(torch.tensor([2.0, 0.0]), torch.tensor([[0.01], [5.0]]))
-            >>> probabilities = MulticlassLikelihood(2).marginal(sure_and_unsure).probs
-            >>> [round(probability, 1) for probability in probabilities[:, 0].tolist()]
-            [0.9, 0.6]
-        """
+        """The predictive distribution of each path's class: the softmax, averaged over `points`, a multiple of 64."""
         mean = function_dist.mean[..., None, :]
         stddev = function_dist.stddev[..., None, :]
         averages = []
@@ -118,49 +85,15 @@ class MulticlassLikelihood(SoftmaxLikelihood):
     def log_marginal(
         self, observations: Tensor, function_dist: MultivariateNormal, *args: object, **kwargs: object
     ) -> Tensor:
-        """The log predictive probability of each path's class, `log E p(y | f)`.
-
-        Args:
-            observations: `(..., n)`, the classes' positions.
-            function_dist: The latent functions' distribution, over `(..., n, classes)` values.
-            *args: Ignored.
-            **kwargs: Ignored.
-
-        Returns:
-            `(..., n)`.
-
-        Examples:
-            >>> import torch
-            >>> from torch.distributions import Normal
-            >>> from gpsig.models import MulticlassLikelihood
-            >>> latents = Normal(torch.zeros(1, 2), torch.ones(1, 2))
-            >>> round(MulticlassLikelihood(2).log_marginal(torch.tensor([1]), latents).exp().item(), 2)
-            0.5
-        """
+        """`(..., n)`: the log predictive probability of each path's class, `log E p(y | f)`."""
         return self.marginal(function_dist).log_prob(observations)
 
     def expected_log_prob(
         self, observations: Tensor, function_dist: MultivariateNormal, *args: object, **kwargs: object
     ) -> Tensor:
-        """Each path's term of the evidence lower bound, `E log p(y | f)`, averaged over 64 points.
+        """`(..., n)`: each path's term of the evidence lower bound, `E log p(y | f)`, averaged over 64 points.
 
-        Args:
-            observations: `(..., n)`, the classes' positions.
-            function_dist: The latent functions' distribution, over `(..., n, classes)` values.
-            *args: Ignored.
-            **kwargs: Ignored.
-
-        Returns:
-            `(..., n)`. Its gradient in the variances is never positive, as natural-gradient steps need.
-
-        Examples:
-            >>> import torch
-            >>> from torch.distributions import Normal
-            >>> from gpsig.models import MulticlassLikelihood
-            >>> sure_and_unsure = Normal(torch.zeros(2), torch.tensor([[0.01], [1.0]]))
-            >>> terms = MulticlassLikelihood(2).expected_log_prob(torch.tensor([1, 1]), sure_and_unsure)
-            >>> [round(term, 1) for term in terms.tolist()]
-            [-0.7, -0.9]
+        Its gradient in the variances is never positive, as natural-gradient steps need.
         """
         mean = function_dist.mean
         variance = function_dist.variance

@@ -13,8 +13,7 @@ from torch import Tensor
 from torch.distributions import Normal
 
 from gpsig.gp.correlations import Correlation, covariance_of
-from gpsig.gp.covariances import Covariance, JointCovariance
-from gpsig.gp.distributions import with_covariance
+from gpsig.gp.covariances import Covariance, JointCovariance, with_covariance
 from gpsig.gp.priors import log_normal, on_log_scale
 from gpsig.runtime.options import check_integer
 
@@ -29,7 +28,8 @@ class ScaledGaussianLikelihood(GaussianLikelihood):
 
         yᵢ = fᵢ + εᵢ,    εᵢ ~ N(0, noise · scaleᵢ²)    for each output i.
 
-    `noise` starts at 0.05, stays above 1e-6, and is learned on a log scale under a log-normal prior.
+    `noise` starts at 0.05, stays above 1e-6, and is learned on a log scale under a log-normal prior. Its methods
+    take `(..., n)` values or, for several outputs, `(..., n, outputs)` with NaN for observations that are missing.
 
     Args:
         scale: `(outputs,)`, usually the targets' standard deviations.
@@ -50,48 +50,18 @@ class ScaledGaussianLikelihood(GaussianLikelihood):
 
     @property
     def variance(self) -> Tensor:
-        """`(outputs,)`: the noise variance in the targets' units, `noise * scale²`.
-
-        Examples:
-            >>> import torch
-            >>> from gpsig.models import ScaledGaussianLikelihood
-            >>> likelihood = ScaledGaussianLikelihood(torch.tensor([10.0]))
-            >>> likelihood.noise = 0.25
-            >>> round(likelihood.variance.item(), 2)
-            25.0
-        """
+        """`(outputs,)`: the noise variance in the targets' units, `noise * scale²`."""
         return self.noise * self.scale**2
 
     @property
     def covariance(self) -> Tensor:
-        """`(outputs, outputs)`: the covariance of one path's noise, in the targets' units.
-
-        Examples:
-            >>> import torch
-            >>> from gpsig.models import ScaledGaussianLikelihood
-            >>> ScaledGaussianLikelihood(torch.tensor([10.0, 20.0])).covariance.round().tolist()
-            [[5.0, 0.0], [0.0, 20.0]]
-        """
+        """`(outputs, outputs)`: the covariance of one path's noise, in the targets' units."""
         return self.variance.diag()
 
     def marginal(self, function_dist: MultivariateNormal, *params: object, **kwargs: object) -> MultivariateNormal:
-        """The distribution of observations, which calling the likelihood on a distribution also gives.
+        """The function's distribution with the noise added, which calling the likelihood on it also gives.
 
-        Args:
-            function_dist: The function's, over `(..., n)` values or, for several outputs, `(..., n, outputs)`.
-            *params: Passed on to GPyTorch.
-            **kwargs: Likewise. For one output, `noise=` gives `(..., n)` variances to use in place of `variance`.
-
-        Returns:
-            The same distribution, with the noise added to its covariance.
-
-        Examples:
-            >>> import torch
-            >>> from gpytorch.distributions import MultivariateNormal
-            >>> from gpsig.models import ScaledGaussianLikelihood
-            >>> function = MultivariateNormal(torch.zeros(1), torch.eye(1))
-            >>> round(ScaledGaussianLikelihood(torch.tensor([10.0])).marginal(function).variance.item(), 2)
-            6.0
+        For one output, `noise=` gives `(..., n)` variances to use in place of `variance`.
         """
         if len(self.scale) == 1:
             return super().marginal(function_dist, *params, **kwargs)
@@ -106,27 +76,9 @@ class ScaledGaussianLikelihood(GaussianLikelihood):
         return self._with_noise_operator(function_dist)
 
     def expected_log_prob(self, target: Tensor, input: MultivariateNormal, *params: object, **kwargs: object) -> Tensor:
-        """Each path's term of the evidence lower bound, summed over outputs.
+        """`(..., n)`: each path's term of the evidence lower bound, summed over outputs.
 
-            E log p(y | f) = −((y − mean)² + var) / (2 σ²) − log(2π σ²) / 2,    with σ² the noise's `variance`.
-
-        Args:
-            target: `(..., n)` or, for several outputs, `(..., n, outputs)` with NaN for those that are missing.
-            input: The function's distribution, of the same shape.
-            *params: Ignored.
-            **kwargs: Ignored.
-
-        Returns:
-            `(..., n)`.
-
-        Examples:
-            >>> import torch
-            >>> from gpytorch.distributions import MultivariateNormal
-            >>> from gpsig.models import ScaledGaussianLikelihood
-            >>> function = MultivariateNormal(torch.zeros(2), torch.eye(2))
-            >>> terms = ScaledGaussianLikelihood(torch.tensor([10.0])).expected_log_prob(torch.arange(2), function)
-            >>> [round(term, 2) for term in terms.tolist()]
-            [-1.82, -1.92]
+        E log p(y | f) = −((y − mean)² + var) / (2 σ²) − log(2π σ²) / 2,    with σ² the noise's `variance`.
         """
         squared_error = (self._filled(target) - input.mean).square() + input.variance
         variance = self.variance
@@ -136,27 +88,9 @@ class ScaledGaussianLikelihood(GaussianLikelihood):
     def log_marginal(
         self, observations: Tensor, function_dist: MultivariateNormal, *args: object, **kwargs: object
     ) -> Tensor:
-        """The log predictive density of each path's observation on its own, summed over outputs.
+        """`(..., n)`: the log predictive density of each path's observation on its own, summed over outputs.
 
-            log E p(y | f) = log N(y; mean, var + σ²),    with σ² the noise's `variance`.
-
-        Args:
-            observations: `(..., n)` or, for several outputs, `(..., n, outputs)` with NaN for those that are missing.
-            function_dist: The function's distribution, of the same shape.
-            *args: Ignored.
-            **kwargs: Ignored.
-
-        Returns:
-            `(..., n)`.
-
-        Examples:
-            >>> import torch
-            >>> from gpytorch.distributions import MultivariateNormal
-            >>> from gpsig.models import ScaledGaussianLikelihood
-            >>> function = MultivariateNormal(torch.zeros(1), torch.eye(1))
-            >>> likelihood = ScaledGaussianLikelihood(torch.tensor([10.0]))
-            >>> round(likelihood.log_marginal(torch.zeros(1), function).item(), 2)  # −log(2π · 6) / 2
-            -1.81
+        log E p(y | f) = log N(y; mean, var + σ²),    with σ² the noise's `variance`.
         """
         stddev = (function_dist.variance + self.variance).sqrt()
         terms = Normal(function_dist.mean, stddev).log_prob(self._filled(observations))
