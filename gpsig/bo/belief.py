@@ -12,8 +12,7 @@ from torch.nn.functional import pad
 
 from gpsig.bo.kernel import PlanKernel, WithRounds
 from gpsig.bo.warp import Warp
-from gpsig.gp.conditioning import Block, Query
-from gpsig.gp.pairs import Pairs
+from gpsig.gp.conditioning import Block, Pairs, Query
 from gpsig.gp.priors import on_log_scale
 from gpsig.models import ExactPathGP
 

@@ -16,8 +16,8 @@ from gpsig.bo.kernel import VARIANCES, PlanKernel
 from gpsig.bo.region import Region
 from gpsig.bo.warp import Warp, knots, shortfalls
 from gpsig.gp import gaussian
-from gpsig.gp.calibration import optimism
 from gpsig.gp.conditioning import Block
+from gpsig.gp.held_out import optimism
 from gpsig.gp.priors import penalty
 
 LEAST_NOISE = 1e-8

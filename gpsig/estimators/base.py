@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 import warnings
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from copy import deepcopy
 from numbers import Integral
-from typing import ClassVar, Self, cast
+from typing import Any, ClassVar, Self, TypeAlias, cast
 
 import numpy as np
 import torch
@@ -22,21 +22,24 @@ from gpsig.data.reading import PathData
 from gpsig.data.relatives import Relatives
 from gpsig.data.schema import Schema
 from gpsig.data.typing import CovariatesLike, PathsLike, TimesLike
-from gpsig.estimators import saving
-from gpsig.estimators.fitted import FittedGP, HeldOut, Settings
+from gpsig.estimators.fitted import EstimatorSettings, FittedGP, HeldOut
 from gpsig.estimators.training_set import TrainingSet
 from gpsig.kernels.lifts import StaticKernel
 from gpsig.models.exact.training import SCALE_STEPS
 from gpsig.models.explaining import effects_of_stretches
-from gpsig.models.inputs.rows import Inputs
+from gpsig.models.inputs.row_format import Inputs
 from gpsig.models.options import Length, ModelOptions
 from gpsig.runtime.devices import cpu_by_default, read_device
 from gpsig.runtime.options import check_integer
 from gpsig.storage import files
 from gpsig.storage.files import FileName
+from gpsig.storage.recipes import restore_kernel, store_kernel
 from gpsig.views.table import PATH, check_view_names
 
+Stored: TypeAlias = dict[str, Any]  # part of a file; a change to any key needs a migration
+
 SEEDS = 2**31 - 1  # a seed that is drawn lies below this
+CUSTOM = "custom"  # in a file, in place of a static kernel that is the user's own code
 
 
 class SignatureGP(BaseEstimator):
@@ -95,6 +98,8 @@ class SignatureGP(BaseEstimator):
 
     _format: ClassVar[str]  # the kind of file that `save` writes
     _default_views: ClassVar[Sequence[str]]
+    _readout_type: ClassVar[type]
+    _readout: Any  # a named tuple, which leads from the GP's outputs to the estimator's answers
     _schema: Schema
     _data: TrainingSet
     _seed: int
@@ -208,14 +213,13 @@ class SignatureGP(BaseEstimator):
             >>> classifier.explain(paths[bumpy][:3], stretches=4).argmax(axis=1)
             array([2, 2, 2])
         """
-        stretches = check_integer("stretches", stretches, least=1)
         inputs = self._inputs(self._read(X, times, covariates))
-        effects = effects_of_stretches(
+        on_means = effects_of_stretches(
             inputs, self._data.paths, self._gp.means, stretches, timed=self._data.timed, by_channel=by_channel
         )
         whole = self._gp.means(inputs)
-        effects = self._effects(whole, whole[:, None] - effects.flatten(1, 2))
-        return (effects.unflatten(1, (stretches, -1)) if by_channel else effects).numpy()
+        effects = self._effects(whole, whole[:, None] - on_means.flatten(1, 2))
+        return (effects.unflatten(1, on_means.shape[1:3]) if by_channel else effects).numpy()
 
     @cpu_by_default
     def novelty(
@@ -276,12 +280,12 @@ class SignatureGP(BaseEstimator):
         """
         check_is_fitted(self)
         content = {
-            "options": saving.store_options(self.get_params(deep=False)),
+            "options": _store_options(self.get_params(deep=False)),
             "reader": self._schema.to_stored(),
             "labels": self._store_labels(),
             "data": self._data.to_stored(),
             "seed": self._seed,
-            "learned": {"gp": self._gp.to_stored(), "readout": self._store_readout()},
+            "learned": {"gp": self._gp.to_stored(), "readout": self._readout._asdict()},
         }
         files.save(file, content, kind=self._format)
 
@@ -317,7 +321,7 @@ class SignatureGP(BaseEstimator):
             ['a', 'b']
         """
         content = files.load(file, kind=cls._format)
-        estimator = cls(**saving.restore_options(content["options"], static_kernel), device=device)
+        estimator = cls(**_restore_options(content["options"], static_kernel), device=device)
         estimator._restore_labels(content["labels"])
         schema = Schema.from_stored(content["reader"])
         data = TrainingSet.from_stored(content["data"])
@@ -327,7 +331,7 @@ class SignatureGP(BaseEstimator):
         else:
             settings = estimator._check_options(schema, content["seed"])
             gp = FittedGP(data, estimator._outputs(data), settings, content["learned"]["gp"])
-            estimator._restore_readout(content["learned"]["readout"])
+            estimator._readout = cls._readout_type(**content["learned"]["readout"])
             estimator._remember(schema, data, settings.seed, gp, data.relatives())
         return estimator
 
@@ -367,7 +371,7 @@ class SignatureGP(BaseEstimator):
                 warn_of_identical_paths(reading)
                 _warn_of_shortened_waits(reading, gp)
             relatives = data.relatives()
-            self._learn_readout(data, gp, gp.fit(relatives))
+            self._readout = self._learn_readout(data, gp, gp.fit(relatives))
         self._remember(schema, data, settings.seed, gp, relatives)
 
     def _model_options(self) -> ModelOptions:
@@ -376,14 +380,14 @@ class SignatureGP(BaseEstimator):
             views.append(PATH)
         return ModelOptions(static_kernel=_copy_static_kernel(self.static_kernel)).with_views(views, self.length)
 
-    def _check_options(self, schema: Schema, seed: int | None) -> Settings:
+    def _check_options(self, schema: Schema, seed: int | None) -> EstimatorSettings:
         options = self._model_options()
         steps = SCALE_STEPS if self.steps is None else check_integer("steps", self.steps, least=0)
         if seed is None:
             state = self.random_state
             is_number = isinstance(state, Integral) and int(state) >= 0
             seed = int(cast(int, state) if is_number else check_random_state(state).randint(SEEDS))
-        return Settings(options, steps, read_device(self.device), bool(self.verbose), seed, schema.covariates)
+        return EstimatorSettings(options, steps, read_device(self.device), bool(self.verbose), seed, schema.covariates)
 
     def _remember(
         self, schema: Schema, data: TrainingSet, seed: int, gp: FittedGP, relatives: Relatives | None
@@ -410,30 +414,24 @@ class SignatureGP(BaseEstimator):
         _warn_of_shortened_waits(read, self._gp)
         return Inputs(read.with_open_gaps().paths, read.covariates)
 
-    # What a subclass supplies. Its readout leads from the GP's outputs to its own answers.
+    # What a subclass supplies
 
     def _outputs(self, data: TrainingSet) -> Tensor:
         """The `(n, outputs)` standardised values that the GP is fitted to."""
         raise NotImplementedError
 
-    def _learn_readout(self, data: TrainingSet, gp: FittedGP, held_out: HeldOut | None) -> None:
-        raise NotImplementedError
-
-    def _store_readout(self) -> saving.Stored:
-        raise NotImplementedError
-
-    def _restore_readout(self, stored: saving.Stored) -> None:
+    def _learn_readout(self, data: TrainingSet, gp: FittedGP, held_out: HeldOut | None) -> Any:
         raise NotImplementedError
 
     def _effects(self, whole: Tensor, changed: Tensor) -> Tensor:
         """What `explain` returns, from the GP's `(n, outputs)` means and its `(n, stretches, outputs)` ones."""
         raise NotImplementedError
 
-    def _store_labels(self) -> saving.Stored:
+    def _store_labels(self) -> Stored:
         """What the user called the classes or the targets, which holds under any kernel."""
         raise NotImplementedError
 
-    def _restore_labels(self, stored: saving.Stored) -> None:
+    def _restore_labels(self, stored: Stored) -> None:
         raise NotImplementedError
 
 
@@ -455,3 +453,35 @@ def _copy_static_kernel(static_kernel: StaticKernel | None) -> StaticKernel | No
             )
         part.ard_num_dims = None  # with 1, GPyTorch would insist on points of one channel
     return lift
+
+
+def _store_options(options: dict[str, Any]) -> Stored:
+    """The constructor's options, less the device, which `load` chooses, and any generator, which has been used."""
+    stored = {name: value for name, value in options.items() if name != "device"}
+    if options["static_kernel"] is not None:
+        stored["static_kernel"] = store_kernel(options["static_kernel"]) or CUSTOM
+    if not isinstance(options["random_state"], Integral):
+        stored["random_state"] = None
+    if not isinstance(options["views"], list | tuple | None):
+        stored["views"] = [str(name) for name in options["views"]]
+    if not isinstance(options["static_channels"], list | tuple | None):
+        stored["static_channels"] = list(options["static_channels"])
+    if isinstance(options.get("class_weight"), Mapping):
+        stored["class_weight"] = list(options["class_weight"].items())  # a label may not be fit to be a stored key
+    return stored
+
+
+def _restore_options(stored: Stored, static_kernel: StaticKernel | None) -> dict[str, Any]:
+    """Undo `_store_options`. `static_kernel` is used only in place of one that could not be stored."""
+    if isinstance(stored.get("class_weight"), list):
+        stored = stored | {"class_weight": dict(stored["class_weight"])}
+    kernel = stored["static_kernel"]
+    if kernel is None:
+        return stored
+    if kernel != CUSTOM:
+        return stored | {"static_kernel": restore_kernel(kernel)}
+    if static_kernel is None:
+        raise ValueError(
+            "This estimator's static kernel is one of your own, which the file does not hold. Pass static_kernel=."
+        )
+    return stored | {"static_kernel": static_kernel}

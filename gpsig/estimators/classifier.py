@@ -11,18 +11,19 @@ from sklearn.base import ClassifierMixin
 from torch import Tensor
 
 from gpsig.data.reading import PathData
-from gpsig.data.targets import are_correct, as_values, class_positions, find_classes
+from gpsig.data.targets import CLASSES_SHOWN, are_correct, as_values, class_positions, find_classes
 from gpsig.data.typing import CovariatesLike, LabelsLike, Numbers, PathsLike, TimesLike
-from gpsig.estimators.base import SignatureGP
-from gpsig.estimators.classes import check_classes, check_groups, with_class_weights
+from gpsig.estimators.base import SignatureGP, Stored
 from gpsig.estimators.fitted import FittedGP, HeldOut
 from gpsig.estimators.probabilities import Probabilities, class_outputs
-from gpsig.estimators.saving import Stored
 from gpsig.estimators.training_set import TrainingSet
 from gpsig.kernels.lifts import StaticKernel
 from gpsig.models.options import Length
 from gpsig.runtime.devices import cpu_by_default
+from gpsig.runtime.options import check_number
 from gpsig.views.table import CLASSIFIER_VIEWS
+
+FEW_CLASSES = 10  # so many fractional labels may be classes, however few paths there are
 
 
 class SignatureGPClassifier(ClassifierMixin, SignatureGP):
@@ -64,7 +65,8 @@ class SignatureGPClassifier(ClassifierMixin, SignatureGP):
 
     _format = "classifier"
     _default_views = CLASSIFIER_VIEWS
-    _probabilities: Probabilities
+    _readout_type = Probabilities
+    _readout: Probabilities
     _is_learned: Tensor  # for each of `classes_`, whether it has any weight; the GP's outputs are those that do
 
     def __init__(
@@ -140,12 +142,12 @@ class SignatureGPClassifier(ClassifierMixin, SignatureGP):
         labels = read.labels(y)
         classes = find_classes(labels)
         positions = class_positions(labels, as_values(classes))
-        weights = with_class_weights(read.weights(sample_weight), positions, as_values(classes), self.class_weight)
+        weights = _with_class_weights(read.weights(sample_weight), positions, as_values(classes), self.class_weight)
         is_learned = np.bincount(positions, weights) > 0
-        check_classes(classes[is_learned], len(labels))
+        _check_classes(classes[is_learned], len(labels))
         output_of_class = is_learned.cumsum() - 1
         data = TrainingSet.gather(read, torch.from_numpy(output_of_class[positions]), weights, groups)
-        check_groups(data, classes[is_learned])
+        _check_groups(data, classes[is_learned])
         self._fit(schema, data, reading=read)
         self.classes_ = classes
         self._is_learned = torch.from_numpy(is_learned)
@@ -267,7 +269,7 @@ class SignatureGPClassifier(ClassifierMixin, SignatureGP):
         return self.classes_[chosen.numpy()]
 
     def _log_probabilities(self, read: PathData) -> Tensor:
-        learned = self._probabilities.logarithms(*self._gp.moments(self._inputs(read)))
+        learned = self._readout.logarithms(*self._gp.moments(self._inputs(read)))
         logarithms = learned.new_full((len(learned), len(self.classes_)), -torch.inf)
         logarithms[:, self._is_learned] = learned
         return logarithms
@@ -275,18 +277,12 @@ class SignatureGPClassifier(ClassifierMixin, SignatureGP):
     def _outputs(self, data: TrainingSet) -> Tensor:
         return class_outputs(data)
 
-    def _learn_readout(self, data: TrainingSet, gp: FittedGP, held_out: HeldOut | None) -> None:
+    def _learn_readout(self, data: TrainingSet, gp: FittedGP, held_out: HeldOut | None) -> Probabilities:
         assert held_out is not None
-        self._probabilities = Probabilities.calibrate(data, gp, held_out)
-
-    def _store_readout(self) -> Stored:
-        return self._probabilities._asdict()
-
-    def _restore_readout(self, stored: Stored) -> None:
-        self._probabilities = Probabilities(**stored)
+        return Probabilities.calibrate(data, gp, held_out)
 
     def _effects(self, whole: Tensor, changed: Tensor) -> Tensor:
-        return self._probabilities.effects(whole, changed)
+        return self._readout.effects(whole, changed)
 
     def _store_labels(self) -> Stored:
         return {"classes": self.classes_, "is_learned": self._is_learned}
@@ -294,3 +290,52 @@ class SignatureGPClassifier(ClassifierMixin, SignatureGP):
     def _restore_labels(self, stored: Stored) -> None:
         self.classes_ = stored["classes"]
         self._is_learned = stored["is_learned"]
+
+
+def _with_class_weights(
+    weights: np.ndarray, positions: np.ndarray, classes: list[Hashable], class_weight: object
+) -> np.ndarray:
+    """The paths' weights times their classes', given each path's position among the classes.
+
+    scikit-learn's `compute_sample_weight` would sort the labels, which not every type allows.
+    """
+    if class_weight is None:
+        return weights
+    if isinstance(class_weight, str) and class_weight == "balanced":
+        totals = np.bincount(positions, weights)[positions]
+        return np.divide(weights, totals, out=np.zeros_like(weights), where=totals > 0)
+    if not isinstance(class_weight, Mapping):
+        raise ValueError(
+            f'class_weight must be None, "balanced" or a dict from labels to weights, got {class_weight!r}.'
+        )
+    # As in scikit-learn, a class may be absent from a fold's labels, if every class that is there has a weight.
+    unknown = [label for label in class_weight if label not in classes]
+    if unknown and any(label not in class_weight for label in classes):
+        raise ValueError(f"class_weight names {unknown[0]!r}, which is not one of {classes[:CLASSES_SHOWN]}.")
+    factors = [check_number(f"class_weight[{label!r}]", class_weight.get(label, 1), least=0) for label in classes]
+    return weights * np.array(factors)[positions]
+
+
+def _check_classes(distinct: np.ndarray, paths: int) -> None:
+    """Refuse the classes that have any weight, if they are too few or look like real targets."""
+    if len(distinct) == 0:
+        raise ValueError("class_weight leaves every path a weight of zero. Give at least two classes more.")
+    if len(distinct) == 1:
+        raise ValueError(
+            f"y holds only one class, {as_values(distinct)[0]!r}. A classifier needs paths from at least two classes."
+        )
+    is_fractional = distinct.dtype.kind == "f" and (distinct % 1).any()
+    if is_fractional and len(distinct) > max(FEW_CLASSES, paths / 2):
+        raise ValueError("Unknown label type: y looks continuous. Use SignatureGPRegressor for real targets.")
+
+
+def _check_groups(data: TrainingSet, classes: np.ndarray) -> None:
+    """Calibration needs two classes that can still be predicted when a group is held out."""
+    counts = data.groups_in_each_class()
+    is_confined = (counts == 1) & (data.targets.bincount() > 1)
+    if is_confined.any() and (counts > 1).sum() < 2:
+        confined = as_values(classes[is_confined.numpy()])[:CLASSES_SHOWN]
+        raise ValueError(
+            f"Each of the classes {confined} lies in a single group, so nothing shows whether a new group's class can "
+            "be told. Give at least two classes two groups each, or leave out groups=."
+        )

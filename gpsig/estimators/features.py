@@ -23,6 +23,7 @@ from gpsig.kernels.dense import dense_gram
 from gpsig.kernels.lifts import StaticKernel, check_static_kernel
 from gpsig.kernels.parameters import AMPLITUDE_SAMPLE
 from gpsig.models.defaults import SCALING_SAMPLE, started_kernel
+from gpsig.models.options import ModelOptions
 from gpsig.runtime.devices import read_device
 from gpsig.runtime.memory import require_memory
 from gpsig.runtime.options import check_integer, check_number
@@ -199,13 +200,8 @@ class SignatureFeatures(ClassNamePrefixFeaturesOutMixin, _OutputContainer, BaseE
         scaler = ChannelScaler.of(sample)
         scaler.scale = scaler.scale * lengthscale
         landmarks = scaler(sample[:components])
-        kernel = started_kernel(
-            scaler(sample[:AMPLITUDE_SAMPLE]),
-            static_kernel=deepcopy(self.static_kernel),
-            clock_added=not schema.timed,
-            order=self.order,
-            depth=self.depth,
-        )
+        options = ModelOptions(deepcopy(self.static_kernel), order=self.order, depth=self.depth)
+        kernel = started_kernel(scaler(sample[:AMPLITUDE_SAMPLE]), options, clock_added=not schema.timed)
         eigenvalues, eigenvectors = torch.linalg.eigh(dense_gram(kernel, landmarks.flatten(1)))
 
         self._whitening = (eigenvectors * (eigenvalues.clamp_min(0) + RIDGE).rsqrt()) @ eigenvectors.T

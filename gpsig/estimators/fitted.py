@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 import torch
 from gpytorch.kernels import Kernel
 from gpytorch.likelihoods import GaussianLikelihood
-from gpytorch.means import ZeroMean
+from gpytorch.means import ConstantMean, ZeroMean
 from torch import Tensor
 from torch.nn.functional import pad
 from tqdm.auto import tqdm
@@ -27,7 +27,6 @@ from gpsig.data.relatives import Relatives
 from gpsig.data.scaling import evenly_spaced, moments
 from gpsig.data.schema import Schema
 from gpsig.estimators.training_set import TrainingSet
-from gpsig.estimators.weights import WeightedKernel, WeightedMean
 from gpsig.gp.gaussian import LeaveOneOut
 from gpsig.gp.inducing import (
     InducingBlock,
@@ -39,14 +38,13 @@ from gpsig.gp.inducing import (
     some_folds,
 )
 from gpsig.gp.likelihoods.noise import noise_options
+from gpsig.kernels.dense import dense_gram
 from gpsig.models import ExactPathGP, explaining
 from gpsig.models.base import CHUNK_ENTRIES, AnyQuery, Factorised
 from gpsig.models.calibration import factor_for
-from gpsig.models.covariates import kernel_on_rows
-from gpsig.models.defaults import default_parts, with_outputscale
+from gpsig.models.defaults import default_parts, kernel_on_rows, with_outputscale
 from gpsig.models.exact.training import FitOptions, floor_noise_of_labels, train
-from gpsig.models.inputs.row_format import RowFormat
-from gpsig.models.inputs.rows import PATHS_AT_ONCE, Inputs
+from gpsig.models.inputs.row_format import PATHS_AT_ONCE, Inputs, RowFormat
 from gpsig.models.novelty import Novelty, Sensors
 from gpsig.models.options import ModelOptions
 from gpsig.transforms.features import Thinning
@@ -58,7 +56,7 @@ MOST_FOLDS = 64  # that are held out to calibrate that posterior
 LEAST_WEIGHT = 1e-8  # of a usual path's; a lighter path's held-out error would be lost in rounding
 
 
-class Settings(NamedTuple):
+class EstimatorSettings(NamedTuple):
     """An estimator's options, checked, and how its covariates came."""
 
     options: ModelOptions
@@ -70,27 +68,17 @@ class Settings(NamedTuple):
 
 
 class HeldOut(NamedTuple):
-    """Training paths as the GP predicts them without themselves and their relatives, on the CPU.
+    """Training paths as the GP predicts them without themselves and their relatives, on the CPU."""
 
-    Attributes:
-        positions: `(n,)`, among all the training paths.
-        means: `(n, outputs)`.
-        variances: `(n, outputs)`, without the noise.
-    """
-
-    positions: Tensor
-    means: Tensor
-    variances: Tensor
+    positions: Tensor  # (n,), among all the training paths
+    means: Tensor  # (n, outputs)
+    variances: Tensor  # (n, outputs), without the noise
 
 
 class FittedGP:
-    """A GP from paths to standardised outputs.
+    """A GP from paths to `(n, outputs)` standardised outputs, which for classes are independent and alike.
 
-    Args:
-        data: The training paths.
-        outputs: `(n, outputs)`, what to fit them to. For classes, they are independent and alike.
-        settings: The options.
-        stored: From `to_stored`, in place of a fit.
+    Either `fit` it, or make it with what `to_stored` gave.
 
     Attributes:
         channels: The positions, among those other than time, of the channels that varied, if only in when they were
@@ -100,7 +88,7 @@ class FittedGP:
     """
 
     def __init__(
-        self, data: TrainingSet, outputs: Tensor, settings: Settings, stored: dict[str, Any] | None = None
+        self, data: TrainingSet, outputs: Tensor, settings: EstimatorSettings, stored: dict[str, Any] | None = None
     ) -> None:
         self._data = data
         self._outputs = outputs.to(settings.device)
@@ -112,12 +100,9 @@ class FittedGP:
         self.channels = varying if len(varying) else varying.new_zeros(1)
         self.longest_wait = longest_believable_wait(data.paths) if data.timed else math.inf
 
-        longest = data.paths.longest
+        dated = False if data.timed else None
         schema = Schema(
-            len(self.channels) + data.timed,
-            longest,
-            dated=False if data.timed else None,
-            covariates=settings.covariates,
+            len(self.channels) + data.timed, data.paths.longest, dated=dated, covariates=settings.covariates
         )
         self._format = RowFormat(schema, has_step_clock=not data.timed, keeps_gaps=self.keeps_gaps)
         training = self._prepared(data.inputs)
@@ -131,28 +116,14 @@ class FittedGP:
         self._inducing: tuple[Tensor, Tensor] | None = None  # the mean and the root, as `inducing_block` takes them
         if stored is None:
             self._basis = _choose_basis(data, outputs, settings.seed)
+            self._model = self._new_model()
         else:
-            self._basis = stored["basis"]
-            self._parts.features.load_state_dict(stored["features"])
-        self._model = self._new_model()
-        if stored is not None:
-            if stored["model"].keys() != self._model.state_dict().keys():
-                raise ValueError(
-                    "static_kernel has other parameters than the saved one. Pass one built in the same way."
-                )
-            # Its rows are described anew, and may round differently on this machine.
-            self._model.load_state_dict(stored["model"], strict=False)
-            self._model.eval()
-            self._factor = stored["factor"]
-            if stored["inducing"] is not None:
-                mean, root = (part.to(settings.device) for part in stored["inducing"])
-                self._inducing = (mean, root)
+            self._restore(stored)
 
     def fit(self, relatives: Relatives | None) -> HeldOut | None:
         """Learn the kernel, and condition on every path. Variances are calibrated, unless the outputs are classes.
 
-        Returns:
-            For classes, what their probabilities are to be calibrated on.
+        For those, it returns what their probabilities are to be calibrated on.
         """
         is_exact = len(self._basis) == len(self._data)
         calibrate = is_exact and not self._data.has_classes
@@ -178,13 +149,20 @@ class FittedGP:
     @torch.no_grad()
     def means(self, inputs: Inputs, given: Factorised | None = None) -> Tensor:
         """`(n, outputs)`, on the CPU."""
-        return self._predicted(inputs, given or self._posterior, with_variance=False)[0]
+        return torch.cat([query.mean for query in self._queries(inputs, given or self._posterior)]).cpu()
 
     @torch.no_grad()
     def moments(self, inputs: Inputs) -> tuple[Tensor, Tensor]:
         """The `(n, outputs)` means, and the `(n, 1 or outputs)` variances, with the noise unless for classes."""
-        means, variances = self._predicted(inputs, self._posterior, with_variance=True)
-        return means, variances
+        means = []
+        variances = []
+        for query in self._queries(inputs, self._posterior):
+            means.append(query.mean)
+            variances.append(query.variance().view(len(query.mean), -1))
+        variance = torch.cat(variances).clamp_min(0)
+        if not self._data.has_classes:
+            variance = self._factor * (variance + self._noise())
+        return torch.cat(means).cpu(), variance.cpu()
 
     @cached_property
     @torch.no_grad()
@@ -204,9 +182,8 @@ class FittedGP:
             lambda positions: partial(self.means, given=self._model._without(positions)),
             timed=self._data.timed,
         )
-        return torch.zeros_like(shares).index_copy(
-            0, self.channels, shares[self.channels] / shares[self.channels].sum()
-        )
+        counted = shares[self.channels]
+        return torch.zeros_like(shares).index_copy(0, self.channels, counted / counted.sum())
 
     @torch.no_grad()
     def novelty(self, inputs: Inputs, relatives: Relatives | None) -> Tensor:
@@ -226,6 +203,20 @@ class FittedGP:
             "factor": self._factor,
             "inducing": self._inducing,
         }
+
+    def _restore(self, stored: dict[str, Any]) -> None:
+        self._basis = stored["basis"]
+        self._parts.features.load_state_dict(stored["features"])
+        self._model = self._new_model()
+        if stored["model"].keys() != self._model.state_dict().keys():
+            raise ValueError("static_kernel has other parameters than the saved one. Pass one built in the same way.")
+        # Its rows are described anew, and may round differently on this machine.
+        self._model.load_state_dict(stored["model"], strict=False)
+        self._model.eval()
+        self._factor = stored["factor"]
+        if stored["inducing"] is not None:
+            mean, root = (part.to(self._settings.device) for part in stored["inducing"])
+            self._inducing = (mean, root)
 
     def __getstate__(self) -> dict[str, Any]:
         return {name: value for name, value in self.__dict__.items() if name != "_posterior"}
@@ -291,19 +282,14 @@ class FittedGP:
         noise = self._model._standardised_noise()
         return noise if noise.ndim == 1 else noise[0].diagonal()
 
-    def _predicted(self, inputs: Inputs, given: Factorised, *, with_variance: bool) -> list[Tensor]:
+    def _queries(self, inputs: Inputs, given: Factorised) -> Iterator[AnyQuery]:
+        """The posterior at a few of the paths at a time, each taken to be of usual weight."""
         at_once = max(1, min(PATHS_AT_ONCE, CHUNK_ENTRIES // self._model._entries_per_path()))
-        results = []
         for start in range(0, len(inputs), at_once):
             rows = self._rows(inputs if len(inputs) <= at_once else inputs[start : start + at_once])
             if self._is_weighted:
                 rows = torch.cat([rows, torch.ones_like(rows[:, :1])], 1)
-            query: AnyQuery = self._model._query(rows, given)
-            results.append([query.mean])
-            if with_variance:
-                variance = query.variance().view(len(rows), -1).clamp_min(0)
-                results[-1].append(variance if self._data.has_classes else self._factor * (variance + self._noise()))
-        return [torch.cat(parts).cpu() for parts in zip(*results, strict=True)]
+            yield self._model._query(rows, given)
 
     def _through_inducing(self, relatives: Relatives | None) -> LeaveOneOut:
         """Condition on every path in one pass, and predict some of them without their relatives."""
@@ -331,3 +317,29 @@ def _choose_basis(data: TrainingSet, outputs: Tensor, seed: int) -> Tensor:
     if len(data) * max(len(data), missing * outputs.shape[1]) <= MOST_EXACT**2:
         return torch.arange(len(data))
     return data.shuffled(torch.Generator().manual_seed(seed))[:INDUCING]
+
+
+class WeightedKernel(Kernel):
+    """`√w √w' k(x, x')`, for a `kernel` on all but the last column, which holds each path's √w.
+
+    A path of weight w has the noise σ² / w. Multiplied by √w, its target has the noise σ², like all the others. Its
+    mean and its kernel values are then multiplied by √w too.
+    """
+
+    normalize = False
+    reads_whole_paths = True
+
+    def __init__(self, kernel: Kernel) -> None:
+        super().__init__()
+        self.kernel = kernel
+
+    def forward(self, x1: Tensor, x2: Tensor, diag: bool = False, **params: Any) -> Tensor:
+        values = dense_gram(self.kernel, x1[..., :-1], None if x2 is x1 else x2[..., :-1], diag=diag)
+        return values * x1[..., -1] * x2[..., -1] if diag else values * x1[..., -1:] * x2[..., -1:].mT
+
+
+class WeightedMean(ConstantMean):
+    """`√w` times a constant."""
+
+    def forward(self, rows: Tensor) -> Tensor:
+        return super().forward(rows) * rows[..., -1]

@@ -15,19 +15,12 @@ from gpsig.runtime.devices import cpu_by_default
 
 
 class SeenPath(NamedTuple):
-    """One path, as the estimator reads it.
+    """One path, as the estimator reads it."""
 
-    Attributes:
-        values: `(points, kept channels)`, standardised.
-        channels: `(kept channels,)`, their positions among the path's channels other than time.
-        times: `(points,)`, each one's time since the path's start, or None if the path has no times.
-        dated: Whether the times were dates or durations, which makes `times` numbers of seconds.
-    """
-
-    values: np.ndarray
-    channels: np.ndarray
-    times: np.ndarray | None
-    dated: bool
+    values: np.ndarray  # (points, kept channels), standardised
+    channels: np.ndarray  # (kept channels,), their positions among the path's channels other than time
+    times: np.ndarray | None  # (points,), since the path's start
+    dated: bool  # whether the times were dates or durations, which makes `times` numbers of seconds
 
 
 @cpu_by_default

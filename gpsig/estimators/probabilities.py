@@ -37,19 +37,12 @@ def class_outputs(data: TrainingSet) -> Tensor:
 
 
 class Probabilities(NamedTuple):
-    """A softmax of `the GP's means @ factors + offsets`, which fades to the classes' shares for unfamiliar paths.
+    """A softmax of `the GP's means @ factors + offsets`, which fades to the classes' shares for unfamiliar paths."""
 
-    Attributes:
-        factors: `(classes - 1, classes)`.
-        offsets: `(classes,)`.
-        shares: `(classes,)`, of the training paths' weight.
-        usual_variance: The GP's variance at a usual path that it has not seen is below this.
-    """
-
-    factors: Tensor
-    offsets: Tensor
-    shares: Tensor
-    usual_variance: float
+    factors: Tensor  # (classes - 1, classes)
+    offsets: Tensor  # (classes,)
+    shares: Tensor  # (classes,), of the training paths' weight
+    usual_variance: float  # the GP's variance at a usual path that it has not seen is below this
 
     @classmethod
     def calibrate(cls, data: TrainingSet, gp: FittedGP, held_out: HeldOut) -> Probabilities:
@@ -99,12 +92,7 @@ def _fit_softmax(
 ) -> tuple[float, float]:
     """The a and the b for which `softmax(a indicators + b log frequencies + shifts)` has the least log-loss.
 
-    Args:
-        indicators: `(n, classes)`, as predicted for left-out paths.
-        classes: `(n,)`, the position of each one's true class.
-        weights: `(n,)`, 1 for a usual path.
-        frequencies: `(classes,)`, among the training paths.
-        shifts: `(classes,)`.
+    `indicators` are `(n, classes)`, as predicted for left-out paths of these true `classes`. A usual weight is 1.
     """
     log_frequencies = frequencies.log()
     # Smoothing the labels keeps the sharpness finite when every left-out path is right.

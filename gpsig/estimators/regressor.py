@@ -15,9 +15,8 @@ from torch import Tensor
 from gpsig.data.scaling import Moments, moments_of_known
 from gpsig.data.targets import check_outputs_are_observed
 from gpsig.data.typing import CovariatesLike, LabelsLike, Numbers, PathsLike, TimesLike
-from gpsig.estimators.base import SignatureGP
+from gpsig.estimators.base import SignatureGP, Stored
 from gpsig.estimators.fitted import FittedGP, HeldOut
-from gpsig.estimators.saving import Stored
 from gpsig.estimators.training_set import TrainingSet
 from gpsig.runtime.devices import cpu_by_default
 from gpsig.views.table import REGRESSOR_VIEWS
@@ -49,7 +48,8 @@ class SignatureGPRegressor(RegressorMixin, SignatureGP):
 
     _format = "regressor"
     _default_views = REGRESSOR_VIEWS
-    _moments: Moments
+    _readout_type = Moments
+    _readout: Moments
     _target_shape: tuple[int, ...]  # of one path's targets
     _target_names: list[Hashable] | None
 
@@ -175,7 +175,7 @@ class SignatureGPRegressor(RegressorMixin, SignatureGP):
             array([ True,  True])
         """
         inputs = self._inputs(self._read(X, times, covariates))
-        centre, scale = self._moments
+        centre, scale = self._readout
         if not return_std:
             return self._like_targets(centre + scale * self._gp.means(inputs)).numpy()
         means, variances = self._gp.moments(inputs)
@@ -219,7 +219,7 @@ class SignatureGPRegressor(RegressorMixin, SignatureGP):
         targets, names = read.targets(y, self._target_names)
         weights = read.weights(sample_weight)
         true = targets.reshape(len(targets), -1)
-        predicted = self._moments.mean + self._moments.scale * self._gp.means(self._inputs(read))
+        predicted = self._readout.mean + self._readout.scale * self._gp.means(self._inputs(read))
         if true.shape != predicted.shape:
             raise ValueError(f"y has {true.shape[1]} outputs, but the training targets had {predicted.shape[1]}.")
         check_outputs_are_observed(true, names)
@@ -240,17 +240,11 @@ class SignatureGPRegressor(RegressorMixin, SignatureGP):
     def _outputs(self, data: TrainingSet) -> Tensor:
         return _moments_with_spread(data.targets).standardise(data.targets)
 
-    def _learn_readout(self, data: TrainingSet, gp: FittedGP, held_out: HeldOut | None) -> None:
-        self._moments = _moments_with_spread(data.targets)
-
-    def _store_readout(self) -> Stored:
-        return self._moments._asdict()
-
-    def _restore_readout(self, stored: Stored) -> None:
-        self._moments = Moments(**stored)
+    def _learn_readout(self, data: TrainingSet, gp: FittedGP, held_out: HeldOut | None) -> Moments:
+        return _moments_with_spread(data.targets)
 
     def _effects(self, whole: Tensor, changed: Tensor) -> Tensor:
-        return self._like_targets((whole[:, None] - changed) * self._moments.scale)
+        return self._like_targets((whole[:, None] - changed) * self._readout.scale)
 
     def _store_labels(self) -> Stored:
         return {"shape": self._target_shape, "names": self._target_names}

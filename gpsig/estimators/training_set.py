@@ -17,7 +17,7 @@ from gpsig.data.ragged import RaggedPaths
 from gpsig.data.reading import PathData
 from gpsig.data.relatives import Relatives, find_relatives
 from gpsig.data.typing import LabelsLike
-from gpsig.models.inputs.rows import Inputs
+from gpsig.models.inputs.row_format import Inputs
 
 LEADING_EXAMPLES = 4  # of each class or output come first, so that any sample holds even a rare one
 # A held-out path counts for at most so many times this quantile of the weights in its class.
@@ -27,32 +27,22 @@ USUAL_WEIGHT_QUANTILE = 0.75
 
 @dataclass(frozen=True)
 class TrainingSet:
-    """Paths, and what comes with each. All is on the CPU.
+    """Paths, and what comes with each. All is on the CPU."""
 
-    Attributes:
-        paths: In their own units, with `GAP` for each value that was not measured.
-        timed: Whether channel 0 of the paths is the time.
-        targets: `(n,)` integers, the positions of classes; or `(n, outputs)` real targets, with NaN for missing ones.
-        weights: `(n,)`, all above 0.
-        covariates: `(n, k)`, as `CovariateSchema` reads them. With none, k is 0.
-        groups: `(n,)` integers, if the user gave groups.
-    """
-
-    paths: RaggedPaths
-    timed: bool
-    targets: Tensor
-    weights: Tensor
-    covariates: Tensor
-    groups: Tensor | None
+    paths: RaggedPaths  # in their own units, with `GAP` for each value that was not measured
+    timed: bool  # whether channel 0 of the paths is the time
+    targets: Tensor  # (n,) positions of classes, or (n, outputs) real targets with NaN for missing ones
+    weights: Tensor  # (n,), all above 0
+    covariates: Tensor  # (n, k), as `CovariateSchema` reads them; with none, k is 0
+    groups: Tensor | None  # (n,) integers, if the user gave groups
 
     @classmethod
     def gather(cls, read: PathData, targets: Tensor, weights: np.ndarray, groups: LabelsLike | None) -> TrainingSet:
         """The paths whose weight is not 0, and all that comes with them."""
         relative = torch.from_numpy(weights / weights.max())
         covariates = read.paths.points.new_zeros(len(read), 0) if read.covariates is None else read.covariates
-        data = cls(
-            read.with_open_gaps().paths, read.dated is not None, targets, relative, covariates, read.groups(groups)
-        )
+        paths = read.with_open_gaps().paths
+        data = cls(paths, read.dated is not None, targets, relative, covariates, read.groups(groups))
         return data[relative.nonzero()[:, 0]]
 
     def __len__(self) -> int:
@@ -133,9 +123,11 @@ class TrainingSet:
 
     def relatives(self) -> Relatives | None:
         """The user's groups, or else the windows of one series and the near-copies that the paths' values show."""
+        paths = filled(self.paths, timed=self.timed)
+        without_time = paths.with_points(paths.points[:, int(self.timed) :])
         if self.has_classes:
-            return find_relatives(self._without_time(), classes=self.targets, groups=self.groups)
-        return find_relatives(self._without_time(), self.targets, groups=self.groups)
+            return find_relatives(without_time, classes=self.targets, groups=self.groups)
+        return find_relatives(without_time, self.targets, groups=self.groups)
 
     def _over_each_class(self, values: Tensor, statistic: Callable[[Tensor], Tensor]) -> Tensor:
         """`(n,)`: for each path, a statistic of the values in its class. Real targets are all of one."""
@@ -146,7 +138,3 @@ class TrainingSet:
             is_member = self.targets == position
             results[is_member] = statistic(values[is_member])
         return results
-
-    def _without_time(self) -> RaggedPaths:
-        paths = filled(self.paths, timed=self.timed)
-        return paths.with_points(paths.points[:, int(self.timed) :])

@@ -1,6 +1,7 @@
-"""Predicting observations without their relatives. With no relatives, these are `gaussian`'s own quantities.
+"""Predicting observations without their relatives, and how far such errors can be trusted.
 
-Throughout, `K` is the covariance of the observations, noise included. All is differentiable.
+With no relatives, these are `gaussian`'s own quantities. Throughout, `K` is the covariance of the observations, noise
+included. The densities and the predictions are differentiable.
 """
 
 from collections import defaultdict
@@ -15,6 +16,7 @@ from gpsig.gp import entries, gaussian
 from gpsig.gp.gaussian import LeaveOneOut
 
 ENTRIES_AT_ONCE = 2**22  # in the matrices of a batch of folds or of outputs
+EFFECTIVE_PARAMETERS = 15  # of one kernel; that is more than it has, since new paths also reach beyond the few seen
 
 
 def log_density(covariance: Tensor, residuals: Tensor, relatives: Relatives | None) -> Tensor:
@@ -107,6 +109,16 @@ def design_effect(errors: Tensor, relatives: Relatives | None) -> float:
     places, order = torch.cat([starts, ends]).sort()
     sums = torch.cat([heights, -heights])[order].cumsum(0)[:-1]
     return max(1.0, float(sums.square().sum(1) @ places.diff().double() / errors.square().sum()))
+
+
+def optimism(independent_paths: float, kernels: int = 1, moved: float = 0) -> float:
+    """New squared errors over held-out ones, for a model of so many `kernels` with a few hyperparameters each.
+
+    Those have seen every target, so held-out errors are too small by about their number over that of the paths.
+    `moved` is the sum of squares of any further hyperparameters, which have standard normal priors. That counts those
+    that the targets have decided, and each counts twice, as in Akaike's criterion.
+    """
+    return 1 + (kernels * EFFECTIVE_PARAMETERS + 2 * moved) / independent_paths
 
 
 def fold_by_fold(

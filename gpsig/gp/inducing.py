@@ -17,11 +17,10 @@ from torch import Tensor
 from gpsig.data.relatives import Fold, Relatives
 from gpsig.data.scaling import evenly_spaced
 from gpsig.gp import entries
-from gpsig.gp.conditioning import Block
+from gpsig.gp.conditioning import Block, Gram
 from gpsig.gp.covariances import Deferred, deferred
 from gpsig.gp.gaussian import LeaveOneOut, cholesky, unwhiten, whiten
 from gpsig.gp.joint import Projection
-from gpsig.gp.pairs import Gram
 
 JITTER = 1e-6  # as a fraction of the inducing paths' prior variance, since two of them may meet
 

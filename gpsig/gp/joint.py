@@ -12,10 +12,10 @@ from torch import Tensor
 
 from gpsig.data.relatives import Relatives
 from gpsig.gp import entries, held_out
+from gpsig.gp.conditioning import Pairs
 from gpsig.gp.covariances import Deferred, JointCovariance, deferred
 from gpsig.gp.gaussian import LeaveOneOut, cholesky, unwhiten, whiten
 from gpsig.gp.kronecker import Eigensystem
-from gpsig.gp.pairs import Pairs
 
 
 class Projection(NamedTuple):

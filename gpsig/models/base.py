@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from copy import deepcopy
 from dataclasses import replace
@@ -22,7 +22,7 @@ from gpytorch import Module, settings
 from gpytorch.distributions import MultivariateNormal
 from gpytorch.kernels import Kernel
 from gpytorch.likelihoods import Likelihood
-from gpytorch.means import ConstantMean, Mean, ZeroMean
+from gpytorch.means import ConstantMean, Mean
 from linear_operator.utils.errors import NanError, NotPSDError
 from torch import Tensor, nn
 
@@ -31,31 +31,26 @@ from gpsig.data.ragged import Chunks, RaggedPaths
 from gpsig.data.relatives import Relatives
 from gpsig.data.scaling import evenly_spaced
 from gpsig.data.schema import Schema
+from gpsig.data.targets import Targets
 from gpsig.data.typing import CovariatesLike, Numbers, PathsLike, TimesLike
-from gpsig.gp.conditioning import Query
+from gpsig.gp.conditioning import Gram, Pairs, Query, SolvedRows
 from gpsig.gp.correlations import OutputCovariance
 from gpsig.gp.covariances import Covariance, Deferred, DeferredCovariance, KroneckerCovariance, normal, with_covariance
 from gpsig.gp.joint import JointQuery
 from gpsig.gp.likelihoods.noise import ScaledGaussianLikelihood
-from gpsig.gp.pairs import Gram, Pairs, SolvedRows
 from gpsig.kernels.dense import dense_gram, takes_any_width
 from gpsig.kernels.lifts import StaticKernel
-from gpsig.models import explaining, records
+from gpsig.models import explaining, saving
 from gpsig.models.defaults import DefaultParts
-from gpsig.models.hosts import like_training_rows, subset_of, untransformed
+from gpsig.models.hosts import JoinableRows, OutputSubset, plain
 from gpsig.models.inputs.checks import check_fits_in
-from gpsig.models.inputs.joinable import JoinableRows, plain
-from gpsig.models.inputs.row_format import RowFormat
-from gpsig.models.inputs.rows import Inputs
+from gpsig.models.inputs.row_format import Inputs, RowFormat
 from gpsig.models.novelty import Novelty, Sensors
-from gpsig.models.observations import read_new_noise, read_new_targets
-from gpsig.models.options import ModelOptions
-from gpsig.models.outputs import Units
-from gpsig.models.saving import read_model, write_model
+from gpsig.models.options import ModelOptions, is_plain_mean
+from gpsig.models.outputs import Units, read_new_noise, read_new_targets
 from gpsig.models.snapshots import Fingerprint, gram_as_it_is
 from gpsig.runtime.autograd import frozen
 from gpsig.runtime.hosting import eager
-from gpsig.runtime.options import check_integer
 from gpsig.storage import files
 
 CHUNK_ENTRIES = 2**22  # the most kernel entries that a prediction holds at once
@@ -64,19 +59,12 @@ AnyQuery: TypeAlias = Query | JointQuery
 
 
 class Factorised(NamedTuple):
-    """All that a model has observed. Later changes to the model do not reach it.
-
-    Attributes:
-        gram: The kernel.
-        blocks: Those of `conditioning` or, for outputs with a covariance of their own, those of `joint`.
-        solved: The training rows, if their Gram can be read back.
-        follows_data: Whether gradients flow back to the observations.
-    """
+    """All that a model has observed. Later changes to the model do not reach it."""
 
     gram: Gram
-    blocks: list[Any]
-    solved: SolvedRows | None = None
-    follows_data: bool = False
+    blocks: list[Any]  # those of `conditioning` or, for outputs with a covariance of their own, those of `joint`
+    solved: SolvedRows | None = None  # the training rows, if their Gram can be read back
+    follows_data: bool = False  # whether gradients flow back to the observations
 
 
 class Cache(NamedTuple):
@@ -110,6 +98,8 @@ class PathGP(GPyTorchModel, FantasizeMixin):  # type: ignore[misc]
     outcome_transform: OutcomeTransform
     likelihood: Likelihood
     train_targets: Tensor
+    groups: Tensor | None
+    variance_factor: float | None = None
     _format: RowFormat
     _options: ModelOptions
     _default_parts: DefaultParts | None  # None under the user's own kernel
@@ -117,30 +107,30 @@ class PathGP(GPyTorchModel, FantasizeMixin):  # type: ignore[misc]
     prediction_strategy: Cache | None = None  # GPyTorch clears this attribute whenever the training data changes
     _STORED_KIND: ClassVar[str]
 
-    def _set_up(self, row_format: RowFormat, options: ModelOptions, covar_module: Kernel, units: Units) -> None:
+    def _set_up(
+        self, row_format: RowFormat, options: ModelOptions, parts: DefaultParts | None, targets: Targets, units: Units
+    ) -> None:
         self._format = row_format
         self._options = options
+        self._default_parts = parts
+        self._one_column = targets.values.shape[1:] == (1,)
         self.schema = row_format.schema
-        self.covar_module = covar_module
+        self.target_names = targets.names
+        self.groups = None
+        self.covar_module: Kernel = options.covar_module if parts is None else parts.whole
         self.mean_module = ConstantMean() if options.mean_module is None else options.mean_module
         self.register_buffer("target_centre", units.centre)
         self.register_buffer("target_scale", units.scale)
         self._num_outputs = len(units.scale)
         self.output_covariance = None if units.outputs_are_alike else OutputCovariance(len(units.scale))
-        self.register_state_dict_post_hook(records.add_record)
-        self.register_load_state_dict_pre_hook(records.prepare_for_state)
+        self.register_state_dict_post_hook(saving.add_record)
+        self.register_load_state_dict_pre_hook(saving.prepare_for_state)
 
     # Predicting
 
     @eager
     def forward(self, rows: Tensor) -> MultivariateNormal:
-        """The prior, in the targets' units. No kernel entry is solved until it is read.
-
-        Args:
-            rows: `(..., n, width)` packed rows.
-
-        Returns:
-            A normal distribution over `(..., n)` values, or `(..., n, outputs)` for several outputs.
+        """The prior at `(..., n, width)` packed rows, in the targets' units. It solves no entry until that is read.
 
         Raises:
             ValueError: For an exact model's own `train_inputs[0]`, if BoTorch's `loo_cv` would go wrong on the model.
@@ -199,7 +189,7 @@ class PathGP(GPyTorchModel, FantasizeMixin):  # type: ignore[misc]
         if output_indices and self.num_outputs > 1 and list(output_indices) != list(range(self.num_outputs)):
             chosen = list(output_indices)
             distribution = distribution.of_outputs(chosen)
-        posterior = untransformed(self, distribution, X, chosen)
+        posterior = self._untransformed(distribution, X, chosen)
         return posterior if posterior_transform is None else posterior_transform(posterior=posterior, X=X)
 
     @eager
@@ -236,18 +226,9 @@ class PathGP(GPyTorchModel, FantasizeMixin):  # type: ignore[misc]
             >>> bool(variance[0] < variance[1])  # it is surer of the path that it has seen
             True
         """
-        inputs = self._read(paths, times, covariates)
-        chunks = self._chunks(inputs.paths)
-        means = []
-        variances = []
-        for latent in self._latents(inputs, chunks):
-            mean, variance = self._moments(latent, observation_noise)
-            means.append(mean)
-            variances.append(variance)
-        path_axis = -1 if self.num_outputs == 1 else -2
-        mean = chunks.join(means, path_axis)
-        variance = chunks.join(variances, path_axis)
-        return self._like_targets(mean), self._like_targets(variance)
+        moments = partial(self._moments, observation_noise=observation_noise)
+        mean, variance = self._like_targets(self._at_each_path(moments, paths, times, covariates).squeeze(-1))
+        return mean.clone(), variance.clone()
 
     @torch.no_grad()
     def quantiles(
@@ -281,10 +262,7 @@ class PathGP(GPyTorchModel, FantasizeMixin):  # type: ignore[misc]
         chances = torch.as_tensor(levels, dtype=torch.float64)
         if chances.ndim != 1 or not len(chances) or not ((chances > 0) & (chances < 1)).all():
             raise ValueError(f"levels must be a list of chances between 0 and 1, such as [0.05, 0.95], got {levels!r}.")
-        inputs = self._read(paths, times, covariates)
-        chunks = self._chunks(inputs.paths)
-        parts = [self._quantiles(latent, chances.tolist()) for latent in self._latents(inputs, chunks)]
-        values = chunks.join(parts, -2)
+        values = self._at_each_path(partial(self._quantiles, levels=chances.tolist()), paths, times, covariates)
         if hasattr(self, "outcome_transform"):
             values = self.outcome_transform.untransform(values)[0]
         return self._like_targets(values.squeeze(-1)).movedim(0, -1)
@@ -404,15 +382,12 @@ class PathGP(GPyTorchModel, FantasizeMixin):  # type: ignore[misc]
             >>> model.explain(paths[heights > 8][:2], stretches=4).argmax(1).tolist()
             [2, 2]
         """
-        stretches = check_integer("stretches", stretches, least=1)
-        inputs = self._format.unmarked(
-            self._read(paths, times, covariates).map(lambda each: each.to(self.target_scale))
-        )
+        marked = self._read(paths, times, covariates).map(lambda each: each.to(self.target_scale))
         self._leave_training_mode()
         predict = partial(self._means, self._factorised())
         training = self._unmarked_training().paths
         effects = explaining.effects_of_stretches(
-            inputs, training, predict, stretches, timed=self.schema.timed, by_channel=by_channel
+            self._format.unmarked(marked), training, predict, stretches, timed=self.schema.timed, by_channel=by_channel
         )
         return self._like_targets((self.target_scale * (effects if by_channel else effects[:, :, 0])).squeeze(-1))
 
@@ -491,15 +466,7 @@ class PathGP(GPyTorchModel, FantasizeMixin):  # type: ignore[misc]
         return self._told(rows, ids, Y, noise, transform_targets=hasattr(self, "outcome_transform"))
 
     def get_fantasy_model(self, inputs: PathsLike, targets: Tensor, noise: Tensor | None = None) -> Self:
-        """GPyTorch's name for `condition_on_observations`, with no output axis for a single output.
-
-        Args:
-            inputs: `q` paths, or `(..., q, width)` packed rows.
-            targets: `(..., q)`, or `(..., q, outputs)` for several outputs.
-            noise: Their noise variances, shaped likewise.
-
-        Returns:
-            The conditioned model.
+        """GPyTorch's name for `condition_on_observations`. For one output, the targets and any noise are `(..., q)`.
 
         Examples:
             >>> import torch
@@ -549,7 +516,7 @@ class PathGP(GPyTorchModel, FantasizeMixin):  # type: ignore[misc]
         rows, ids = self._read_rows(X)
         variances = None if observation_noise is None else read_new_noise(self, observation_noise, rows, ids)
         factorised = self._factorised(propagate_grads)
-        query = self._query(like_training_rows(self, rows), factorised)
+        query = self._query(self._like_training_rows(rows), factorised)
         observed = self._with_noise(self._distribution(query), True if variances is None else variances)
         targets = sampler(GPyTorchPosterior(observed))
         if evaluation_mask is not None:
@@ -557,13 +524,9 @@ class PathGP(GPyTorchModel, FantasizeMixin):  # type: ignore[misc]
         return self._conditioned(factorised, query, rows, targets, variances)
 
     def subset_output(self, idcs: list[int]) -> Model:
-        """A BoTorch model of some of the outputs, whose posterior is this one's for them. It is a copy.
+        """A BoTorch model of the outputs at these positions, whose posterior is this one's for them. It is a copy.
 
-        Args:
-            idcs: The outputs' positions.
-
-        Returns:
-            A model with `posterior`, `condition_on_observations` and `fantasize`. It cannot be fitted.
+        It has `posterior`, `condition_on_observations` and `fantasize`, and cannot be fitted.
 
         Raises:
             ValueError: If a position is not that of an output, or is given twice.
@@ -574,13 +537,16 @@ class PathGP(GPyTorchModel, FantasizeMixin):  # type: ignore[misc]
             >>> model.subset_output([1]).posterior([[0, 1, 2]]).mean.round().tolist()
             [[1.0]]
         """
-        return subset_of(self, idcs)
+        every = range(self.num_outputs)
+        chosen = [every[index] for index in idcs if -len(every) <= index < len(every)]
+        if not chosen or len(set(chosen)) != len(idcs):
+            raise ValueError(f"idcs must be different positions among the model's {len(every)} outputs, got {idcs}.")
+        whole = self._copy()
+        whole.prediction_strategy = self.prediction_strategy
+        return whole if chosen == list(every) else OutputSubset(whole, chosen)
 
     def pyro_sample_from_prior(self) -> Self:
         """GPyTorch's copy with hyperparameters that Pyro draws. NUTS takes a leap that cannot be solved for divergent.
-
-        Returns:
-            The copy.
 
         Examples:
             >>> def density(model, rows, targets):  # for pyro.infer.NUTS
@@ -596,9 +562,6 @@ class PathGP(GPyTorchModel, FantasizeMixin):  # type: ignore[misc]
 
     def pyro_load_from_samples(self, samples_dict: Mapping[str, Tensor]) -> None:
         """Refused, since the model cannot be a batch of kernels.
-
-        Args:
-            samples_dict: Pyro's samples.
 
         Examples:
             >>> def with_sample(model, samples, index):  # in its place
@@ -629,7 +592,7 @@ class PathGP(GPyTorchModel, FantasizeMixin):  # type: ignore[misc]
             >>> bool(ExactPathGP.load("model.pt").predict([[0, 1]])[0] == model.predict([[0, 1]])[0])
             True
         """
-        write_model(self, file)
+        saving.write_model(self, file)
 
     @classmethod
     def load(
@@ -668,15 +631,8 @@ class PathGP(GPyTorchModel, FantasizeMixin):  # type: ignore[misc]
             >>> ExactPathGP.load("model.pt", transform=torch.nn.Linear(1, 2)).train_targets.tolist()
             [10.0, 20.0]
         """
-        return read_model(
-            cls,
-            file,
-            static_kernel=static_kernel,
-            transform=transform,
-            covar_module=covar_module,
-            mean_module=mean_module,
-            likelihood=likelihood,
-        )
+        parts = {"covar_module": covar_module, "mean_module": mean_module, "likelihood": likelihood}
+        return saving.read_model(cls, file, static_kernel=static_kernel, transform=transform, **parts)
 
     def load_state_dict(  # type: ignore[override]
         self, state_dict: Mapping[str, Tensor], strict: bool = True, keep_transforms: bool = True, assign: bool = False
@@ -706,7 +662,7 @@ class PathGP(GPyTorchModel, FantasizeMixin):  # type: ignore[misc]
             0.25
         """
         if not strict:
-            state_dict = {**state_dict, records.UNCHECKED: torch.ones((), device="cpu")}
+            state_dict = {**state_dict, saving.UNCHECKED: torch.ones((), device="cpu")}
         # BoTorch's version restandardises the training targets, which are kept here in their own units.
         return nn.Module.load_state_dict(self, state_dict, strict, assign)
 
@@ -714,10 +670,6 @@ class PathGP(GPyTorchModel, FantasizeMixin):  # type: ignore[misc]
 
     @property
     def relatives(self) -> Relatives | None:
-        raise NotImplementedError
-
-    def _latent(self, rows: Tensor) -> MultivariateNormal:
-        """The posterior over the function at these rows."""
         raise NotImplementedError
 
     def _factorise(self, gram: Gram) -> list[Any]:
@@ -762,6 +714,10 @@ class PathGP(GPyTorchModel, FantasizeMixin):  # type: ignore[misc]
 
     # What one kind changes
 
+    def _latent(self, rows: Tensor) -> MultivariateNormal:
+        """The posterior over the function at these rows."""
+        return self._distribution(self._query(rows, self._factorised()))
+
     def _solved_rows(self, gram: Gram, blocks: list[Any]) -> SolvedRows | None:
         """The rows whose Gram can be read back from the blocks."""
         return None
@@ -770,10 +726,10 @@ class PathGP(GPyTorchModel, FantasizeMixin):  # type: ignore[misc]
         """A posterior that does not know the training paths at these positions by their noise."""
         return self._factorised()
 
-    def _moments(self, latent: MultivariateNormal, observation_noise: bool) -> tuple[Tensor, Tensor]:
-        """The mean and the variance of the function, or of a new observation."""
-        posterior: Any = untransformed(self, self._with_noise(latent, observation_noise))
-        return posterior.mean.squeeze(-1), posterior.variance.squeeze(-1)
+    def _moments(self, latent: MultivariateNormal, observation_noise: bool) -> Tensor:
+        """`(2, ..., n, outputs)`: the mean and the variance of the function, or of a new observation."""
+        posterior: Any = self._untransformed(self._with_noise(latent, observation_noise))
+        return torch.stack([posterior.mean, posterior.variance])
 
     def _quantiles(self, latent: MultivariateNormal, levels: list[float]) -> Tensor:
         """`(levels, ..., n, outputs)`, of a new observation."""
@@ -812,7 +768,7 @@ class PathGP(GPyTorchModel, FantasizeMixin):  # type: ignore[misc]
 
     def _reads_fixed_columns(self) -> bool:
         """Whether the kernel or the mean might notice how far a row is padded."""
-        is_blind = takes_any_width(self.covar_module) and type(self.mean_module) in (ConstantMean, ZeroMean)
+        is_blind = takes_any_width(self.covar_module) and is_plain_mean(self.mean_module)
         return not is_blind or hasattr(self, "input_transform")
 
     def _chunks(self, paths: RaggedPaths) -> Chunks:
@@ -822,10 +778,19 @@ class PathGP(GPyTorchModel, FantasizeMixin):  # type: ignore[misc]
         parts = torch.arange(len(paths), device="cpu").split(most_paths)
         return Chunks(paths, [(positions, self._format.length_for(paths)) for positions in parts])
 
-    def _latents(self, inputs: Inputs, chunks: Chunks) -> Iterator[MultivariateNormal]:
+    def _at_each_path(
+        self,
+        summarise: Callable[[MultivariateNormal], Tensor],
+        paths: PathsLike,
+        times: TimesLike | None,
+        covariates: CovariatesLike | None,
+    ) -> Tensor:
+        """`(..., n, columns)`: a summary of the posterior at each path, taken a few paths at a time."""
+        inputs = self._read(paths, times, covariates)
+        chunks = self._chunks(inputs.paths)
         self._leave_training_mode()
-        for rows in inputs.row_groups(chunks):
-            yield self._latent(like_training_rows(self, rows.to(self.target_scale)))
+        groups = (self._like_training_rows(rows.to(self.target_scale)) for rows in inputs.row_groups(chunks))
+        return chunks.join([summarise(self._latent(rows)) for rows in groups], -2)
 
     def _unmarked_training(self) -> Inputs:
         """The training paths as they were given."""
@@ -837,7 +802,7 @@ class PathGP(GPyTorchModel, FantasizeMixin):  # type: ignore[misc]
             raise ValueError("A batch of fantasy models cannot be explained, nor a model with an outcome_transform.")
         marked = Inputs(self._format.marked(inputs.paths), inputs.covariates)
         chunks = self._chunks(marked.paths)
-        queries = (self._query(like_training_rows(self, rows), given) for rows in marked.row_groups(chunks))
+        queries = (self._query(self._like_training_rows(rows), given) for rows in marked.row_groups(chunks))
         return chunks.join([query.mean for query in queries])
 
     # The prior, for standardised outputs
@@ -877,8 +842,7 @@ class PathGP(GPyTorchModel, FantasizeMixin):  # type: ignore[misc]
     def _noise_of(self, variances: Tensor | None) -> Tensor:
         """The standardised noise of observations, as `observe` takes it.
 
-        Args:
-            variances: `(..., q, outputs)`, in the targets' units. None, or NaN for a path, means the likelihood's.
+        `variances` are `(..., q, outputs)`, in the targets' units. None, or NaN for a path, means the likelihood's.
         """
         # This also refuses a likelihood that is not Gaussian.
         usual = self._standardised_noise()
@@ -944,7 +908,7 @@ class PathGP(GPyTorchModel, FantasizeMixin):  # type: ignore[misc]
 
     def _told(self, rows: Tensor, ids: Ids, given: Numbers, noise: Numbers | None, *, transform_targets: bool) -> Self:
         self._leave_training_mode()
-        transformed_rows = like_training_rows(self, rows)
+        transformed_rows = self._like_training_rows(rows)
         targets = read_new_targets(self, given, rows, ids)
         if transform_targets:
             targets, _ = self.outcome_transform(targets, X=transformed_rows)
@@ -1019,6 +983,21 @@ class PathGP(GPyTorchModel, FantasizeMixin):  # type: ignore[misc]
         not_copied = {id(item): item for item in (self.schema, self._format, *self._held_data())}
         return deepcopy(self, not_copied)
 
+    # BoTorch's transforms, which are attributes that a user may set
+
+    def _like_training_rows(self, rows: Tensor) -> Tensor:
+        return self.input_transform.preprocess_transform(rows) if hasattr(self, "input_transform") else rows
+
+    def _untransformed(
+        self, distribution: MultivariateNormal, inputs: PathsLike | None = None, chosen: list[int] | None = None
+    ) -> Posterior:
+        """The posterior, from the distribution of the `chosen` outputs after any `outcome_transform`."""
+        posterior = GPyTorchPosterior(distribution)
+        if not hasattr(self, "outcome_transform"):
+            return posterior
+        transform = self.outcome_transform if chosen is None else self.outcome_transform.subset_output(chosen)
+        return transform.untransform_posterior(posterior, X=inputs if isinstance(inputs, Tensor) else None)
+
     # The hosts' private hooks
 
     @property
@@ -1034,9 +1013,9 @@ class PathGP(GPyTorchModel, FantasizeMixin):  # type: ignore[misc]
         before = self.target_scale
         after = fn(before)
         if after.dtype.itemsize < before.dtype.itemsize:
-            check_fits_in(
-                after.dtype, self._training_inputs(), self.train_targets, self.num_outputs, self._format.covariates
-            )
+            training = self._training_inputs()
+            targets = self._with_output_axis(self.train_targets)
+            check_fits_in(after.dtype, training.paths, training.covariates, self.schema, targets)
         if after.dtype != before.dtype or after.device != before.device:
             self._clear_cache()
         return super()._apply(fn)

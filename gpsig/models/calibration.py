@@ -6,8 +6,7 @@ from gpytorch.kernels import Kernel
 from torch import Tensor
 
 from gpsig.data.relatives import Relatives
-from gpsig.gp.calibration import optimism
-from gpsig.gp.held_out import design_effect
+from gpsig.gp.held_out import design_effect, optimism
 from gpsig.kernels.covariates import Covariates
 from gpsig.kernels.tree import Branch, Operation, fold
 from gpsig.kernels.views import SumOfViews

@@ -7,29 +7,35 @@ from collections.abc import Callable, Iterable, Sequence
 from copy import deepcopy
 from dataclasses import dataclass, replace
 from functools import partial
+from typing import Any
 
 import torch
 from gpytorch.kernels import AdditiveKernel, Kernel, LinearKernel, RBFKernel, ScaleKernel
 from torch import Tensor, nn
 
+from gpsig.data.covariates import CovariateSchema
 from gpsig.data.gaps import filled
 from gpsig.data.padded import PaddedPaths, pad_paths
 from gpsig.data.ragged import RaggedPaths
-from gpsig.data.scaling import evenly_spaced
+from gpsig.data.relatives import are_windows
+from gpsig.data.scaling import evenly_spaced, moments_without_wild_values
 from gpsig.data.typing import PathsLike, TimesLike
 from gpsig.gp.constraints import register_prior
-from gpsig.gp.priors import log_normal
+from gpsig.gp.priors import log_normal, register_normal_prior
 from gpsig.kernels.base import PathKernel, is_gpsigs_own
+from gpsig.kernels.covariates import Covariates, PathAndCovariateKernel, RunningTotals, ViewsAndCovariateKernel
 from gpsig.kernels.function_kernel import FunctionKernel
+from gpsig.kernels.last_point import LastPointKernel
 from gpsig.kernels.lifts import StaticKernel, check_static_kernel
 from gpsig.kernels.parameters import AMPLITUDE_SAMPLE, starting_amplitude
 from gpsig.kernels.signature import SignatureKernel
 from gpsig.kernels.truncated import TruncatedSignatureKernel
 from gpsig.kernels.views import SumOfViews
 from gpsig.models.inputs.checks import holds_time_grid
-from gpsig.models.inputs.row_format import RowFormat
+from gpsig.models.inputs.row_format import Inputs, RowFormat
 from gpsig.models.options import Length, ModelOptions
 from gpsig.storage.migrations.state import kernel_form, under
+from gpsig.transforms import Fade
 from gpsig.transforms.describing import Describing
 from gpsig.transforms.features import ChannelScaler, Features, StepClock, Thinning
 from gpsig.transforms.standardizing import learn_units
@@ -46,6 +52,11 @@ CLOCK_VARIANCE = 0.1  # where the linear lift of an added clock starts, beside a
 LIFT_PRIOR_STD = 1.0
 OUTPUTSCALE_PRIOR_STD = 1.5
 LEVEL_PRIOR_STD = 1.5
+
+# Covariates.
+COVARIATE_LENGTHSCALE = 2.0  # for one standardised covariate; that of several grows as their distances do
+TOTALS_SAMPLE = 512  # paths from which the totals are standardised
+WEIGHT_PRIOR_STD = 3.0  # of the weight's logit, wide enough for either part to take over
 
 
 def default_kernel(
@@ -120,12 +131,10 @@ def default_kernel(
     columns = None if active_dims is None else torch.tensor(list(active_dims), dtype=torch.long)
     if columns is not None and isinstance(paths, Tensor) and paths.ndim == 2 and paths.shape[1] > len(columns):
         paths = paths[:, columns]
-    row_format, _, training = RowFormat.learn(
-        paths, times, None, channels=channels, transform=transform, add_time=add_time
-    )
-    options = ModelOptions(
-        static_kernel=static_kernel, transform=transform, add_time=add_time, order=order, depth=depth
-    ).with_views(views, length)
+    options = ModelOptions(static_kernel, transform, add_time, order, depth=depth)
+    # The views come after the reading, since the rows that `pack` makes for a stock model keep no gaps.
+    row_format, _, training = RowFormat.learn(paths, times, None, options, channels)
+    options = options.with_views(views, length)
     has_one_length = training.paths.equally_long and not row_format.schema.timed
     can_repeat = has_one_length and training.paths.longest > 1
     if can_repeat and row_format.has_step_clock and not row_format.ends_stand_still:
@@ -201,21 +210,13 @@ def _for_each_member(kernel: ScaleKernel, batch_shape: torch.Size) -> ScaleKerne
 
 @dataclass
 class DefaultParts:
-    """What `default_parts` returns.
+    """The default kernel, with the map from the user's paths still apart from it."""
 
-    Attributes:
-        features: The user's transform, any clock, a scaler and, for a sum of views, their `Describing`.
-        kernel: The kernel on those.
-        time_channel: Where the time is among them, if that is known.
-        given_channels: Those of the paths before `features`.
-        whole: All that a model has made of these. The user may since have wrapped it, or replaced it.
-    """
-
-    features: Features
-    kernel: PathKernel
-    time_channel: int | None
-    given_channels: int
-    whole: Kernel | None = None
+    features: Features  # the user's transform, any clock, a scaler and, for a sum of views, their `Describing`
+    kernel: PathKernel  # on those
+    time_channel: int | None  # where the time is among them, if that is known
+    given_channels: int  # of the paths before `features`
+    whole: Kernel | None = None  # all that a model has made of these; the user may since have wrapped or replaced it
 
     @property
     def header(self) -> int:
@@ -225,10 +226,8 @@ class DefaultParts:
 
     def on_given_paths(self) -> PathKernel:
         """Make `features` the kernel's own transform, so that it takes the user's rows."""
-        thinning = self.kernel.transform
-        self.kernel.transform = (
-            nn.Sequential(self.features, thinning) if isinstance(thinning, Thinning) else self.features
-        )
+        own = self.kernel.transform
+        self.kernel.transform = nn.Sequential(self.features, own) if isinstance(own, Thinning) else self.features
         self.kernel.channels = self.given_channels
         return self.kernel
 
@@ -236,16 +235,15 @@ class DefaultParts:
 @torch.no_grad()
 def default_parts(paths: RaggedPaths, row_format: RowFormat, options: ModelOptions, seed: int = 0) -> DefaultParts:
     """The parts of the default kernel for these training paths, whatever their order. `seed` draws any patterns."""
-    static_kernel = options.static_kernel
     transform = options.transform
-    check_static_kernel(static_kernel)
+    check_static_kernel(options.static_kernel)
     if not isinstance(transform, nn.Module | None):
         raise TypeError(f"transform must be a torch module, such as Lags(1) or a Sequential, not {transform!r}.")
     features = Features() if transform is None else Features(transform).to(paths.points)
     adds_clock = row_format.has_step_clock
     if adds_clock:
         features.append(StepClock())
-        features.removes_marks = transform is not None or static_kernel is not None
+        features.removes_marks = transform is not None or options.static_kernel is not None
     sample = paths[paths.own_order(row_format.schema.timed)[evenly_spaced(len(paths), SCALING_SAMPLE)]]
     sample_chunks = sample.chunks()
     given = [chunk.points for chunk in sample_chunks]
@@ -260,15 +258,9 @@ def default_parts(paths: RaggedPaths, row_format: RowFormat, options: ModelOptio
 
     kernel = None
     if PATH in options.views:
-        kernel = started_kernel(
-            _of_all_sizes(filled(scaled, timed=row_format.schema.timed), AMPLITUDE_SAMPLE, options.length),
-            static_kernel=static_kernel,
-            clock_added=adds_clock,
-            order=options.order,
-            depth=options.depth,
-            length=options.length,
-        )
-        if options.depth is not None and static_kernel is None:
+        few = _of_all_sizes(filled(scaled, timed=row_format.schema.timed), AMPLITUDE_SAMPLE, options.length)
+        kernel = started_kernel(few, options, clock_added=adds_clock)
+        if options.depth is not None and options.static_kernel is None:
             lift: Kernel = kernel.static_kernel
             lift.lengthscale = TRUNCATED_START * lift.lengthscale
     if kernel is None or options.sums_views:
@@ -298,37 +290,24 @@ def _time_channel(channels: int, row_format: RowFormat, transform: nn.Module | N
     return 0 if has_time and is_gpsigs_own(transform) else None
 
 
-def started_kernel(
-    few: Tensor,
-    *,
-    static_kernel: StaticKernel | None,
-    clock_added: bool,
-    order: int,
-    depth: int | None,
-    length: int | None = None,
-) -> PathKernel:
+def started_kernel(few: Tensor, options: ModelOptions, *, clock_added: bool) -> PathKernel:
     """A signature kernel for standardised paths like these `(n, length, channels)`, whose lift will train."""
     channels = few.shape[-1]
-    lift = _unscaled_lift(static_kernel, channels, clock_added).to(few)
-    thinning = None if length is None else Thinning(length)
-    if depth is not None:  # normalised levels cancel any amplitude
+    lift = _unscaled_lift(options.static_kernel, channels, clock_added).to(few)
+    thinning = None if options.length is None else Thinning(options.length)
+    shared: dict[str, Any] = {"channels": channels, "order": options.order, "transform": thinning}
+    if options.depth is not None:  # normalised levels cancel any amplitude
         weights = log_normal("weights", mode=1.0, std=LEVEL_PRIOR_STD)
-        truncated = TruncatedSignatureKernel(
-            lift, channels=channels, depth=depth, order=order, transform=thinning, **weights
-        )
-        return truncated.to(few)
+        return TruncatedSignatureKernel(lift, depth=options.depth, **shared, **weights).to(few)
     seen = few if thinning is None else thinning(few)
-    amplitude = starting_amplitude(seen, lift, order=order, log_norm=START_LOG_NORM)
-    return SignatureKernel(_with_amplitude(lift, amplitude).to(few), channels=channels, order=order, transform=thinning)
+    amplitude = starting_amplitude(seen, lift, order=options.order, log_norm=START_LOG_NORM)
+    lift = ScaleKernel(lift, **log_normal("outputscale", mode=amplitude, std=LIFT_PRIOR_STD))
+    return SignatureKernel(lift.to(few), **shared)
 
 
 def with_outputscale(kernel: Kernel, start: float = 1.0) -> ScaleKernel:
     """`kernel` times a learned variance."""
     return ScaleKernel(kernel, **log_normal("outputscale", mode=start, std=OUTPUTSCALE_PRIOR_STD))
-
-
-def _with_amplitude(lift: Kernel, amplitude: float) -> ScaleKernel:
-    return ScaleKernel(lift, **log_normal("outputscale", mode=amplitude, std=LIFT_PRIOR_STD))
 
 
 def _unscaled_lift(static_kernel: StaticKernel | None, channels: int, clock_added: bool) -> Kernel:
@@ -350,3 +329,80 @@ def _beside_clock(kernel: Kernel, clock_channel: int) -> Kernel:
     # Given the prior, LinearKernel would reach its variance through lambdas, which cannot be pickled.
     register_prior(on_clock, "variance_prior", variance["variance_prior"], "variance")
     return AdditiveKernel(on_own_channels, on_clock)
+
+
+@torch.no_grad()
+def kernel_on_rows(
+    parts: DefaultParts, training: Inputs, row_format: RowFormat, options: ModelOptions, *, applies_features: bool
+) -> Kernel:
+    """The default kernel, less its variance. Unless it `applies_features`, the model does that to the paths first."""
+    if training.covariates is None or row_format.covariates is None:
+        return parts.on_given_paths() if applies_features else parts.kernel
+    covariates = covariate_scales(training.covariates, row_format.covariates)
+    totals = None
+    on_totals = None
+    if parts.time_channel is not None and PATH in options.views:
+        totals = RunningTotals(parts.time_channel, parts.header).to(training.paths.points)
+        on_totals = _start_totals(totals, parts.features, covariates, training, options)
+    kind = ViewsAndCovariateKernel if options.sums_views else PathAndCovariateKernel
+    kernel = kind(
+        parts.features if applies_features else nn.Identity(),
+        parts.given_channels if applies_features else parts.kernel.channels,
+        covariates,
+        parts.kernel,
+        totals,
+        on_totals,
+        **log_normal("lengthscale", mode=COVARIATE_LENGTHSCALE * math.sqrt(len(covariates)), std=LIFT_PRIOR_STD),
+    )
+    if totals is not None:
+        register_normal_prior(kernel, "raw_weight", std=WEIGHT_PRIOR_STD)
+    return kernel.to(training.paths.points)
+
+
+def covariate_scales(values: Tensor, schema: CovariateSchema) -> Covariates:
+    """For `(n, k)` covariates. A category's code keeps a scale of 1."""
+    found = moments_without_wild_values(values)
+    scale = found.scale
+    scale[schema.categorical] = 1
+    found.mean[schema.categorical] = -1
+    return Covariates(found.mean, scale, [len(labels or ()) for labels in schema.categories])
+
+
+def _start_totals(
+    totals: RunningTotals, features: nn.Module, covariates: Covariates, training: Inputs, options: ModelOptions
+) -> PathKernel:
+    """Set the totals' scale, and make the kernel on them."""
+
+    def totals_of(inputs: Inputs, *, unit_constants: bool = False) -> Tensor:
+        paths = features(inputs.paths.padded().points)
+        constants = covariates.to(paths)(inputs.covariates.to(paths))  # type: ignore[union-attr]
+        return totals(paths, torch.ones_like(constants) if unit_constants else constants)
+
+    sample = training[training.paths.own_order(totals.time_channel == 0)[evenly_spaced(len(training), TOTALS_SAMPLE)]]
+    # The constants have their own scales already, and a rare category must not be stretched.
+    chunks = [totals_of(sample[positions], unit_constants=True) for positions in sample.paths.chunks().positions]
+    scaler = ChannelScaler.of(*chunks)
+    first_ramp = features(sample[:1].paths.padded().points).shape[-1]
+    totals.scale = scaler.scale.clone()
+    totals.scale[first_ramp:] = torch.hypot(scaler.scale, scaler.centre)[first_ramp:]
+    few = totals_of(sample[evenly_spaced(len(sample), AMPLITUDE_SAMPLE)])
+    return started_kernel(few, replace(options, static_kernel=None), clock_added=False)
+
+
+def needs_windows_term(paths: RaggedPaths, options: ModelOptions) -> bool:
+    """Whether one signature kernel is to gain a line in the last point, since these training paths are windows.
+
+    What follows a window depends most on where it ends. A signature kernel learns that from many independent paths, but
+    overlapping windows amount to only a few, and it would then forecast worse than repeating the last value does.
+    """
+    if options.sums_views:  # it has a line in the last point already
+        return False
+    # The user's own lift or transform may be meant to hide a path's level. Fade keeps it.
+    return options.static_kernel is None and isinstance(options.transform, Fade | None) and are_windows(paths)
+
+
+def with_windows_term(kernel: Kernel, paths: RaggedPaths, row_format: RowFormat) -> Kernel:
+    """The default kernel plus that line, on the scale of these training paths."""
+    found = moments_without_wild_values(paths.points[paths.ends].detach())
+    term = LastPointKernel(found.mean, found.scale, len(row_format.covariates or ()))
+    return AdditiveKernel(kernel, with_outputscale(term).to(found.scale))

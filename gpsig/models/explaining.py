@@ -15,7 +15,8 @@ from gpsig.data.scaling import evenly_spaced, without_wild_reach
 from gpsig.kernels.covariates import PathAndCovariateKernel
 from gpsig.kernels.dense import dense_gram
 from gpsig.kernels.views import SumOfViews, variance_between_paths
-from gpsig.models.inputs.rows import Inputs
+from gpsig.models.inputs.row_format import Inputs
+from gpsig.runtime.options import check_integer
 from gpsig.views.curves import Curves
 from gpsig.views.table import PATH
 
@@ -39,14 +40,12 @@ ROUNDS = 4
 def weigh_views(kernel: Kernel, rows: Tensor, descriptions: Tensor) -> dict[str, float]:
     """Each view's share of the prior variance between paths, and that of any covariates, greatest first.
 
-    Args:
-        kernel: A default one.
-        rows: Some training rows, as it takes them.
-        descriptions: `(n, length, channels)`, the features of their paths.
+    `rows` are some training rows as the default `kernel` takes them, and `descriptions` the features of their paths.
     """
-    total = next((part for part in kernel.modules() if isinstance(part, SumOfViews)), None)
-    variances = {PATH: 1.0} if total is None else total.variances_by_view(descriptions)
-    shares = _shares(variances)
+    views = next((part for part in kernel.modules() if isinstance(part, SumOfViews)), None)
+    variances = {PATH: 1.0} if views is None else views.variances_by_view(descriptions)
+    total = sum(variances.values())
+    shares = {name: variance / total if total > 0 else 1 / len(variances) for name, variance in variances.items()}
     mixed = next((part for part in kernel.modules() if isinstance(part, PathAndCovariateKernel)), None)
     if mixed is not None:
         count = len(mixed.covariates)
@@ -60,10 +59,7 @@ def weigh_views(kernel: Kernel, rows: Tensor, descriptions: Tensor) -> dict[str,
 def weigh_channels(training: Inputs, without: Callable[[Tensor], Predict], *, timed: bool) -> Tensor:
     """`(channels,)`, without the time: each one's share of the squared change in predictions when pairs swap it.
 
-    Args:
-        training: The training paths.
-        without: From some of their positions to a GP that has not seen those, and so cannot know them by their noise.
-        timed: Whether channel 0 is the time.
+    `without` gives a GP that has not seen the paths at some positions, and so cannot know them by their noise.
     """
     channels = range(timed, training.paths.channels)
     points = training.paths.points
@@ -100,11 +96,13 @@ def effects_of_stretches(
     The average path is turned into each path one stretch after another, and each is credited with the change that it
     makes. That is done in a few rounds, to and fro, so that the path has only small jumps on the way.
     """
-    usual = _average_at(inputs.paths, training, timed)
+    stretches = check_integer("stretches", stretches, least=1)
     points = inputs.paths.points
-    clock = _elapsed(inputs.paths, timed)
+    clock = elapsed(inputs.paths, timed)
     duration = clock[inputs.paths.ends][inputs.paths.owners()]
-    stretch_of = (clock / duration.where(duration > 0, 1) * stretches).long().clamp_max(stretches - 1)
+    progress = clock / duration.where(duration > 0, 1)
+    usual = _average_at(progress, training, timed)
+    stretch_of = (progress * stretches).long().clamp_max(stretches - 1)
     channels = points.shape[1] - timed
     parts = channels if by_channel else 1
     cell_of = stretch_of[:, None] * parts + torch.arange(channels, device=points.device) % parts
@@ -126,18 +124,14 @@ def effects_of_stretches(
     return effects.unflatten(1, (stretches, parts))
 
 
-def _shares(variances: dict[str, float]) -> dict[str, float]:
-    total = sum(variances.values())
-    return {name: variance / total if total > 0 else 1 / len(variances) for name, variance in variances.items()}
-
-
-def _elapsed(paths: RaggedPaths, timed: bool) -> Tensor:
+def elapsed(paths: RaggedPaths, timed: bool) -> Tensor:
+    """`(all points,)`: the time, or the number of steps, since each one's path started."""
     clock = paths.points[:, 0] if timed else paths.steps().to(paths.points)
     return clock - clock[paths.starts][paths.owners()]
 
 
-def _average_at(paths: RaggedPaths, training: RaggedPaths, timed: bool) -> Tensor:
-    """`(all points, channels)`, without the time: the training paths' mean at the same share of their duration."""
+def _average_at(progress: Tensor, training: RaggedPaths, timed: bool) -> Tensor:
+    """`(all points, channels)`, without the time: the training paths' mean at these shares of their duration."""
     sample = training[training.own_order(timed)[evenly_spaced(len(training), AVERAGED_PATHS)]]
     profiles = []
     for chunk in sample.chunks():
@@ -149,6 +143,4 @@ def _average_at(paths: RaggedPaths, training: RaggedPaths, timed: bool) -> Tenso
     known = torch.cat(profiles)
     known = known.where(~known.isnan(), known.nanmedian(0).values.nan_to_num())
     average = without_wild_reach(known, least_reach=0).mean(0)
-    clock = _elapsed(paths, timed)
-    duration = clock[paths.ends][paths.owners()]
-    return interpolate(average[None], clock[None] / duration.where(duration > 0, 1) * len(average) - 0.5)[0]
+    return interpolate(average[None], progress[None] * len(average) - 0.5)[0]

@@ -9,7 +9,7 @@ among those that the training paths get when they are held out.
 from __future__ import annotations
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.nn.functional import pad
 
 from gpsig.data.ragged import RaggedPaths
@@ -48,12 +48,7 @@ NUMBERS_AT_ONCE = 2**16
 
 
 class Sensors:
-    """Reads the views of each channel.
-
-    Args:
-        training: Paths as rows hold them, from which the channels are standardised.
-        row_format: That of the rows, which have a clock.
-    """
+    """Reads the views of each channel, standardised like training paths whose rows have a clock."""
 
     def __init__(self, training: RaggedPaths, row_format: RowFormat) -> None:
         options = ModelOptions(views=["last point"], length=2)
@@ -63,25 +58,17 @@ class Sensors:
         """`(n, numbers, channels)`, without any time."""
         *steps, describing = self._features
         assert isinstance(describing, Describing)
+        standardised = nn.Sequential(*steps)
         chunks = paths.chunks(most_numbers=NUMBERS_AT_ONCE)
         each = []
         for chunk in chunks:
-            points = chunk.points
-            for step in steps:
-                points = step(points)
-            curves = describing.see(points).curves
+            curves = describing.see(standardised(chunk.points)).curves
             each.append(torch.cat([view.read(curves) for view in VIEWS.values()], 1))
         return chunks.join(each)
 
 
 class Novelty:
-    """Ranks paths among some usual ones.
-
-    Args:
-        sensors: For paths like these.
-        usual: The usual paths.
-        relatives: Among those.
-    """
+    """Ranks paths among some usual ones."""
 
     def __init__(self, sensors: Sensors, usual: RaggedPaths, relatives: Relatives | None) -> None:
         chosen = evenly_spaced(len(usual), MOST_PATHS)
@@ -91,11 +78,11 @@ class Novelty:
             raise ValueError("novelty needs at least three training paths that are not related to each other.")
         numbers = sensors.read(usual[chosen])
         self._sensors = sensors
-        self._fit = _Fit(numbers)
+        self._fit = _UsualViews(numbers)
 
         scores = numbers.new_empty(len(chosen), 2 * len(LEAST_SPREADS), numbers.shape[2])
         for fold in folds.unique():
-            scores[folds == fold] = _Fit(numbers[folds != fold]).scores(numbers[folds == fold])
+            scores[folds == fold] = _UsualViews(numbers[folds != fold]).scores(numbers[folds == fold])
         self._spreads, self._means = _spreads_and_means(scores)
         # A usual path is standardised without itself too, as a new one is.
         worst = scores.new_empty(len(chosen), numbers.shape[2])
@@ -114,14 +101,12 @@ class Novelty:
         return (1 + as_bad) / (1 + count) * (self._ranked[-1] - worst).clamp_max(0).exp()
 
 
-class _Fit:
+class _UsualViews:
     """A normal distribution of `(n, numbers, channels)` views."""
 
     def __init__(self, numbers: Tensor) -> None:
         self._sizes = [view.numbers for view in VIEWS.values()]
-        least = torch.cat(
-            [numbers.new_full((size, 1), each) for size, each in zip(self._sizes, LEAST_SPREADS.values(), strict=True)]
-        )
+        least = torch.cat([numbers.new_full((view.numbers, 1), LEAST_SPREADS[name]) for name, view in VIEWS.items()])
         numbers = without_wild_reach(numbers)
         spreads, self._means = torch.std_mean(numbers, dim=0, correction=0)
         self._spreads = spreads.hypot(least)

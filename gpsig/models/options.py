@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
-from types import NoneType
 from typing import Literal, TypeAlias
 
 from gpytorch.kernels import Kernel
@@ -45,9 +44,7 @@ class ModelOptions:
     @property
     def keeps_gaps(self) -> bool:
         """Whether only the sum of views reads the rows, which knows what to make of values that were not measured."""
-        return (
-            self.sums_views and self.transform is None and type(self.mean_module) in (NoneType, ConstantMean, ZeroMean)
-        )
+        return self.sums_views and self.transform is None and is_plain_mean(self.mean_module)
 
     def with_views(self, views: Iterable[str] | None, length: Length) -> ModelOptions:
         """The options with these two as the user gave them, checked, and with their defaults filled in."""
@@ -70,3 +67,8 @@ class ModelOptions:
         if length == "auto":
             length = None if is_lone_signature else SIGNATURE_LENGTH
         return replace(self, views=names, length=None if length is None else check_integer("length", length, least=2))
+
+
+def is_plain_mean(mean: Mean | None) -> bool:
+    """Whether it reads nothing of a row. None stands for the default, which is constant."""
+    return mean is None or type(mean) in (ConstantMean, ZeroMean)

@@ -11,11 +11,12 @@ import torch
 from gpytorch.kernels import Kernel
 from torch import Tensor, nn
 
-from gpsig.gp.pairs import Gram
+from gpsig.gp.conditioning import Gram
 from gpsig.kernels.dense import dense_gram
 from gpsig.runtime.memo import Memo
 
 SMALL_TENSOR = 4096  # numbers; tensors below this size are joined, and compared in one operation
+PLAIN = (int, float, str, NoneType)  # as a tuple, which is several times quicker to test for than a new union
 
 
 def gram_as_it_is(kernel: Kernel, *, constant: bool) -> Gram:
@@ -26,13 +27,9 @@ def gram_as_it_is(kernel: Kernel, *, constant: bool) -> Gram:
 
 
 class Fingerprint:
-    """All that some modules hold: parameters, buffers, other tensors, plain options and functions.
+    """Some tensors, and all that some modules hold: parameters, buffers, other tensors, plain options and functions.
 
     Values are compared, since setters and edits in place leave no other trace.
-
-    Args:
-        modules: Each is recorded with its submodules.
-        data: Further tensors.
     """
 
     def __init__(self, modules: Iterable[nn.Module], data: Iterable[Tensor]) -> None:
@@ -65,7 +62,7 @@ class Fingerprint:
             if isinstance(value, dict):
                 if value and not isinstance(value, Memo):  # which only remembers what the rest has computed
                     self._record(value.values())
-            elif isinstance(value, int | float | str | NoneType):
+            elif isinstance(value, PLAIN):
                 self._plain.append(value)
             elif isinstance(value, nn.Module):
                 self._record_module(value)

@@ -203,7 +203,7 @@ def test_the_gradient_in_rows_that_repeat_training_rows(targets, monkeypatch):
         return torch.autograd.grad(total, rows)
 
     read_back = gradient()
-    monkeypatch.setattr("gpsig.gp.pairs.MOST_SLOPES", 0)
+    monkeypatch.setattr("gpsig.gp.conditioning.MOST_SLOPES", 0)
     assert_close(read_back, gradient())
 
 

@@ -9,7 +9,7 @@ from numpy.lib.stride_tricks import sliding_window_view
 from scipy.signal import lfilter
 from torch.testing import assert_close
 
-from gpsig.gp.calibration import EFFECTIVE_PARAMETERS
+from gpsig.gp.held_out import EFFECTIVE_PARAMETERS
 from gpsig.models import ExactPathGP
 from tests.support.path_data import LONE_SIGNATURE
 
@@ -162,7 +162,7 @@ def test_a_model_of_windows_is_saved_whole_and_ignores_padding(tmp_path):
 
 def test_a_stored_state_decides_whether_there_is_a_term_for_windows(monkeypatch):
     with_term = ExactPathGP(WINDOWS[:, :11], WINDOWS[:, 11]).fit(steps=3, verbose=False)
-    monkeypatch.setattr("gpsig.models.exact.windows.are_windows", lambda paths: False)
+    monkeypatch.setattr("gpsig.models.defaults.are_windows", lambda paths: False)
     without = ExactPathGP(WINDOWS[:, :11], WINDOWS[:, 11]).fit(steps=3, verbose=False)
     model = ExactPathGP(WINDOWS[:, :11], WINDOWS[:, 11])
     for stored in (with_term, without):

@@ -80,7 +80,7 @@ def test_the_marginal_likelihood_and_its_gradients(targets, make):
 
 
 def test_the_search_reports_gpytorchs_objective_with_missing_targets(capsys, monkeypatch):
-    monkeypatch.setattr("gpsig.models.exact.scarcity.LEAST_PATHS", 0)
+    monkeypatch.setattr("gpsig.models.outputs.LEAST_PATHS", 0)
     model = correlated(GAPS, **LONE_SIGNATURE).train()  # whose first step is the first that is shown
     loss = -ExactMarginalLogLikelihood(model.likelihood, model)(model(ROWS), GAPS)
     model.fit(steps=1)
@@ -248,7 +248,7 @@ def test_a_scarce_output_learns_from_a_plentiful_one():
 
 @pytest.mark.parametrize("least_paths", [0, 8])
 def test_the_order_of_the_outputs_does_not_matter(least_paths, monkeypatch):
-    monkeypatch.setattr("gpsig.models.exact.scarcity.LEAST_PATHS", least_paths)
+    monkeypatch.setattr("gpsig.models.outputs.LEAST_PATHS", least_paths)
     first, second = (
         ExactPathGP(PATHS, GAPS[:, order]).fit(steps=10, verbose=False) for order in ([0, 1, 2], [2, 0, 1])
     )

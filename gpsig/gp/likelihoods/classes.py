@@ -66,14 +66,31 @@ class MulticlassLikelihood(SoftmaxLikelihood):
         return likelihood
 
     def forward(self, function_samples: Tensor, *params: object, **kwargs: object) -> Categorical:
-        """The distribution of the class, given the latent functions' values. Its `probs` have their shape."""
+        """The distribution of the class, given the latent functions' values. Its `probs` have their shape.
+
+        Examples:
+            >>> import torch
+            >>> from gpsig.models import MulticlassLikelihood
+            >>> MulticlassLikelihood(2).forward(torch.tensor([[3.0, 3.0]])).probs.tolist()
+            [[0.5, 0.5]]
+        """
         # GPyTorch's version transposes a batch that happens to hold as many paths as there are classes.
         return Categorical(logits=self._logits(function_samples), validate_args=False)
 
     def marginal(
         self, function_dist: MultivariateNormal, *args: object, points: int = PREDICTION_POINTS, **kwargs: object
     ) -> Categorical:
-        """The predictive distribution of each path's class: the softmax, averaged over `points`, a multiple of 64."""
+        """The predictive distribution of each path's class: the softmax, averaged over `points`, a multiple of 64.
+
+        Examples:
+            >>> import torch
+            >>> from torch.distributions import Normal
+            >>> from gpsig.models import MulticlassLikelihood
+            >>> sure_and_unsure = Normal(torch.tensor([2.0, 0.0]), torch.tensor([[0.01], [5.0]]))
+            >>> probabilities = MulticlassLikelihood(2).marginal(sure_and_unsure).probs
+            >>> [round(probability, 1) for probability in probabilities[:, 0].tolist()]
+            [0.9, 0.6]
+        """
         mean = function_dist.mean[..., None, :]
         stddev = function_dist.stddev[..., None, :]
         averages = []
@@ -85,7 +102,16 @@ class MulticlassLikelihood(SoftmaxLikelihood):
     def log_marginal(
         self, observations: Tensor, function_dist: MultivariateNormal, *args: object, **kwargs: object
     ) -> Tensor:
-        """`(..., n)`: the log predictive probability of each path's class, `log E p(y | f)`."""
+        """`(..., n)`: the log predictive probability of each path's class, `log E p(y | f)`.
+
+        Examples:
+            >>> import torch
+            >>> from torch.distributions import Normal
+            >>> from gpsig.models import MulticlassLikelihood
+            >>> latents = Normal(torch.zeros(1, 2), torch.ones(1, 2))
+            >>> round(MulticlassLikelihood(2).log_marginal(torch.tensor([1]), latents).exp().item(), 2)
+            0.5
+        """
         return self.marginal(function_dist).log_prob(observations)
 
     def expected_log_prob(
@@ -94,6 +120,15 @@ class MulticlassLikelihood(SoftmaxLikelihood):
         """`(..., n)`: each path's term of the evidence lower bound, `E log p(y | f)`, averaged over 64 points.
 
         Its gradient in the variances is never positive, as natural-gradient steps need.
+
+        Examples:
+            >>> import torch
+            >>> from torch.distributions import Normal
+            >>> from gpsig.models import MulticlassLikelihood
+            >>> sure_and_unsure = Normal(torch.zeros(2), torch.tensor([[0.01], [1.0]]))
+            >>> terms = MulticlassLikelihood(2).expected_log_prob(torch.tensor([1, 1]), sure_and_unsure)
+            >>> [round(term, 1) for term in terms.tolist()]
+            [-0.7, -0.9]
         """
         mean = function_dist.mean
         variance = function_dist.variance

@@ -50,18 +50,42 @@ class ScaledGaussianLikelihood(GaussianLikelihood):
 
     @property
     def variance(self) -> Tensor:
-        """`(outputs,)`: the noise variance in the targets' units, `noise * scale²`."""
+        """`(outputs,)`: the noise variance in the targets' units, `noise * scale²`.
+
+        Examples:
+            >>> import torch
+            >>> from gpsig.models import ScaledGaussianLikelihood
+            >>> likelihood = ScaledGaussianLikelihood(torch.tensor([10.0]))
+            >>> likelihood.noise = 0.25
+            >>> round(likelihood.variance.item(), 2)
+            25.0
+        """
         return self.noise * self.scale**2
 
     @property
     def covariance(self) -> Tensor:
-        """`(outputs, outputs)`: the covariance of one path's noise, in the targets' units."""
+        """`(outputs, outputs)`: the covariance of one path's noise, in the targets' units.
+
+        Examples:
+            >>> import torch
+            >>> from gpsig.models import ScaledGaussianLikelihood
+            >>> ScaledGaussianLikelihood(torch.tensor([10.0, 20.0])).covariance.round().tolist()
+            [[5.0, 0.0], [0.0, 20.0]]
+        """
         return self.variance.diag()
 
     def marginal(self, function_dist: MultivariateNormal, *params: object, **kwargs: object) -> MultivariateNormal:
         """The function's distribution with the noise added, which calling the likelihood on it also gives.
 
         For one output, `noise=` gives `(..., n)` variances to use in place of `variance`.
+
+        Examples:
+            >>> import torch
+            >>> from gpytorch.distributions import MultivariateNormal
+            >>> from gpsig.models import ScaledGaussianLikelihood
+            >>> function = MultivariateNormal(torch.zeros(1), torch.eye(1))
+            >>> round(ScaledGaussianLikelihood(torch.tensor([10.0])).marginal(function).variance.item(), 2)
+            6.0
         """
         if len(self.scale) == 1:
             return super().marginal(function_dist, *params, **kwargs)
@@ -78,7 +102,16 @@ class ScaledGaussianLikelihood(GaussianLikelihood):
     def expected_log_prob(self, target: Tensor, input: MultivariateNormal, *params: object, **kwargs: object) -> Tensor:
         """`(..., n)`: each path's term of the evidence lower bound, summed over outputs.
 
-        E log p(y | f) = −((y − mean)² + var) / (2 σ²) − log(2π σ²) / 2,    with σ² the noise's `variance`.
+            E log p(y | f) = −((y − mean)² + var) / (2 σ²) − log(2π σ²) / 2,    with σ² the noise's `variance`.
+
+        Examples:
+            >>> import torch
+            >>> from gpytorch.distributions import MultivariateNormal
+            >>> from gpsig.models import ScaledGaussianLikelihood
+            >>> function = MultivariateNormal(torch.zeros(2), torch.eye(2))
+            >>> terms = ScaledGaussianLikelihood(torch.tensor([10.0])).expected_log_prob(torch.arange(2), function)
+            >>> [round(term, 2) for term in terms.tolist()]
+            [-1.82, -1.92]
         """
         squared_error = (self._filled(target) - input.mean).square() + input.variance
         variance = self.variance
@@ -90,7 +123,16 @@ class ScaledGaussianLikelihood(GaussianLikelihood):
     ) -> Tensor:
         """`(..., n)`: the log predictive density of each path's observation on its own, summed over outputs.
 
-        log E p(y | f) = log N(y; mean, var + σ²),    with σ² the noise's `variance`.
+            log E p(y | f) = log N(y; mean, var + σ²),    with σ² the noise's `variance`.
+
+        Examples:
+            >>> import torch
+            >>> from gpytorch.distributions import MultivariateNormal
+            >>> from gpsig.models import ScaledGaussianLikelihood
+            >>> function = MultivariateNormal(torch.zeros(1), torch.eye(1))
+            >>> likelihood = ScaledGaussianLikelihood(torch.tensor([10.0]))
+            >>> round(likelihood.log_marginal(torch.zeros(1), function).item(), 2)  # −log(2π · 6) / 2
+            -1.81
         """
         stddev = (function_dist.variance + self.variance).sqrt()
         terms = Normal(function_dist.mean, stddev).log_prob(self._filled(observations))

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import operator
 from collections.abc import Callable, Iterable
+from copy import deepcopy
 from dataclasses import replace
 from datetime import timedelta
 from typing import Any, Self
@@ -25,29 +26,36 @@ from gpsig.data.scaling import evenly_spaced
 from gpsig.data.schema import Schema
 from gpsig.data.targets import Targets, check_outputs_are_observed
 from gpsig.data.typing import CovariatesLike, LabelsLike, Numbers, PathsLike, TimesLike
+from gpsig.gp.conditioning import Gram, SolvedRows
 from gpsig.gp.gaussian import LeaveOneOut
-from gpsig.gp.pairs import Gram, SolvedRows
 from gpsig.kernels.lifts import StaticKernel
 from gpsig.models.base import Factorised, PathGP
-from gpsig.models.covariates import kernel_on_rows
-from gpsig.models.defaults import DefaultParts, default_parts, with_outputscale
-from gpsig.models.exact.footprints import FITTING, PREDICTING, growth_of, require_room
-from gpsig.models.exact.sharing import join_processes
-from gpsig.models.exact.training import SCALE_STEPS, STEPS, FitOptions, train
-from gpsig.models.exact.until import check_takes_prefixes, options_for_prefixes, training_until
-from gpsig.models.exact.windows import needs_term, with_term
-from gpsig.models.inputs.checks import check_own_kernel
-from gpsig.models.inputs.row_format import RowFormat
-from gpsig.models.inputs.rows import Inputs
+from gpsig.models.defaults import (
+    DefaultParts,
+    default_parts,
+    kernel_on_rows,
+    needs_windows_term,
+    with_outputscale,
+    with_windows_term,
+)
+from gpsig.models.exact.training import SCALE_STEPS, STEPS, FitOptions, join_processes, train
+from gpsig.models.inputs.checks import check_own_kernel, holds_time_grid
+from gpsig.models.inputs.row_format import Inputs, RowFormat
 from gpsig.models.options import Length, ModelOptions
 from gpsig.models.outputs import gaussian_outputs, without_lone_output_axis
 from gpsig.runtime.distributed import own_rank
 from gpsig.runtime.hosting import eager
+from gpsig.runtime.memory import require_memory
 from gpsig.runtime.options import check_integer, check_number
 from gpsig.transforms.describing import Describing
 
 EVERY_PATH = slice(None)
 MOST_CONTEXT = 384  # training paths behind the predictions that measure relevance
+
+# What a job holds at its peak, as measured with the default kernel: so many n × n matrices, and so many copies of the
+# padded rows, as wide as the kernel's transform makes them.
+PREDICTING = (4, 8)
+FITTING = (10, 13)
 
 
 class ExactPathGP(PathGP, ExactGP):  # type: ignore[misc]
@@ -110,9 +118,7 @@ class ExactPathGP(PathGP, ExactGP):  # type: ignore[misc]
     """
 
     _STORED_KIND = "exact model"
-    variance_factor: float | None = None
     train_inputs: tuple[Tensor]
-    groups: Tensor | None
     # `(..., n, outputs)` variances that came with conditioning, and NaN for paths that have the likelihood's.
     _told_noise: Tensor | None = None
     _found: tuple[tuple[object, ...], Relatives | None] | None = None  # `relatives`, after the data they were found in
@@ -142,16 +148,7 @@ class ExactPathGP(PathGP, ExactGP):  # type: ignore[misc]
         options = ModelOptions(
             static_kernel, transform, add_time, order, covar_module, mean_module, likelihood, standardize, depth
         ).with_views(views, length)
-        row_format, reading, training = RowFormat.learn(
-            paths,
-            times,
-            covariates,
-            channels=channels,
-            transform=transform,
-            add_time=add_time,
-            covar_module=covar_module,
-            keeps_gaps=options.keeps_gaps,
-        )
+        row_format, reading, training = RowFormat.learn(paths, times, covariates, options, channels)
         count = len(training)
         values, target_names = reading.targets(targets)
         check_outputs_are_observed(values, target_names)
@@ -166,27 +163,23 @@ class ExactPathGP(PathGP, ExactGP):  # type: ignore[misc]
         """All that the constructor does once its input has been read."""
         paths = training.paths
         shape = torch.Size([len(paths), paths.longest, paths.channels])
-        require_room(PREDICTING, shape, paths.points)
+        _require_room(PREDICTING, shape, paths.points)
         growth = 1.0
         parts = None
-        kernel = options.covar_module
-        if kernel is None:
+        if options.covar_module is None:
             parts = default_parts(paths, row_format, options)
-            growth = growth_of(parts.features, paths)
-            require_room(PREDICTING, shape, paths.points, growth)
-            kernel = parts.whole = _default_kernel(parts, training, row_format, options, needs_term(paths, options))
+            growth = _growth_of(parts.features, paths)
+            _require_room(PREDICTING, shape, paths.points, growth)
+            parts.whole = _default_kernel(parts, training, row_format, options, needs_windows_term(paths, options))
         else:
-            check_own_kernel(kernel, options, has_covariates=training.covariates is not None)
+            check_own_kernel(options.covar_module, options, has_covariates=training.covariates is not None)
 
         rows = training.rows()
         values = targets.values.to(rows)
         likelihood, units = gaussian_outputs(values, options.likelihood, options.standardize)
         ExactGP.__init__(self, rows, without_lone_output_axis(values), likelihood)
-        self._set_up(row_format, options, kernel, units)
-        self.target_names = targets.names
-        self._one_column = values.shape[1:] == (1,)
+        self._set_up(row_format, options, parts, targets, units)
         self._growth = growth
-        self._default_parts = parts
         self.to(rows)
 
     @classmethod
@@ -196,7 +189,6 @@ class ExactPathGP(PathGP, ExactGP):  # type: ignore[misc]
         points = Inputs(RaggedPaths(rows, torch.ones(len(rows), dtype=torch.long, device="cpu")))
         model = cls.__new__(cls)
         model._build(RowFormat(Schema(rows.shape[1], 1)), points, Targets(targets, None), options)
-        model.groups = None
         model._default_parts = parts
         return model
 
@@ -247,7 +239,7 @@ class ExactPathGP(PathGP, ExactGP):  # type: ignore[misc]
         steps = check_integer("steps", steps, least=0)
         lr = check_number("lr", lr, above=0)
         (rows,) = self.train_inputs
-        require_room(FITTING, self._format.split(rows)[0].shape, rows, self._growth)
+        _require_room(FITTING, self._format.split(rows)[0].shape, rows, self._growth)
         if distributed:
             join_processes(self, *self._observed_data())
             verbose = verbose and own_rank() == 0
@@ -343,10 +335,22 @@ class ExactPathGP(PathGP, ExactGP):  # type: ignore[misc]
             True
             >>> mean, variance = early.predict([[0.3, 1.1, 0.8]], observation_noise=True)
         """
-        check_takes_prefixes(self)
-        row_format, reading, training = training_until(self._format, self.train_inputs[0].detach(), self._gaps, time)
+        if self.batch_shape:
+            raise ValueError("This is a batch of fantasy models. Call until on the model that they were drawn from.")
+        if self._reads_fixed_columns() or holds_time_grid(self) or hasattr(self, "outcome_transform"):
+            raise ValueError(
+                "until cannot make a part of this model again for shorter paths: a TimeGrid, one of BoTorch's "
+                "transforms, or a kernel or a mean that reads fixed columns. Cut the paths yourself, and make a model "
+                "of those."
+            )
+        row_format, reading, training = self._format.until(time, self.train_inputs[0].detach(), self._gaps)
+        options = deepcopy(self._options)
+        if isinstance(options.likelihood, FixedNoiseGaussianLikelihood):
+            # Known noise gets a learned part too, for what a path's future has yet to decide.
+            known = options.likelihood.noise_covar.noise
+            options = replace(options, likelihood=FixedNoiseGaussianLikelihood(known, learn_additional_noise=True))
         model = type(self).__new__(type(self))
-        model._build(row_format, training, self._targets_as_given(), options_for_prefixes(self._options))
+        model._build(row_format, training, self._targets_as_given(), options)
         model.groups = self.groups
         model._gaps = gap_positions(reading)
         return model.fit(steps=steps, lr=lr, verbose=verbose)
@@ -464,14 +468,10 @@ class ExactPathGP(PathGP, ExactGP):  # type: ignore[misc]
     def _without(self, positions: Tensor) -> Factorised:
         is_left = torch.ones(len(self.train_targets), dtype=torch.bool, device="cpu").index_fill(0, positions, False)
         others = is_left.nonzero()[:, 0]
-        return Factorised(
-            self._gram, [self._as_one_block(self._gram, others[evenly_spaced(len(others), MOST_CONTEXT)])]
-        )
+        block = self._as_one_block(self._gram, others[evenly_spaced(len(others), MOST_CONTEXT)])
+        return Factorised(self._gram, [block])
 
     # The posterior
-
-    def _latent(self, rows: Tensor) -> MultivariateNormal:
-        return self._distribution(self._query(rows, self._factorised()))
 
     def _factorise(self, gram: Gram) -> list[Any]:
         if self.output_covariance is None or self._told_noise is None or self.batch_shape:
@@ -544,7 +544,7 @@ class ExactPathGP(PathGP, ExactGP):  # type: ignore[misc]
         channels = self.schema.channels
         width = max(rows.shape[-1], earlier.shape[-1])
         if width > earlier.shape[-1]:
-            require_room(PREDICTING, torch.Size([*earlier.shape[:-1], width // channels, channels]), earlier)
+            _require_room(PREDICTING, torch.Size([*earlier.shape[:-1], width // channels, channels]), earlier)
         self.train_inputs = (_joined(self._format.padded(earlier, width), self._format.padded(rows, width)),)
         self.train_targets = _joined(self._with_output_axis(self.train_targets), targets).squeeze(-1)
         if has_transform:
@@ -616,10 +616,31 @@ def _default_kernel(
     parts: DefaultParts, training: Inputs, row_format: RowFormat, options: ModelOptions, windows_term: bool
 ) -> Kernel:
     kernel = with_outputscale(kernel_on_rows(parts, training, row_format, options, applies_features=True))
-    return with_term(kernel, training.paths, row_format) if windows_term else kernel
+    return with_windows_term(kernel, training.paths, row_format) if windows_term else kernel
 
 
 def _joined(first: Tensor, second: Tensor) -> Tensor:
     """The rows of two batches of matrices, whose batch shapes broadcast."""
     batch = torch.broadcast_shapes(first.shape[:-2], second.shape[:-2])
     return torch.cat([first.expand(*batch, -1, -1), second.expand(*batch, -1, -1)], dim=-2)
+
+
+@torch.no_grad()
+def _growth_of(features: nn.Module, paths: RaggedPaths) -> float:
+    """The numbers that `features` makes of each number in a padded row."""
+    longest = paths[paths.lengths.argmax(0, keepdim=True)].padded().points
+    return features(longest).numel() / longest.numel()
+
+
+def _require_room(footprint: tuple[int, int], shape: torch.Size, like: Tensor, growth: float = 1.0) -> None:
+    """Refuse a job that would not fit, on padded paths of `(..., n, length, channels)` `shape`, stored as `like` is."""
+    matrices, row_copies = footprint
+    count, length, _ = shape[-3:]
+    in_matrices = matrices * shape[:-2].numel() * count
+    in_rows = int(row_copies * growth * shape.numel())
+    job = f"An exact GP on {count:,} paths"
+    way_out = "Use VariationalPathGP."
+    if in_rows > in_matrices:
+        job += f", each padded to {length:,} points,"
+        way_out = "Thin the longest paths, or use VariationalPathGP."
+    require_memory((in_matrices + in_rows) * like.element_size(), like.device, job, way_out)

@@ -3,17 +3,22 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Callable
 from contextlib import nullcontext
+from itertools import combinations, pairwise
 from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 import torch
 from gpytorch.models import ExactGP
+from linear_operator.utils.errors import NanError
 from torch import Tensor, nn
 
 from gpsig.data.relatives import Relatives
 from gpsig.data.scaling import evenly_spaced
+from gpsig.errors import NumericalError
 from gpsig.gp.fit import Search, log_likelihood
+from gpsig.gp.gaussian import LeaveOneOut
 from gpsig.gp.priors import LogPrior
 from gpsig.kernels.base import rows_held_fixed
 from gpsig.kernels.covariates import ViewsAndCovariateKernel
@@ -21,14 +26,31 @@ from gpsig.kernels.tree import Operation, leaves
 from gpsig.kernels.views import SumOfViews
 from gpsig.models.base import Factorised
 from gpsig.models.calibration import widen
-from gpsig.models.exact.scarcity import correlate_like, has_too_few_paths, uncorrelated
-from gpsig.models.exact.sharing import join_processes, shared_gram
-from gpsig.models.signal_and_noise import needs_splitting, sample_positions, split_outputs
+from gpsig.models.outputs import (
+    correlate_like,
+    has_too_few_paths,
+    needs_splitting,
+    sample_positions,
+    split_outputs,
+    uncorrelated,
+)
 from gpsig.runtime.autograd import frozen, restored
+from gpsig.runtime.distributed import (
+    all_agree,
+    count_processes,
+    on_first_process,
+    own_rank,
+    require_group,
+    summed,
+    take_first_state,
+)
 from gpsig.runtime.memory import require_memory
+from gpsig.storage.checksums import are_same, checksum
+from gpsig.storage.migrations.state import LAYOUT
 
 if TYPE_CHECKING:
     from gpsig.models.exact.model import ExactPathGP
+
 
 STEPS = 40  # by default, for any kernel but a sum of views
 CALIBRATING_PATHS = 2048  # enough for the errors' mean square to be within a few per cent
@@ -69,11 +91,12 @@ def train(model: ExactPathGP, relatives: Relatives | None, options: FitOptions) 
     finally:
         model.eval()
     if is_scarce:
-        correlate_like(model, _held_out_errors(model, relatives)[0])
+        correlate_like(model, _held_out(model, relatives, CALIBRATING_PATHS)[0].standardised)
     # A kernel of the user's own is left at its likeliest values, unless the paths are known to mislead.
     may_be_too_sure = model._default_parts is not None or is_scarce or relatives is not None
     if options.calibrate and may_be_too_sure and not model.batch_shape:
-        return widen(model, *_held_out_errors(model, relatives))
+        held_out, among_sample = _held_out(model, relatives, CALIBRATING_PATHS)
+        return widen(model, held_out.standardised, among_sample)
     return 1.0
 
 
@@ -84,9 +107,8 @@ def floor_noise_of_labels(model: ExactPathGP, relatives: Relatives | None) -> No
     Many indicators are exactly equal. With no floor, a fit gains more by making some of them noiseless than by telling
     the classes apart. The better the classes are told, the smaller is that share.
     """
-    sample = sample_of(model._with_output_axis(model.train_targets), SCALE_PATHS)
-    errors, _ = model._held_out(None if relatives is None else relatives[sample], sample)
-    unexplained = errors.square().nanmean().clamp_max(1)
+    held_out, _ = _held_out(model, relatives, SCALE_PATHS)
+    unexplained = held_out.errors.square().nanmean().clamp_max(1)
     model.likelihood.noise_covar.raw_noise_constraint.lower_bound += LABEL_NOISE_SHARE * unexplained**2
 
 
@@ -114,17 +136,20 @@ def sample_of(targets: Tensor, most: int, *, balanced: bool = False) -> Tensor |
     return order[evenly_spaced(len(order), most)].sort().values
 
 
-def _held_out_errors(model: ExactPathGP, relatives: Relatives | None) -> tuple[Tensor, Relatives | None]:
-    """In standard deviations, for a sample of the paths, with the relatives among those."""
-    sample = sample_of(model._with_output_axis(model.train_targets), CALIBRATING_PATHS)
+def _held_out(model: ExactPathGP, relatives: Relatives | None, most: int) -> tuple[LeaveOneOut, Relatives | None]:
+    """For a sample of at most so many paths, with the relatives among those."""
+    sample = sample_of(model._with_output_axis(model.train_targets), most)
     relatives = None if relatives is None else relatives[sample]
-    errors, variance = model._held_out(relatives, sample)
-    return errors / variance.sqrt(), relatives
+    return model._held_out(relatives, sample), relatives
 
 
 def _climb(model: ExactPathGP, relatives: Relatives | None, options: FitOptions) -> None:
-    if relatives is None and needs_splitting(model):
-        _split_outputs(model)
+    if relatives is None and needs_splitting(model) and not model.batch_shape:
+        chosen = sample_positions(model.train_targets)
+        with torch.no_grad():
+            rows = model.transform_inputs(model.train_inputs[0])[chosen]
+            residuals = model._standardised(model.train_targets[chosen]) - model._prior_mean(rows)
+            split_outputs(model, model._gram(rows), residuals)
         if options.distributed:  # each has rounded in its own way
             join_processes(model, *model._observed_data())
     kernel = None if model._default_parts is None else model._default_parts.kernel
@@ -139,19 +164,15 @@ def _climb_in_rounds(model: ExactPathGP, kernel: SumOfViews, relatives: Relative
     targets = model._with_output_axis(model.train_targets)
     count = targets.shape[-2]
     weighed = min(count, MOST_PATHS)
-    needed = (
-        COPIES_OF_PARTS * kernel.count_parts * targets.shape[:-2].numel() * weighed**2 // 2 * torch.float64.itemsize
-    )
-    require_memory(
-        needed, targets.device, f"Weighing {len(kernel.names)} views of {weighed:,} paths", "Name fewer views."
-    )
+    numbers = COPIES_OF_PARTS * kernel.count_parts * targets.shape[:-2].numel() * weighed**2 // 2
+    job = f"Weighing {len(kernel.names)} views of {weighed:,} paths"
+    require_memory(numbers * torch.float64.itemsize, targets.device, job, "Name fewer views.")
     if relatives is not None and relatives.are_windows:
         kernel.expect_windows()
     beside = next((part for part in model.covar_module.modules() if isinstance(part, ViewsAndCovariateKernel)), None)
     on_totals = None if beside is None else beside.on_totals
-    of_path = [
-        parameter for each in (kernel.signature, on_totals) if each is not None for parameter in each.parameters()
-    ]
+    signatures = [each for each in (kernel.signature, on_totals) if each is not None]
+    of_path = [parameter for each in signatures for parameter in each.parameters()]
     scales = [kernel.raw_scales, *of_path]
     scaled = min(weighed, max(SCALE_PATHS, int(SCALE_SHARE * count)))
 
@@ -202,24 +223,12 @@ def _changes_without_sources(model: ExactPathGP, kernel: SumOfViews, sample: Ten
 @torch.no_grad()
 def _factor_on(model: ExactPathGP, beside: ViewsAndCovariateKernel | None) -> Tensor | float:
     """That by which the sum of views enters the standardised targets' variance."""
-    factors = [
-        branch.kernel.outputscale
-        for branch in next(iter(leaves(model.covar_module)))[1]
-        if branch.operation is Operation.SCALE
-    ]
+    _, branches = next(iter(leaves(model.covar_module)))
+    factors = [branch.kernel.outputscale for branch in branches if branch.operation is Operation.SCALE]
     signal = model._signal()
     factors += [] if signal is None else [signal.diagonal().mean()]
     factors += [] if beside is None or beside.on_totals is None else [beside.weight]
     return math.prod(factors)
-
-
-@torch.no_grad()
-def _split_outputs(model: ExactPathGP) -> None:
-    if not model.batch_shape:
-        chosen = sample_positions(model.train_targets)
-        rows = model.transform_inputs(model.train_inputs[0])[chosen]
-        residuals = model._standardised(model.train_targets[chosen]) - model._prior_mean(rows)
-        split_outputs(model, model._gram(rows), residuals)
 
 
 def _search(
@@ -242,7 +251,7 @@ def _search(
 
     def log_density() -> Tensor:
         inputs = model.transform_inputs(rows)
-        gram = shared_gram(model._gram, inputs) if shares_gram else model._gram(inputs)
+        gram = _shared_gram(model._gram, inputs) if shares_gram else model._gram(inputs)
         residuals = targets - model.mean_module(inputs)[..., None]
         total = log_likelihood(gram, model._signal(), model._training_noise(sample), residuals, relatives).sum()
         return log_prior.add_to(sum((term.loss() for term in ExactGP.added_loss_terms(model)), start=total))
@@ -252,3 +261,55 @@ def _search(
 
     with rows_held_fixed(model.covar_module, rows):
         Search(log_density, loss_of, learned, options.distributed).run(options.steps, options.lr, options.verbose)
+
+
+def join_processes(model: nn.Module, *training_data: Tensor) -> None:
+    """Check that every process has the same job, and give them all the first one's values."""
+    require_group()
+    shapes = {name: tuple(value.shape) for name, value in model.state_dict().items()}
+    layout = model.state_dict()[LAYOUT].tolist()
+    learned = [name for name, parameter in model.named_parameters() if parameter.requires_grad]
+    sizes = [tuple(tensor.shape) for tensor in training_data]
+    checksums = [checksum(tensor) for tensor in training_data]
+    if training_data[0].ndim != 2:
+        raise ValueError("A batch of fantasy models cannot be fitted with distributed=True. Leave it out.")
+    is_like_first = are_same(checksums, on_first_process(lambda: checksums))
+    if not all_agree([shapes, layout, learned, sizes, is_like_first]):
+        raise ValueError(
+            "With distributed=True the processes share one Gram, so each must make the same model of the same paths "
+            "and targets, in the same order. To fit a model of its own in each, leave it out."
+        )
+    take_first_state(model)
+
+
+def _shared_gram(gram: Callable[..., Tensor], rows: Tensor) -> Tensor:
+    """`gram(rows)`, of which this process solves only its own blocks. Each does the rest of a step for itself.
+
+    The gradient flows through those alone, times the number of processes. So the mean of the processes' gradients is
+    the true one, for these parameters and for all the others alike.
+    """
+    count = len(rows)
+    own_part = rows.new_zeros(count, count)
+    failure = None
+    try:
+        for first, second in _own_blocks(count):
+            block = gram(rows[first]) if first == second else gram(rows[first], rows[second])
+            own_part[first, second] = block
+            if first != second:
+                own_part[second, first] = block.mT
+    except NanError as error:
+        failure = error
+    # A process that failed alone would leave the others waiting for it.
+    if summed(rows.new_tensor(failure is not None)):
+        raise failure or NumericalError("Another process could not solve its part of the Gram. See its error.")
+    whole = summed(own_part.detach().clone())
+    return whole + count_processes() * (own_part - own_part.detach())
+
+
+def _own_blocks(count: int) -> list[tuple[slice, slice]]:
+    """With two parts of the rows for each process, each gets as many blocks on the diagonal, and as many above it."""
+    processes = count_processes()
+    bounds = [count * part // (2 * processes) for part in range(2 * processes + 1)]
+    parts = [slice(start, stop) for start, stop in pairwise(bounds) if stop > start]
+    blocks = [*zip(parts, parts, strict=True), *combinations(parts, 2)]
+    return blocks[own_rank() :: processes]

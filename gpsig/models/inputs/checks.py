@@ -21,7 +21,6 @@ from gpsig.data.scaling import Moments, moments_without_wild_values
 from gpsig.data.schema import Schema
 from gpsig.kernels.base import PathKernel, is_gpsigs_own
 from gpsig.kernels.tree import leaves
-from gpsig.models.inputs.rows import Inputs
 from gpsig.models.options import ModelOptions
 from gpsig.runtime.postponing import passes
 from gpsig.transforms import Fade, TimeGrid
@@ -37,8 +36,12 @@ PADDING_TOLERANCE = 1e-5  # relative; a float32 module rounds differently at dif
 MOST_ROUNDING = 1e-3  # as a fraction of a column's standard deviation
 
 
-def warn_of_slips(training: PathData, *, channels_confirmed: bool) -> None:
-    """Warn of training paths that are valid, but are probably not what was meant."""
+def check_training_paths(training: PathData, *, channels_confirmed: bool) -> None:
+    """Refuse a channel of which nothing can be learned, and warn of paths that are probably not what was meant."""
+    if training.gaps is not None and training.gaps.all(0).any():
+        channel = int(training.gaps.all(0).nonzero()[0, 0]) - (training.dated is not None)
+        name = repr(training.column_names[channel]) if training.column_names else channel
+        raise ValueError(f"No training path has a value in channel {name}. Drop that channel.")
     if not channels_confirmed:
         cure = "If they are, pass paths.swapaxes(1, 2). If not, confirm it with channels=."
         plausibility.warn_of_swapped_axes(training, cure)
@@ -46,14 +49,6 @@ def warn_of_slips(training: PathData, *, channels_confirmed: bool) -> None:
     if training.dated is not None:
         longest = plausibility.longest_believable_wait(training.paths)
         plausibility.warn_of_long_waits(training, longest, "They are used as they are.")
-
-
-def check_channels_are_measured(training: PathData) -> None:
-    """Refuse a channel of which nothing can be learned."""
-    if training.gaps is not None and training.gaps.all(0).any():
-        channel = int(training.gaps.all(0).nonzero()[0, 0]) - (training.dated is not None)
-        name = repr(training.column_names[channel]) if training.column_names else channel
-        raise ValueError(f"No training path has a value in channel {name}. Drop that channel.")
 
 
 def check_mixed_width(schema: Schema, width: int | None) -> None:
@@ -163,22 +158,20 @@ def _sees_padding(transform: Transform, paths: RaggedPaths) -> bool:
 
 
 def check_fits_in(
-    dtype: torch.dtype, training: Inputs, targets: Tensor, outputs: int, covariates: CovariateSchema | None
+    dtype: torch.dtype, paths: RaggedPaths, covariates: Tensor | None, schema: Schema, targets: Tensor
 ) -> None:
-    """Refuse `dtype` if it would blur a channel, a covariate, or an output's targets.
+    """Refuse `dtype` if it would blur a channel, a covariate, or a column of `(..., outputs)` targets.
 
     A model holds its data in the user's own units, and standardises it only afterwards. Values far from 0, such as
     Unix times, would by then have been rounded to a few levels.
     """
-    paths = training.paths
     channels = [f"Channel {channel} of the paths" for channel in range(paths.channels)]
     _check_columns(dtype, moments_without_wild_values(paths.points, paths.owners()), channels)
-    if training.covariates is not None and covariates is not None:
-        names = covariates.names or range(len(covariates))
-        found = moments_without_wild_values(training.covariates)
-        _check_columns(dtype, found, [f"The covariate {name!r}" for name in names])
+    if covariates is not None and schema.covariates is not None:
+        names = schema.covariates.names or range(len(schema.covariates))
+        _check_columns(dtype, moments_without_wild_values(covariates), [f"The covariate {name!r}" for name in names])
     if targets.is_floating_point():  # and so not classes
-        for output, column in enumerate(targets.reshape(-1, outputs).T):
+        for output, column in enumerate(targets.flatten(0, -2).T):
             found = moments_without_wild_values(column[~column.isnan(), None])
             _check_columns(dtype, found, [f"Column {output} of the targets"])
 

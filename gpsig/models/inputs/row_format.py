@@ -2,38 +2,78 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable, Iterator
 from dataclasses import asdict, dataclass, replace
 from typing import Any, cast
 
 import torch
 from gpytorch.kernels import Kernel
-from torch import Tensor, nn
+from torch import Tensor
 
 from gpsig.data import ends
 from gpsig.data.clean import on_default_card
 from gpsig.data.containers import as_pandas
 from gpsig.data.covariates import CovariateSchema
 from gpsig.data.gaps import filled, is_gap
-from gpsig.data.ids import NO_IDS
+from gpsig.data.ids import NO_IDS, Ids
 from gpsig.data.long_tables import is_long
 from gpsig.data.packing import pad_rows, unpack
-from gpsig.data.padded import PaddedPaths
-from gpsig.data.prefixes import Horizon
-from gpsig.data.ragged import RaggedPaths
+from gpsig.data.padded import PaddedPaths, pad_paths
+from gpsig.data.prefixes import Horizon, with_gaps
+from gpsig.data.ragged import Chunks, RaggedPaths
 from gpsig.data.reading import PathData
 from gpsig.data.schema import Schema
 from gpsig.data.typing import CovariatesLike, PathsLike, TimesLike
 from gpsig.kernels.base import PathKernel
 from gpsig.kernels.dense import takes_any_width
-from gpsig.models.inputs.checks import (
-    check_channels_are_measured,
-    check_lengths,
-    check_mixed_width,
-    check_rows_with_covariates,
-    warn_of_slips,
-)
-from gpsig.models.inputs.rows import Inputs, joined
+from gpsig.models.inputs import checks
+from gpsig.models.options import ModelOptions
 from gpsig.transforms.extending import adds_time
+
+PATHS_AT_ONCE = 1024
+STORED_FLAGS = ("has_step_clock", "matrices_are_rows", "ends_stand_still", "keeps_gaps")
+
+
+@dataclass(frozen=True)
+class Inputs:
+    """Paths with what goes with them, before they are padded."""
+
+    paths: RaggedPaths  # with their ends marked, if the model has a step clock
+    covariates: Tensor | None = None  # (n, k)
+    ids: Ids = NO_IDS
+
+    def __len__(self) -> int:
+        return len(self.paths)
+
+    def __getitem__(self, positions: Tensor | slice) -> Inputs:
+        return Inputs(self.paths[positions], None if self.covariates is None else self.covariates[positions])
+
+    def rows(self, length: int | None = None) -> Tensor:
+        """`(n, width)`, with the paths padded to `length` points, or to the longest."""
+        return joined(self.paths.padded(length).points, self.covariates)
+
+    def row_groups(self, chunks: Chunks) -> Iterator[Tensor]:
+        """The rows of each of some chunks of these paths."""
+        for positions, chunk in zip(chunks.positions, chunks, strict=True):
+            yield joined(chunk.points, None if self.covariates is None else self.covariates[positions])
+
+    def described(self, features: Callable[[Tensor], Tensor]) -> Tensor:
+        """`(n, width)`: the rows of what `features` makes of the paths. None is padded to a far longer one first."""
+        chunks = self.paths.chunks(most_paths=PATHS_AT_ONCE)
+        parts = [features(chunk.points) for chunk in chunks]
+        length = max(part.shape[-2] for part in parts)
+        return joined(chunks.join([pad_paths(part, length) for part in parts]), self.covariates)
+
+    def map(self, function: Callable[[Tensor], Tensor]) -> Inputs:
+        """With `function` applied to the points and to the covariates."""
+        covariates = None if self.covariates is None else function(self.covariates)
+        return Inputs(self.paths.with_points(function(self.paths.points)), covariates, self.ids)
+
+
+def joined(points: Tensor, covariates: Tensor | None) -> Tensor:
+    """The rows of `(..., n, length, channels)` paths and their `(..., n, k)` covariates."""
+    rows = points.flatten(-2)
+    return rows if covariates is None else torch.cat([rows, covariates.to(rows)], dim=-1)
 
 
 @dataclass(frozen=True)
@@ -64,52 +104,34 @@ class RowFormat:
         paths: PathsLike,
         times: TimesLike | None,
         covariates: CovariatesLike | None,
-        *,
-        channels: int | None,
-        transform: nn.Module | None,
-        add_time: bool | None,
-        covar_module: Kernel | None = None,
-        keeps_gaps: bool = False,
+        options: ModelOptions,
+        channels: int | None = None,
     ) -> tuple[RowFormat, PathData, Inputs]:
-        """Read training paths. The options are those of `ExactPathGP`."""
+        """Read training paths. The arguments are those of `ExactPathGP`."""
         width = _matrix_width(paths) if times is None else None
-        if width is not None and covar_module is not None and _holds_other_columns(width, channels, covar_module):
+        own_kernel = options.covar_module
+        if width is not None and own_kernel is not None and _holds_other_columns(width, channels, own_kernel):
             channels = width  # as single points, such rows are never padded or filled
-        schema, data = Schema.learn(paths, times, covariates, channels=channels, allow_unknown=keeps_gaps)
-        check_channels_are_measured(data)
-        warn_of_slips(data, channels_confirmed=channels is not None)
+        schema, data = Schema.learn(paths, times, covariates, channels=channels, allow_unknown=options.keeps_gaps)
+        checks.check_training_paths(data, channels_confirmed=channels is not None)
         says_if_rows = width is not None and (channels is not None or isinstance(paths, Tensor))
-        row_format, training = cls.of(
-            schema,
-            data,
-            transform=transform,
-            add_time=add_time,
-            covar_module=covar_module,
-            are_rows=channels is not None if says_if_rows else None,
-            keeps_gaps=keeps_gaps,
-        )
+        row_format, training = cls.of(schema, data, options, are_rows=channels is not None if says_if_rows else None)
         return row_format, data, replace(training, paths=on_default_card(training.paths, paths))
 
     @classmethod
     def of(
-        cls,
-        schema: Schema,
-        data: PathData,
-        *,
-        transform: nn.Module | None = None,
-        add_time: bool | None = None,
-        covar_module: Kernel | None = None,
-        are_rows: bool | None = None,
-        keeps_gaps: bool = False,
+        cls, schema: Schema, data: PathData, options: ModelOptions | None = None, are_rows: bool | None = None
     ) -> tuple[RowFormat, Inputs]:
         """For training paths that `schema` has read. `are_rows` says whether they came as packed rows, if known."""
-        check_lengths(data, transform, covar_module)
-        # Without a clock, a signature cannot see speed, nor an excursion that is retraced. Only the user can say that
-        # there is one already: a channel that rises may be an odometer.
-        adds_clock = not (schema.timed or adds_time(transform)) if add_time is None else add_time
-        row_format = cls(
-            schema.for_model(data), covar_module is None and bool(adds_clock), are_rows, keeps_gaps=keeps_gaps
-        )
+        options = options or ModelOptions()
+        checks.check_lengths(data, options.transform, options.covar_module)
+        adds_clock = options.add_time
+        if adds_clock is None:
+            # Without a clock, a signature cannot see speed, nor an excursion that is retraced. Only the user can say
+            # that there is one already: a channel that rises may be an odometer.
+            adds_clock = not (schema.timed or adds_time(options.transform))
+        has_step_clock = options.covar_module is None and bool(adds_clock)
+        row_format = cls(schema.for_model(data), has_step_clock, are_rows, keeps_gaps=options.keeps_gaps)
         paths = row_format.paths_of(data)
         marked = row_format.marked(paths, are_rows=bool(are_rows))
         if row_format.has_step_clock and not schema.timed and ends.have_one_length(marked):
@@ -117,6 +139,18 @@ class RowFormat:
         if marked.equally_long and not torch.equal(marked.points, paths.points):
             row_format = replace(row_format, matrices_are_rows=False)
         return row_format, Inputs(marked, data.covariates, data.ids)
+
+    def until(self, time: object, rows: Tensor, gaps: Tensor | None) -> tuple[RowFormat, PathData, Inputs]:
+        """As `learn`, for a model's training rows up to `time`. `gaps` are their `gap_positions`."""
+        points, covariates = self.split(rows)
+        ends_are_unknown = bool(self.matrices_are_rows) and not self.ends_stand_still
+        padded = PaddedPaths(points) if ends_are_unknown else ends.without_marks(points)
+        whole = PathData(RaggedPaths.from_padded(padded), NO_IDS, self.schema.channel_names, dated=self.schema.dated)
+        horizon, seen = Horizon.learn(time, with_gaps(whole, gaps), self.keeps_gaps)
+        if self.horizon is not None and horizon.time > self.horizon.time:
+            raise ValueError("This model holds its paths only up to an earlier time. Call until on the full model.")
+        training = Inputs(self.marked(self.paths_of(seen), are_rows=ends_are_unknown), covariates)
+        return replace(self, schema=replace(self.schema, longest=seen.paths.longest), horizon=horizon), seen, training
 
     @property
     def covariates(self) -> CovariateSchema | None:
@@ -134,7 +168,7 @@ class RowFormat:
         """Read later paths, or packed rows. `modules` are as in `check_lengths`."""
         if times is None and covariates is None and self._are_own_rows(paths):
             return self.as_inputs(self.tensor_as_rows(cast(Tensor, paths)).to(dtype))
-        check_mixed_width(self.schema, _matrix_width(paths))
+        checks.check_mixed_width(self.schema, _matrix_width(paths))
         data = self.schema.read(paths, times, covariates, or_rows=True, allow_unknown=self.keeps_gaps)
         return self.inputs(data, dtype, *modules, are_rows=self._are_rows(paths, times))
 
@@ -142,7 +176,7 @@ class RowFormat:
         """As `read`, for later paths that have been read already."""
         if self.horizon is not None:
             data = self.horizon.cut(data, self.keeps_gaps)
-        check_lengths(data, *modules)
+        checks.check_lengths(data, *modules)
         # A mark is too small to survive a later change of dtype.
         rounded = data.paths.with_points(self.paths_of(data).points.to(dtype))
         return Inputs(self.marked(rounded, are_rows=are_rows), data.covariates, data.ids)
@@ -177,10 +211,10 @@ class RowFormat:
         """A tensor from GPyTorch or BoTorch as `(..., n, width)` rows. It may also hold paths."""
         holds_paths = tensor.shape[-1] == self.schema.channels and self.schema.longest > 1
         if self.covariates is None:
-            check_mixed_width(self.schema, tensor.shape[-1])
+            checks.check_mixed_width(self.schema, tensor.shape[-1])
             rows = self.schema.tensor_as_rows(tensor)
         else:
-            check_rows_with_covariates(tensor, self.schema, self.covariates, holds_paths=holds_paths)
+            checks.check_rows_with_covariates(tensor, self.schema, self.covariates, holds_paths=holds_paths)
             rows = tensor if tensor.ndim > 1 else tensor[None]
         if self.horizon is None and not (holds_paths and self.has_step_clock):
             return self.marked_rows(rows)
@@ -258,26 +292,14 @@ class RowFormat:
 
     def to_stored(self) -> dict[str, Any]:
         """The format as part of a stored one. A change to these keys needs a migration."""
-        return {
-            **self.schema.to_stored(),
-            "has_step_clock": self.has_step_clock,
-            "matrices_are_rows": self.matrices_are_rows,
-            "ends_stand_still": self.ends_stand_still,
-            "horizon": None if self.horizon is None else asdict(self.horizon),
-            "keeps_gaps": self.keeps_gaps,
-        }
+        horizon = None if self.horizon is None else asdict(self.horizon)
+        return self.schema.to_stored() | {name: getattr(self, name) for name in STORED_FLAGS} | {"horizon": horizon}
 
     @classmethod
     def from_stored(cls, stored: dict[str, Any]) -> RowFormat:
         """Undo `to_stored`."""
-        return cls(
-            Schema.from_stored(stored),
-            stored["has_step_clock"],
-            stored["matrices_are_rows"],
-            stored["ends_stand_still"],
-            None if stored["horizon"] is None else Horizon(**stored["horizon"]),
-            stored["keeps_gaps"],
-        )
+        horizon = None if stored["horizon"] is None else Horizon(**stored["horizon"])
+        return cls(Schema.from_stored(stored), horizon=horizon, **{name: stored[name] for name in STORED_FLAGS})
 
     def _are_rows(self, paths: PathsLike, times: TimesLike | None) -> bool:
         """Whether paths that have been read came as packed rows."""

@@ -16,11 +16,12 @@ from scipy.stats import chi2_contingency
 from torch import Tensor
 from torch.utils.data import DataLoader, IterableDataset
 
+from gpsig.data.targets import class_positions, read_labels, read_targets
 from gpsig.data.typing import CovariatesLike, LabelsLike, Numbers, PathsLike, TimesLike
-from gpsig.models.inputs.rows import Inputs
+from gpsig.models.inputs.row_format import Inputs
 from gpsig.models.outputs import without_lone_output_axis
-from gpsig.models.variational.projections import Projections
-from gpsig.models.variational.targets import check_support, read_later_targets
+from gpsig.models.variational.inducing import Projections
+from gpsig.models.variational.targets import check_support
 from gpsig.runtime.devices import cpu_by_default
 from gpsig.runtime.distributed import count_processes, own_rank, summed
 from gpsig.runtime.options import check_integer
@@ -37,47 +38,22 @@ FALSE_ALARMS = 1e-9
 BatchLike: TypeAlias = Sequence[PathsLike | Numbers | LabelsLike | TimesLike | CovariatesLike | None]
 
 
-class Share(NamedTuple):
-    """The paths that this process has for one step.
+class Minibatch(NamedTuple):
+    """The `n` paths that this process has for one step."""
 
-    Attributes:
-        row_groups: The `n` paths as `(count, width)` rows, in groups of like length. Usually there is only one.
-        targets: As the likelihood takes them, one group after another.
-        noise: `(n,)` variances, if the likelihood's noise is fixed.
-        positions: For each group, where its paths are among the model's own, if that is where they come from.
-    """
-
-    row_groups: list[Tensor]
-    targets: Tensor
-    noise: Tensor | None = None
-    positions: list[Tensor] | None = None
-
-
-class Batch(NamedTuple):
-    """One step's data.
-
-    Attributes:
-        share: This process's part. One that has no paths for this step gets a stand-in, to keep up with the others.
-        weight: 0 for a stand-in, and otherwise 1.
-        total: The number of paths over all processes.
-    """
-
-    share: Share
-    weight: int
-    total: int
+    row_groups: list[Tensor]  # (count, width) rows, in groups of like length; usually there is only one
+    targets: Tensor  # as the likelihood takes them, one group after another
+    noise: Tensor | None = None  # (n,) variances, if the likelihood's noise is fixed
+    positions: list[Tensor] | None = None  # of each group among the model's own paths, if it comes from those
+    total: int = 0  # paths in the step, over all processes
+    is_stand_in: bool = False  # which counts for nothing, and lets a process with no paths keep up with the others
 
 
 class Batches:
-    """A source of batches.
+    """A source of batches."""
 
-    Attributes:
-        size: The `batch_size`, if it is known.
-        generator: The source's own generator for shuffling, if it has one.
-        is_single_use: Whether it can be read only once.
-    """
-
-    size: int | None = None
-    generator: torch.Generator | None = None
+    size: int | None = None  # the `batch_size`, if it is known
+    generator: torch.Generator | None = None  # the source's own for shuffling, if it has one
     is_single_use = False
 
     def __init__(self, model: VariationalPathGP) -> None:
@@ -91,15 +67,18 @@ class Batches:
         """The paths in one pass over all processes, where that can be told without reading them."""
         raise NotImplementedError
 
-    def epoch(self, number: int, skip: int = 0) -> Iterator[Batch]:
+    def epoch(self, number: int, skip: int = 0) -> Iterator[Minibatch]:
         """The batches of one pass, without the first `skip`. It goes on until no process has any path left."""
         for share in chain(self._shares(number, skip), repeat(None)):
             total = self._total(0 if share is None else len(share.targets))
             if total == 0:
                 return
-            yield Batch(self._stand_in(), 0, total) if share is None else Batch(share, 1, total)
+            if share is None:
+                shortest = self.model._training.paths.lengths.argmin(0, keepdim=True)
+                share = self.training_paths_at(shortest)._replace(is_stand_in=True)
+            yield share._replace(total=total)
 
-    def _shares(self, epoch: int, skip: int) -> Iterator[Share | None]:
+    def _shares(self, epoch: int, skip: int) -> Iterator[Minibatch | None]:
         """This process's share of each step, or None where that is empty."""
         raise NotImplementedError
 
@@ -108,20 +87,17 @@ class Batches:
             return count
         return int(summed(torch.tensor(count, device=self.model.target_scale.device)))
 
-    def _stand_in(self) -> Share:
-        return self.training_paths_at(self.model._training.paths.lengths.argmin(0, keepdim=True))
-
-    def training_paths_at(self, positions: Tensor) -> Share:
+    def training_paths_at(self, positions: Tensor) -> Minibatch:
         """Some of the paths that the model was made with."""
         model = self.model
         targets = model.train_targets[positions]
         noise = model.likelihood.noise_covar.noise[positions] if self.has_fixed_noise else None
         if self._training_rows is not None:
-            return Share([self._training_rows[positions]], targets, noise, [positions])
+            return Minibatch([self._training_rows[positions]], targets, noise, [positions])
         row_groups, within = self._padded(model._training[positions], model._training.paths.longest)
         order = torch.cat(within)
         noise = None if noise is None else noise[order]
-        return Share(row_groups, targets[order], noise, [positions[each] for each in within])
+        return Minibatch(row_groups, targets[order], noise, [positions[each] for each in within])
 
     @cached_property
     def _training_rows(self) -> Tensor | None:
@@ -142,11 +118,7 @@ class Batches:
 
 
 class OwnBatches(Batches):
-    """The model's own training set, shuffled afresh for each pass.
-
-    Attributes:
-        projections: For whichever part of a fit comes after the kernel's last change.
-    """
+    """The model's own training set, shuffled afresh for each pass."""
 
     size: int
 
@@ -159,12 +131,12 @@ class OwnBatches(Batches):
             )
         self.size = size
         self.seed = seed
-        self.projections = Projections(model)
+        self.projections = Projections(model)  # for the part of a fit after the kernel's last change
 
     def count(self) -> int:
         return len(self.model.train_targets)
 
-    def _shares(self, epoch: int, skip: int) -> Iterator[Share | None]:
+    def _shares(self, epoch: int, skip: int) -> Iterator[Minibatch | None]:
         permutation = np.random.default_rng([self.seed, epoch]).permutation(self.count())
         # Each upload makes the host wait for a card, so all of an epoch's positions go at once.
         # Paths that are padded batch by batch need them on the host, where their lengths are.
@@ -187,7 +159,7 @@ class StreamedBatches(Batches):
         self.size = getattr(source, "batch_size", None)
         self.generator = source.generator if isinstance(source, DataLoader) else None
         self.is_single_use = isinstance(source, Iterator)
-        self._order = ClassOrder(len(model.classes or ()))
+        self._order = _ClassOrder(len(model.classes or ()))
 
     def count(self) -> int | None:
         source = self.source
@@ -198,7 +170,7 @@ class StreamedBatches(Batches):
             return self._total(sum(map(len, each_targets)))
         return None
 
-    def _shares(self, epoch: int, skip: int) -> Iterator[Share | None]:
+    def _shares(self, epoch: int, skip: int) -> Iterator[Minibatch | None]:
         sampler: Any = getattr(self.source, "sampler", None)
         if hasattr(sampler, "set_epoch"):
             sampler.set_epoch(epoch)
@@ -213,53 +185,56 @@ class StreamedBatches(Batches):
                 raise
             yield share
 
-    def _read(self, batch: BatchLike) -> Share:
+    def _read(self, batch: BatchLike) -> Minibatch:
         model = self.model
         paths, targets, times, covariates = _parts(batch)
         inputs = model._read(paths, times, covariates)
+        values = self._read_targets(targets, inputs)
+        on_device = inputs.map(lambda numbers: numbers.detach().to(model.target_scale))
+        row_groups, within = self._padded(on_device, on_device.paths.longest)
+        return Minibatch(row_groups, values if len(within) == 1 else values[torch.cat(within)])
+
+    def _read_targets(self, targets: Any, inputs: Inputs) -> Tensor:
+        model = self.model
+        if model.classes is not None:
+            positions = class_positions(read_labels(targets, len(inputs), inputs.ids), model.classes)
+            self._order.check(positions)
+            return torch.from_numpy(positions).to(model.train_targets)
         allow_missing = model.output_covariance is not None
-        values = read_later_targets(targets, inputs, model.target_names, model.classes, allow_missing=allow_missing)
-        values = without_lone_output_axis(values)
+        found = read_targets(targets, len(inputs), inputs.ids, names=model.target_names, allow_missing=allow_missing)
+        values = without_lone_output_axis(found.values).detach().to(model.train_targets)
         if values.shape[1:] != model.train_targets.shape[1:]:
             raise ValueError(
                 f"The model has {model.num_outputs} outputs, but a batch's targets have shape {tuple(values.shape)}."
             )
-        on_device = inputs.map(lambda numbers: numbers.detach().to(model.target_scale))
-        row_groups, within = self._padded(on_device, on_device.paths.longest)
-        if model.classes is not None:
-            self._order.check(values.numpy(force=True))
-        values = values.detach().to(model.train_targets)
-        if model.classes is None:
-            check_support(model.likelihood, values)
-        return Share(row_groups, values if len(within) == 1 else values[torch.cat(within)])
+        check_support(model.likelihood, values)
+        return values
 
 
-class ClassOrder:
+class _ClassOrder:
     """Refuses a stream whose mix of classes changes much. The posterior remembers only its last steps."""
 
     def __init__(self, classes: int) -> None:
         self._earlier = np.zeros(classes)
-        self._recent = np.zeros(classes)
-        self._batches = 0
-        self._compared = 0
+        self._earlier_batches = 0
+        self._recent: list[np.ndarray] = []  # the counts of the classes in each batch since those
 
     def check(self, labels: np.ndarray) -> None:
         """Take in one batch's class positions."""
-        self._recent += np.bincount(labels, minlength=len(self._recent))
-        self._batches += 1
-        if self._batches - self._compared < min(self._compared, REMEMBERED_BATCHES):
+        self._recent.append(np.bincount(labels, minlength=len(self._earlier)))
+        if len(self._recent) < min(self._earlier_batches, REMEMBERED_BATCHES):
             return
         if self._earlier.any() and self._has_changed():
             raise ValueError(
-                f"The stream seems to be sorted by class: its batches {self._compared + 1} to "
-                f"{self._batches} hold other classes than those before, which the model would forget. Shuffle it."
+                "The stream seems to be sorted by class: its latest batches hold other classes than those before, "
+                "which the model would forget. Shuffle it."
             )
-        self._earlier += self._recent
-        self._recent[:] = 0
-        self._compared = self._batches
+        self._earlier += sum(self._recent)
+        self._earlier_batches += len(self._recent)
+        self._recent = []
 
     def _has_changed(self) -> bool:
-        counts = np.stack([self._earlier, self._recent])
+        counts = np.stack([self._earlier, sum(self._recent)])
         counts = counts[:, counts.any(0)]
         # As if there had been no more paths before than lately, so that the late end of a long stream counts too.
         counts[0] *= min(1, counts[1].sum() / counts[0].sum())

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Hashable, Iterable, Iterator
 from contextlib import nullcontext
 from dataclasses import asdict, replace
+from functools import partial
 from numbers import Real
 from typing import Any, NamedTuple, Self
 
@@ -18,39 +19,36 @@ from torch import Tensor, nn
 
 from gpsig.data.ragged import RaggedPaths
 from gpsig.data.relatives import Relatives
+from gpsig.data.targets import Targets
 from gpsig.data.typing import CovariatesLike, LabelsLike, Numbers, PathsLike, TimesLike
-from gpsig.gp.covariances import Covariance, Deferred, deferred
+from gpsig.gp.conditioning import Gram
+from gpsig.gp.covariances import Covariance, deferred
 from gpsig.gp.gaussian import whiten
 from gpsig.gp.inducing import InducingBlock, JointInducingBlock, inducing_block
 from gpsig.gp.likelihoods.classes import POINTS_AT_ONCE
 from gpsig.gp.likelihoods.real import Predictive
-from gpsig.gp.pairs import Gram
 from gpsig.kernels.lifts import StaticKernel
 from gpsig.models.base import Factorised, PathGP
 from gpsig.models.calibration import widen
-from gpsig.models.covariates import kernel_on_rows
-from gpsig.models.defaults import DefaultParts, default_parts, with_outputscale
+from gpsig.models.defaults import DefaultParts, default_parts, kernel_on_rows, with_outputscale
 from gpsig.models.inputs.checks import check_own_kernel, check_times_may_move
-from gpsig.models.inputs.row_format import RowFormat
-from gpsig.models.inputs.rows import Inputs, joined
+from gpsig.models.inputs.row_format import Inputs, RowFormat, joined
 from gpsig.models.options import Length, ModelOptions
 from gpsig.models.outputs import GAUSSIAN_LIKELIHOODS, without_lone_output_axis
 from gpsig.models.variational.batches import BatchLike, OwnBatches, make_batches
-from gpsig.models.variational.checkpoints import Checkpoint
+from gpsig.models.variational.calibration import held_out_errors, search_relatives, sharpen
+from gpsig.models.variational.checkpoints import Checkpoint, RunOptions
 from gpsig.models.variational.inducing import (
     SHORTEST,
     InducingOptions,
+    InducingPosterior,
     learning_units,
+    random_sample,
     read_inducing,
-    sample_of,
+    require_room,
     starting_points,
 )
-from gpsig.models.variational.logits import starting_logit_variance
-from gpsig.models.variational.posterior import InducingPosterior, require_room
-from gpsig.models.variational.related import held_out_errors, search_relatives
-from gpsig.models.variational.settings import FitOptions
-from gpsig.models.variational.sharpness import sharpen
-from gpsig.models.variational.start import views_of
+from gpsig.models.variational.start import starting_logit_variance, views_of
 from gpsig.models.variational.targets import (
     HEAVY_TAILED,
     EncodedTargets,
@@ -81,22 +79,6 @@ class Observations(NamedTuple):
     rows: Tensor
     targets: Tensor
     variances: Tensor
-
-
-class Marginals(NamedTuple):
-    """The posterior at `n` rows, of standardised outputs that are also divided by any signal's standard deviation.
-
-    Attributes:
-        projection: `(..., inducing, n)`, on the whitened inducing values.
-        mean: `(..., n, outputs)`.
-        covariance: Computes `(..., 1 or outputs, n, n)`.
-        variance: Computes its diagonal alone.
-    """
-
-    projection: Tensor
-    mean: Tensor
-    covariance: Deferred
-    variance: Deferred
 
 
 class VariationalPathGP(PathGP, ApproximateGP):  # type: ignore[misc]
@@ -163,11 +145,9 @@ class VariationalPathGP(PathGP, ApproximateGP):  # type: ignore[misc]
     """
 
     _STORED_KIND = "variational model"
-    variance_factor: float | None = None
     variational_strategy: InducingPosterior
     features: nn.Sequential
     classes: list[Hashable] | None
-    groups: Tensor | None
     _inducing_options: InducingOptions
     _training: Inputs
     _observations: list[Observations]
@@ -203,21 +183,12 @@ class VariationalPathGP(PathGP, ApproximateGP):  # type: ignore[misc]
         options = ModelOptions(
             static_kernel, transform, add_time, order, covar_module, mean_module, likelihood, standardize, depth
         ).with_views(views, length)
-        row_format, reading, training = RowFormat.learn(
-            paths,
-            times,
-            covariates,
-            channels=channels,
-            transform=transform,
-            add_time=add_time,
-            covar_module=covar_module,
-            keeps_gaps=options.keeps_gaps,
-        )
+        row_format, reading, training = RowFormat.learn(paths, times, covariates, options, channels)
         training = training.map(Tensor.detach)
         encoded = read_training_targets(targets, reading, likelihood, classes)
         checksums = None
         if isinstance(inducing, Real):
-            start = sample_of(training, check_integer("inducing", inducing, least=1))
+            start = random_sample(training, check_integer("inducing", inducing, least=1))
         else:
             start = read_inducing(inducing, row_format, transform, covar_module)  # type: ignore[arg-type]
             start = start.map(lambda values: values.detach().to(training.paths.points))
@@ -243,44 +214,34 @@ class VariationalPathGP(PathGP, ApproximateGP):  # type: ignore[misc]
         likelihood, units = likelihood_and_units(options.likelihood, targets, options.standardize)
         learn_inducing = inducing.learned is None or bool(inducing.learned)
         parts = None
-        kernel = options.covar_module
-        if kernel is None:
-            parts = default_parts(training.paths, row_format, options)
-            features: nn.Sequential = parts.features
+        if options.covar_module is None:
             labels = None if targets.classes is None or options.sums_views else targets.values
-            kernel = parts.whole = _default_kernel(parts, training, row_format, options, labels)
+            parts = _default_kernel(training, row_format, options, labels)
         else:
-            check_own_kernel(kernel, options, has_covariates=training.covariates is not None)
+            check_own_kernel(options.covar_module, options, has_covariates=training.covariates is not None)
             if learn_inducing:
-                check_times_may_move(kernel)
-            features = nn.Sequential()
+                check_times_may_move(options.covar_module)
 
+        features = nn.Sequential() if parts is None else parts.features
         points = starting_points(start.paths, features, inducing, options.covar_module, training.paths.longest)
         rows = joined(points, start.covariates)
         # Features are standardised already, but the rows for the user's own kernel may be in any units.
         is_unscaled = learn_inducing and parts is None
         is_shared = isinstance(likelihood, GaussianLikelihood) and units.outputs_are_alike
         require_room(len(rows), 1 if is_shared else len(units.scale), rows)
-        posterior = InducingPosterior(
-            rows,
-            learning_units(points, start.covariates, row_format, is_unscaled),
-            outputs=len(units.scale),
-            shared=is_shared,
-        )
+        row_units = learning_units(points, start.covariates, row_format, is_unscaled)
+        posterior = InducingPosterior(rows, row_units, outputs=len(units.scale), shared=is_shared)
         posterior.raw_inducing_points.requires_grad_(learn_inducing)
 
         ApproximateGP.__init__(self, posterior)
-        self._set_up(row_format, options, kernel, units)
+        self._set_up(row_format, options, parts, Targets(targets.values, targets.names), units)
         if self.output_covariance is not None:
             self.output_covariance.coupling.requires_grad_(False)  # the bound does not depend on it, and `fit` sets it
         self.likelihood = likelihood
         self.features = features
-        self._default_parts = parts
         self.classes = targets.classes
-        self.target_names = targets.names
         self.train_targets = without_lone_output_axis(targets.values).detach()
         self._training = Inputs(training.paths, training.covariates)
-        self._one_column = targets.values.shape[1:] == (1,)
         self._observations = []
         self._inducing_options = inducing
         self.to(training.paths.points)
@@ -366,7 +327,7 @@ class VariationalPathGP(PathGP, ApproximateGP):  # type: ignore[misc]
         num_paths = paths_in_epoch(source, num_paths)
         from_sample = views_of(self) is not None and not (run_file is not None and run_file.predates_views)
         epochs = epochs_to_run(source, epochs, num_paths, enlargement, from_sample)
-        options = FitOptions(epochs, num_paths, lr, natural_lr, seed, from_sample)
+        options = RunOptions(epochs, num_paths, lr, natural_lr, seed, from_sample)
         train(self, source, options, run_file, verbose)
         self.variance_factor = 1.0
         if isinstance(source, OwnBatches):
@@ -475,9 +436,7 @@ class VariationalPathGP(PathGP, ApproximateGP):  # type: ignore[misc]
         """
         if self.classes is None:
             raise ValueError('predict_proba needs likelihood="bernoulli" or "multiclass". Use predict.')
-        inputs = self._read(paths, times, covariates)
-        chunks = self._chunks(inputs.paths)
-        return chunks.join([class_probabilities(self.likelihood, latent) for latent in self._latents(inputs, chunks)])
+        return self._at_each_path(partial(class_probabilities, self.likelihood), paths, times, covariates)
 
     @property
     def train_inputs(self) -> tuple[Tensor]:
@@ -553,13 +512,27 @@ class VariationalPathGP(PathGP, ApproximateGP):  # type: ignore[misc]
     # The posterior
 
     def _latent(self, rows: Tensor) -> MultivariateNormal:
-        factorised = self._factorised()
+        given = self._factorised()
         if self._observations or self.output_covariance is not None:
-            return self._distribution(self._query(rows, factorised))
+            return self._distribution(self._query(rows, given))
+        (inducing,) = given.blocks
         # The copy is read later, when the caller's own rows may have been overwritten.
-        marginals = self._marginals(rows.clone(), factorised.blocks[0], factorised.gram)
-        layout = (self.target_scale.clone(), marginals.mean.shape[:-1])
-        return self._in_target_units(marginals.mean, Covariance(marginals.covariance, marginals.variance, *layout))
+        embedded = self._embedded(rows.clone())
+        projection = whiten(inducing.root, given.gram(inducing.rows, embedded))
+        mean = self._prior_mean(rows) + projection.mT @ inducing.white_residual
+
+        # The variance has two parts: what the inducing values leave open, and what is not known about those.
+        uncertain = deferred(lambda: inducing.covariance_root(projection))
+
+        def covariance() -> Tensor:
+            left_open = given.gram(embedded) - projection.mT @ projection
+            return left_open[..., None, :, :] + uncertain().mT @ uncertain()
+
+        def variance() -> Tensor:
+            left_open = given.gram(embedded, diag=True) - projection.square().sum(-2)
+            return left_open[..., None, :] + uncertain().square().sum(-2)
+
+        return self._in_target_units(mean, Covariance(covariance, variance, self.target_scale.clone(), mean.shape[:-1]))
 
     def _with_noise(self, latent: MultivariateNormal, noise: bool | Tensor) -> MultivariateNormal:
         if noise is True and isinstance(self.likelihood, HEAVY_TAILED):
@@ -567,10 +540,10 @@ class VariationalPathGP(PathGP, ApproximateGP):  # type: ignore[misc]
                 noise = self._with_output_axis(self.likelihood.forward(latent.mean.detach()).variance)
         return super()._with_noise(latent, noise)
 
-    def _moments(self, latent: MultivariateNormal, observation_noise: bool) -> tuple[Tensor, Tensor]:
+    def _moments(self, latent: MultivariateNormal, observation_noise: bool) -> Tensor:
         if not observation_noise or isinstance(self.likelihood, GAUSSIAN_LIKELIHOODS + HEAVY_TAILED):
             return super()._moments(latent, observation_noise)
-        return self._predictive(latent).moments()
+        return self._with_output_axis(torch.stack(self._predictive(latent).moments()))
 
     def _quantiles(self, latent: MultivariateNormal, levels: list[float]) -> Tensor:
         if isinstance(self.likelihood, GAUSSIAN_LIKELIHOODS):
@@ -602,34 +575,6 @@ class VariationalPathGP(PathGP, ApproximateGP):  # type: ignore[misc]
             query = self._query(added.rows, Factorised(gram, blocks))
             blocks.append(query.observe(self._standardised(added.targets), self._noise_of(added.variances)))
         return blocks
-
-    def _marginals(
-        self,
-        rows: Tensor,
-        inducing: InducingBlock,
-        gram: Gram,
-        signal_std: Tensor | None = None,
-        projected: tuple[Tensor, Tensor] | None = None,
-    ) -> Marginals:
-        """`projected` is what `project_rows` gives, if that is known. There is then no `covariance`."""
-        if projected is None:
-            embedded = self._embedded(rows)
-        projection = whiten(inducing.root, gram(inducing.rows, embedded)) if projected is None else projected[0]
-        prior_mean = self._prior_mean(rows) if signal_std is None else self._prior_mean(rows) / signal_std
-        mean = prior_mean + projection.mT @ inducing.white_residual
-
-        # The variance has two parts: what the inducing values leave open, and what is not known about those.
-        inducing_root = deferred(lambda: inducing.covariance_root(projection))
-
-        def covariance() -> Tensor:
-            left_open = gram(embedded) - projection.mT @ projection
-            return left_open[..., None, :, :] + inducing_root().mT @ inducing_root()
-
-        def variance() -> Tensor:
-            left_open = gram(embedded, diag=True) - projection.square().sum(-2) if projected is None else projected[1]
-            return left_open[..., None, :] + inducing_root().square().sum(-2)
-
-        return Marginals(projection, mean, covariance, variance)
 
     def _entries_per_path(self) -> int:
         outputs, inducing = self.variational_strategy.mean.shape
@@ -686,8 +631,7 @@ class VariationalPathGP(PathGP, ApproximateGP):  # type: ignore[misc]
             self._training = self._format.filled(self._training)
             self._format = replace(self._format, keeps_gaps=False)
         # The inducing rows take any width from the state, which also holds the variance that labels would start.
-        parts = default_parts(self._training.paths, row_format, options)
-        parts.whole = _default_kernel(parts, self._training, row_format, options, labels=None)
+        parts = _default_kernel(self._training, row_format, options, labels=None)
         self.features = parts.features
         return parts
 
@@ -711,9 +655,11 @@ class VariationalPathGP(PathGP, ApproximateGP):  # type: ignore[misc]
 
 
 def _default_kernel(
-    parts: DefaultParts, training: Inputs, row_format: RowFormat, options: ModelOptions, labels: Tensor | None
-) -> Kernel:
-    """On rows of `parts.features`. `labels` are the classes' positions, for a classifier."""
+    training: Inputs, row_format: RowFormat, options: ModelOptions, labels: Tensor | None
+) -> DefaultParts:
+    """The whole takes rows of the parts' `features`. `labels` are the classes' positions, for a classifier."""
+    parts = default_parts(training.paths, row_format, options)
     kernel = kernel_on_rows(parts, training, row_format, options, applies_features=False)
     variance = 1.0 if labels is None else starting_logit_variance(training, labels, parts.features, kernel)
-    return with_outputscale(kernel, start=variance)
+    parts.whole = with_outputscale(kernel, start=variance)
+    return parts

@@ -1,14 +1,17 @@
-"""The start of a fit under a sum of views: an exact model of a sample learns the kernel, which then stays as it is.
+"""The start of a variational fit.
 
-Minibatches are a poor way to learn some hundred tied weights.
+A sum of views is learned by an exact model of a sample, and then stays as it is, since minibatches are a poor way to
+learn some hundred tied weights.
 """
 
 from __future__ import annotations
 
+import math
 from copy import deepcopy
 from typing import TYPE_CHECKING
 
 import torch
+from gpytorch.kernels import Kernel
 from gpytorch.likelihoods import FixedNoiseGaussianLikelihood, GaussianLikelihood
 from gpytorch.means import ConstantMean, ZeroMean
 from scipy.linalg import helmert
@@ -18,19 +21,20 @@ from gpsig.data.relatives import Relatives
 from gpsig.data.scaling import evenly_spaced
 from gpsig.gp.inducing import project_rows
 from gpsig.gp.likelihoods.noise import STARTING_NOISE, noise_options
+from gpsig.kernels.dense import dense_gram
 from gpsig.kernels.views import SumOfViews
 from gpsig.models.calibration import factor_for, raise_noise, raise_signal
 from gpsig.models.exact import training as exact
 from gpsig.models.exact.model import ExactPathGP
-from gpsig.models.options import ModelOptions
+from gpsig.models.inputs.row_format import Inputs, joined
+from gpsig.models.options import ModelOptions, is_plain_mean
 from gpsig.models.outputs import GAUSSIAN_LIKELIHOODS, units_of, without_lone_output_axis
-from gpsig.models.variational.inducing import choose_inducing
-from gpsig.models.variational.logits import balanced_sample
-from gpsig.models.variational.projections import row_groups
+from gpsig.models.variational.inducing import choose_inducing, row_groups, shortened
 from gpsig.models.variational.targets import HEAVY_TAILED, start_noise, suggested_latents
 
 if TYPE_CHECKING:
     from gpsig.models.variational.model import VariationalPathGP
+
 
 SAMPLE = 1024  # paths
 ROBUST_ROUNDS = 4
@@ -38,6 +42,15 @@ ROBUST_REACH = 3.0  # median errors, which is two standard deviations of normal 
 # The logits' variance over that of the indicators' signal is this over the square of the share that is unexplained.
 LOGIT_VARIANCE = 2.0
 LEAST_UNEXPLAINED = 0.15  # is added to that share in quadrature; still wider logits would make rare errors too costly
+
+# A classifier under one signature kernel.
+VARIANCE_WITH_SIGNAL = 40.0  # the logits of distinct classes span many units
+VARIANCE_WITHOUT_SIGNAL = 1.0
+
+PROBED_PATHS = 256
+MOST_CLASSES = 32  # in the sample, so that each has several paths
+SIGNAL_TO_NOISE = (0.01, 0.03, 0.1, 0.3, 1.0, 3.0, 10.0, 30.0, 100.0)  # the ratios of variances that are tried
+LEAST_EVIDENCE = 3.0  # the log likelihood ratio that counts as a signal; chance gives it about once in a hundred
 
 
 def views_of(model: VariationalPathGP) -> SumOfViews | None:
@@ -56,7 +69,7 @@ def held_parameters(model: VariationalPathGP) -> list[nn.Parameter]:
 def needs_steps(model: VariationalPathGP) -> bool:
     """Whether anything is left to learn after `start` and one exact pass."""
     beyond_start = [*model.features.parameters()]
-    if not _has_plain_mean(model):
+    if not is_plain_mean(model.mean_module):
         beyond_start += model.mean_module.parameters()
     if model._inducing_options.learned:
         beyond_start.append(model.variational_strategy.raw_inducing_points)
@@ -71,7 +84,7 @@ def start(model: VariationalPathGP, *, may_learn: bool, verbose: bool) -> None:
     if may_learn and views.moved == 0 and (is_new or views.raw_effects.requires_grad):
         before = deepcopy(model.state_dict())
         try:
-            _learn_kernel(model, exact.FitOptions(exact.SCALE_STEPS, calibrate=False, verbose=verbose))
+            _learn_kernel(model, verbose)
             choose_inducing(model)
             _count_as_noise(model)
         except BaseException:  # or the next fit would take a start that is half done for a finished one
@@ -100,14 +113,15 @@ def _count_as_noise(model: VariationalPathGP) -> None:
     raise_noise(model, 1 + left_open.mean().clamp_min(0) * signal_to_noise)
 
 
-def _learn_kernel(model: VariationalPathGP, options: exact.FitOptions) -> None:
+def _learn_kernel(model: VariationalPathGP, verbose: bool) -> None:
+    options = exact.FitOptions(exact.SCALE_STEPS, calibrate=False, verbose=verbose)
     relatives = model.relatives
     targets = model.train_targets[: None if relatives is None else len(relatives)].cpu()
     if model.classes is None:
         everything = torch.arange(len(targets), device="cpu")
         positions = everything[exact.sample_of(model._with_output_axis(targets), SAMPLE)]
     else:
-        positions = balanced_sample(targets, SAMPLE)
+        positions = _balanced_sample(targets, SAMPLE)
     relatives = None if relatives is None else relatives[positions]
     if model.classes is not None:
         _learn_from_classes(model, positions, relatives, options)
@@ -122,7 +136,7 @@ def _learn_with_noise(
 ) -> None:
     """Gaussian noise is the exact model's too, so the two share all their parameters."""
     targets = model._with_output_axis(model.train_targets[positions])
-    shares_mean = _has_plain_mean(model)
+    shares_mean = is_plain_mean(model.mean_module)
     if not shares_mean:
         targets = targets - model.target_scale * _prior_means(model, positions)
     sample = _exact_model(model, positions, targets)
@@ -151,8 +165,8 @@ def _learn_from_classes(
     sample = _exact_model(model, positions, centred / centred.square().mean().sqrt())
     exact.floor_noise_of_labels(sample, relatives)
     exact.train(sample, relatives, options)
-    errors, variances = sample._held_out(relatives)
-    unexplained = float(variances.mean()) * factor_for(sample, errors / variances.sqrt(), relatives)
+    held_out = sample._held_out(relatives)
+    unexplained = float(held_out.variance.mean()) * factor_for(sample, held_out.standardised, relatives)
     raise_signal(model, LOGIT_VARIANCE / (unexplained**2 + LEAST_UNEXPLAINED**2))
 
 
@@ -208,19 +222,10 @@ def _draw_in_outliers(sample: ExactPathGP, relatives: Relatives | None) -> None:
 def _exact_model(model: VariationalPathGP, positions: Tensor, targets: Tensor) -> ExactPathGP:
     """One with the model's own kernel, for `(n, outputs)` standardised targets that are independent and alike."""
     rows = model._training[positions].described(model.features)
-    options = ModelOptions(
-        covar_module=model.covar_module,
-        mean_module=ZeroMean(),
-        likelihood=GaussianLikelihood(**noise_options()),
-        standardize=False,
-    )
+    noise = GaussianLikelihood(**noise_options())
+    options = ModelOptions(covar_module=model.covar_module, mean_module=ZeroMean(), likelihood=noise, standardize=False)
     assert model._default_parts is not None
     return ExactPathGP._of_descriptions(rows, targets, options, model._default_parts)
-
-
-def _has_plain_mean(model: VariationalPathGP) -> bool:
-    """Whether it reads nothing of a row, and so can be given descriptions."""
-    return type(model.mean_module) in (ConstantMean, ZeroMean)
 
 
 @torch.no_grad()
@@ -230,3 +235,42 @@ def _prior_means(model: VariationalPathGP, positions: Tensor) -> Tensor:
     for chosen, rows in row_groups(model, positions):
         means[chosen] = model._prior_mean(rows)
     return means[positions]
+
+
+@torch.no_grad()
+def starting_logit_variance(training: Inputs, labels: Tensor, features: nn.Module, kernel: Kernel) -> float:
+    """That at which a classifier's latents start under one signature kernel, for `(n,)` class positions.
+
+    Training moves it only slowly. A large one suits classes that can be told apart, but fits chance patterns in those
+    that cannot. So it is large only where a quick regression on a sample finds a signal in the labels.
+    """
+    labels = labels.cpu()
+    chosen = _balanced_sample(labels, PROBED_PATHS)
+    sample = training[chosen]
+    rows = joined(shortened(sample.paths, features, length=None), sample.covariates)
+    has_signal = evidence_of_signal(dense_gram(kernel, rows).cpu().double(), labels[chosen]) > LEAST_EVIDENCE
+    return VARIANCE_WITH_SIGNAL if has_signal else VARIANCE_WITHOUT_SIGNAL
+
+
+def evidence_of_signal(gram: Tensor, labels: Tensor) -> float:
+    """The log likelihood ratio of a GP regression on the classes' indicators, against a constant plus noise."""
+    indicators = (labels[:, None] == labels.unique()).to(gram)
+    count, classes = indicators.shape
+    if classes == 1:
+        return 0.0
+    # Centring takes the constant out of both models, and one degree of freedom from each axis.
+    centring = torch.eye(count).to(gram) - 1 / count
+    eigenvalues, eigenvectors = torch.linalg.eigh(centring @ gram @ centring)
+    squares = (eigenvectors.T @ centring @ indicators).square().sum(1)
+    variances = 1 + gram.new_tensor(SIGNAL_TO_NOISE)[:, None] * eigenvalues.clamp_min(0)
+    # The noise takes its likeliest value under each ratio.
+    noise_left = (squares / variances).sum(1) / squares.sum()
+    return float((-(classes - 1) / 2 * (variances.log().sum(1) + (count - 1) * noise_left.log())).max())
+
+
+def _balanced_sample(labels: Tensor, most: int) -> Tensor:
+    """The positions of about as many paths of each class, from all over, since data often comes sorted."""
+    classes, counts = labels.unique(return_counts=True)
+    commonest = classes[counts.argsort(descending=True, stable=True)[:MOST_CLASSES]]
+    members = [(labels == label).nonzero()[:, 0] for label in commonest]
+    return torch.cat([each[:: math.ceil(len(each) * len(members) / most)] for each in members])

@@ -1,6 +1,6 @@
 """What a variational model's likelihood makes of its targets."""
 
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable
 from typing import NamedTuple
 
 import numpy as np
@@ -24,7 +24,6 @@ from gpsig.data.typing import LabelsLike, Numbers
 from gpsig.gp.likelihoods.classes import MulticlassLikelihood, ProbitLikelihood
 from gpsig.gp.likelihoods.noise import LEAST_NOISE
 from gpsig.gp.likelihoods.real import LEAST_DISPERSION, PoissonLikelihood, ScaledStudentTLikelihood
-from gpsig.models.inputs.rows import Inputs
 from gpsig.models.outputs import GAUSSIAN_LIKELIHOODS, Units, gaussian_outputs, units_of
 
 LIKELIHOOD_NAMES = ("gaussian", "student_t", "poisson", "bernoulli", "multiclass")
@@ -41,17 +40,11 @@ LEAST_EXCESS = 0.02  # of the counts' own variance, from which steps can still r
 
 
 class EncodedTargets(NamedTuple):
-    """Targets as a likelihood takes them.
+    """Targets as a likelihood takes them."""
 
-    Attributes:
-        values: `(n,)` or `(n, outputs)` real targets, or each label's position in `classes`.
-        names: The names of real targets' columns, if they had any.
-        classes: The labels in the order of the model's outputs, or None for real targets.
-    """
-
-    values: Tensor
-    names: list[Hashable] | None
-    classes: list[Hashable] | None
+    values: Tensor  # (n,) or (n, outputs) real targets, or each label's position in `classes`
+    names: list[Hashable] | None  # of real targets' columns, if they had any
+    classes: list[Hashable] | None  # the labels in the order of the model's outputs, or None for real targets
 
 
 def read_training_targets(
@@ -62,38 +55,21 @@ def read_training_targets(
         raise ValueError(
             f"likelihood must be one of {LIKELIHOOD_NAMES} or a GPyTorch likelihood object, got {likelihood!r}."
         )
-    count = len(paths.paths)
     if not (_is_binary(likelihood) or _is_multiclass(likelihood)):
         if classes is not None:
             raise ValueError('classes= needs likelihood="bernoulli" or "multiclass".')
         is_gaussian = likelihood == "gaussian" or isinstance(likelihood, likelihoods.GaussianLikelihood | None)
-        values, names = read_targets(targets, count, paths.ids, allow_missing=is_gaussian)  # type: ignore[arg-type]
+        values, names = read_targets(targets, len(paths), paths.ids, allow_missing=is_gaussian)  # type: ignore[arg-type]
         check_outputs_are_observed(values, names)
         return EncodedTargets(values, names, classes=None)
 
-    labels = read_labels(targets, count, paths.ids)  # type: ignore[arg-type]
+    labels = read_labels(targets, len(paths), paths.ids)  # type: ignore[arg-type]
     if classes is None:
         known = as_values(find_classes(labels))
     else:
         known = list(dict.fromkeys(as_values(read_labels(classes, count=None))))
     _check_number_of_classes(known, likelihood)
-    return EncodedTargets(_positions(labels, known), names=None, classes=known)
-
-
-def read_later_targets(
-    targets: Numbers | LabelsLike,
-    paths: Inputs,
-    names: list[Hashable] | None,
-    classes: list[Hashable] | None,
-    *,
-    allow_missing: bool,
-) -> Tensor:
-    """The values of further targets, given the `names` and the `classes` of the training targets."""
-    count = len(paths.paths)
-    if classes is None:
-        found = read_targets(targets, count, paths.ids, names=names, allow_missing=allow_missing)  # type: ignore[arg-type]
-        return found.values
-    return _positions(read_labels(targets, count, paths.ids), classes)  # type: ignore[arg-type]
+    return EncodedTargets(torch.from_numpy(class_positions(labels, known)), names=None, classes=known)
 
 
 def likelihood_and_units(
@@ -104,21 +80,21 @@ def likelihood_and_units(
         for_classes = _likelihood_for_classes(likelihood, len(targets.classes))
         latents = getattr(for_classes, "num_features", 1)
         return for_classes, Units(torch.zeros(latents), torch.ones(latents))
-    if likelihood == "poisson":
-        return PoissonLikelihood(), units_of(targets.values, standardize=False)
-    if likelihood == "student_t":
-        units = units_of(_tamed(targets.values), standardize)
-        return ScaledStudentTLikelihood(units.scale), units
-    if likelihood is None or isinstance(likelihood, str):
-        return gaussian_outputs(targets.values, None, standardize)
-    if isinstance(likelihood, GAUSSIAN_LIKELIHOODS):
+    if likelihood == "gaussian":
+        likelihood = None
+    if likelihood is None or isinstance(likelihood, GAUSSIAN_LIKELIHOODS):
         return gaussian_outputs(targets.values, likelihood, standardize)
-    values = _tamed(targets.values) if isinstance(likelihood, HEAVY_TAILED) else targets.values
-    return likelihood, units_of(values, standardize and isinstance(likelihood, ADDITIVE_NOISE))
+    is_additive = likelihood == "student_t" or isinstance(likelihood, ADDITIVE_NOISE)
+    units = units_of(_within_fences(targets.values, likelihood), standardize and is_additive)
+    if likelihood == "student_t":
+        return ScaledStudentTLikelihood(units.scale), units
+    return PoissonLikelihood() if likelihood == "poisson" else likelihood, units
 
 
-def _tamed(targets: Tensor) -> Tensor:
-    """With any outliers moved in to Tukey's fences around the middle four fifths, so that they set no scale."""
+def _within_fences(targets: Tensor, likelihood: Likelihood | str) -> Tensor:
+    """Under heavy tails, outliers move in to Tukey's fences around the middle four fifths, so as to set no scale."""
+    if likelihood != "student_t" and not isinstance(likelihood, HEAVY_TAILED):
+        return targets
     low, high = targets.new_tensor(np.quantile(targets.numpy(force=True), [0.1, 0.9], axis=0))
     reach = (FENCE * (high - low)).where(high > low, torch.inf)
     return targets.clamp(low - reach, high + reach)
@@ -152,7 +128,7 @@ def check_support(likelihood: Likelihood, targets: Tensor) -> None:
 def suggested_latents(likelihood: Likelihood, targets: Tensor) -> Tensor:
     """`(n, outputs)`: the value of the function that each real target suggests on its own, such as a count's log."""
     if isinstance(likelihood, ADDITIVE_NOISE):
-        return (_tamed(targets) if isinstance(likelihood, HEAVY_TAILED) else targets).reshape(len(targets), -1)
+        return _within_fences(targets, likelihood).reshape(len(targets), -1)
     grid = torch.linspace(-LATENT_REACH, LATENT_REACH, LATENT_STEPS).to(targets)
     latents = grid.view(-1, *[1] * targets.ndim).expand(-1, *targets.shape)
     log_likelihoods = likelihood.forward(latents).log_prob(targets).reshape(len(grid), len(targets), -1)
@@ -212,10 +188,6 @@ def _check_number_of_classes(classes: list[Hashable], likelihood: Likelihood | s
             f"This likelihood needs {expected} classes, but there are {len(classes)}: {classes[:CLASSES_SHOWN]}. "
             'Name them all with classes=, or use likelihood="multiclass" for more than two.'
         )
-
-
-def _positions(labels: np.ndarray, classes: Sequence[Hashable]) -> Tensor:
-    return torch.from_numpy(class_positions(labels, classes))
 
 
 def _likelihood_for_classes(likelihood: Likelihood | str | None, count: int) -> Likelihood:

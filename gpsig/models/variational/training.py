@@ -1,4 +1,4 @@
-"""A variational fit: its default sizes, its loop, and the single pass that is exact for Gaussian noise."""
+"""A variational fit: its default sizes, its loop and objective, and the one pass that is exact for Gaussian noise."""
 
 from __future__ import annotations
 
@@ -10,22 +10,33 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 import torch
+from gpytorch.distributions import MultivariateNormal
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 from tqdm.auto import tqdm
 
 from gpsig.errors import NumericalError
+from gpsig.gp import entries
+from gpsig.gp.correlations import covariance_of
+from gpsig.gp.covariances import Covariance
+from gpsig.gp.gaussian import cholesky
+from gpsig.gp.inducing import project_rows
 from gpsig.gp.likelihoods.classes import MulticlassLikelihood
+from gpsig.gp.likelihoods.noise import CorrelatedGaussianLikelihood
+from gpsig.gp.priors import LogPrior
 from gpsig.kernels.base import is_gpsigs_own
-from gpsig.models.outputs import GAUSSIAN_LIKELIHOODS
-from gpsig.models.records import layout_of
-from gpsig.models.signal_and_noise import needs_splitting, sample_positions, split_outputs
-from gpsig.models.variational.batches import Batch, Batches, OwnBatches
-from gpsig.models.variational.checkpoints import Checkpoint, Progress
-from gpsig.models.variational.objective import Objective
-from gpsig.models.variational.posterior import Evidence, NaturalStep, require_room
-from gpsig.models.variational.projections import PATHS_AT_ONCE, Projections
-from gpsig.models.variational.settings import FitOptions, learned_parameters, settings_of, state_shapes
+from gpsig.models.outputs import GAUSSIAN_LIKELIHOODS, needs_splitting, sample_positions, split_outputs
+from gpsig.models.saving import layout_of
+from gpsig.models.variational.batches import Batches, Minibatch, OwnBatches
+from gpsig.models.variational.checkpoints import (
+    Checkpoint,
+    Progress,
+    RunOptions,
+    learned_parameters,
+    settings_of,
+    state_shapes,
+)
+from gpsig.models.variational.inducing import PATHS_AT_ONCE, Evidence, NaturalStep, Projections, require_room
 from gpsig.models.variational.start import held_parameters, needs_steps, start, start_from_targets
 from gpsig.models.variational.targets import ADDITIVE_NOISE
 from gpsig.runtime.autograd import frozen
@@ -43,6 +54,7 @@ from gpsig.runtime.postponing import StepRunner
 
 if TYPE_CHECKING:
     from gpsig.models.variational.model import VariationalPathGP
+
 
 USUAL_BATCH = 256
 # A card takes little longer over a larger batch. It gets one as far as that leaves an epoch enough steps.
@@ -99,7 +111,7 @@ def epochs_to_run(batches: Batches, epochs: int | None, num_paths: int, enlargem
 
 @torch.enable_grad()
 def train(
-    model: VariationalPathGP, batches: Batches, options: FitOptions, checkpoint: Checkpoint | None, verbose: bool
+    model: VariationalPathGP, batches: Batches, options: RunOptions, checkpoint: Checkpoint | None, verbose: bool
 ) -> None:
     """Train from the model's present state, or from the checkpoint's, and end in evaluation mode."""
     posterior = model.variational_strategy
@@ -123,7 +135,7 @@ def solve_posterior(model: VariationalPathGP, batches: Batches, verbose: bool) -
     model.eval()
     _start_alike(model)
     with frozen(model.parameters()), _progress_bar(batches.count(), verbose) as bar:
-        objective = Objective(model)
+        objective = _Objective(model)
         total = Evidence(torch.zeros_like(posterior.mean), torch.zeros_like(posterior.precision_root))
         runner = StepRunner()
         paths = 0
@@ -139,7 +151,7 @@ def solve_posterior(model: VariationalPathGP, batches: Batches, verbose: bool) -
         posterior.take(step, is_valid=bool(step.is_valid))
 
 
-def _evidence_of(batch: Batch, objective: Objective) -> tuple[Evidence, list[Tensor]]:
+def _evidence_of(batch: Minibatch, objective: _Objective) -> tuple[Evidence, list[Tensor]]:
     objective(batch, likelihood_weight=1.0, prior_weight=0.0).backward()
     return objective.evidence(1.0), [objective.log_likelihood]
 
@@ -148,12 +160,13 @@ class Trainer:
     """One run: natural-gradient steps on the posterior, and Adam's on all else. Making it takes up any checkpoint."""
 
     def __init__(
-        self, model: VariationalPathGP, batches: Batches, options: FitOptions, checkpoint: Checkpoint | None
+        self, model: VariationalPathGP, batches: Batches, options: RunOptions, checkpoint: Checkpoint | None
     ) -> None:
         self.model = model
         self.batches = batches
         self.options = options
         self.checkpoint = checkpoint
+        self._paths_in_run = options.epochs * options.num_paths
         if checkpoint is not None:  # this comes first, since it may replace some of the model's parameters
             checkpoint.match(model, settings_of(model, batches, options))
         self.learned = list(learned_parameters(model).values())
@@ -186,7 +199,7 @@ class Trainer:
 
     def _run_epochs(self, verbose: bool) -> None:
         self.model.train()
-        self.objective = Objective(self.model, self._lasting_projections())
+        self.objective = _Objective(self.model, self._lasting_projections())
         self.shared_objective: nn.Module = self.objective
         if count_processes() > 1 and learned_parameters(self.model):
             self.shared_objective = DistributedDataParallel(self.objective, init_sync=False, static_graph=True)
@@ -202,10 +215,6 @@ class Trainer:
         moving = [model.variational_strategy.raw_inducing_points, *model.features.parameters()]
         is_fixed = is_gpsigs_own(model._options.transform) and not any(each.requires_grad for each in moving)
         return self.batches.projections if is_fixed else None
-
-    @property
-    def _paths_in_run(self) -> int:
-        return self.options.epochs * self.options.num_paths
 
     def _run_epoch(self, bar: tqdm) -> None:
         progress = self.progress
@@ -228,7 +237,7 @@ class Trainer:
         progress.steps_in_epoch = 0
         progress.shuffle_state = self._shuffle_state()
 
-    def _step(self, batch: Batch) -> float:
+    def _step(self, batch: Minibatch) -> float:
         """Update everything from one batch, and return its expected log-likelihood for each path."""
         options = self.options
         fraction_done = min(self.progress.paths / self._paths_in_run, 1)
@@ -240,12 +249,17 @@ class Trainer:
         step, (log_likelihood, gradient_size, is_valid) = self.runner.run(lambda: self._prepare(batch, natural_rate))
         if not math.isfinite(log_likelihood + gradient_size):
             raise NumericalError("The evidence bound or its gradient is not finite. Check the targets, or lower lr.")
-        self._take_natural_step(step, bool(is_valid))
+        posterior = self.model.variational_strategy
+        posterior.take(step, is_valid=bool(is_valid))
+        likelihood = self.model.likelihood
+        if isinstance(likelihood, MulticlassLikelihood) and likelihood.mixing_weights is None:
+            # A softmax ignores a shift common to all classes, so its best value is 0; steps would only creep there.
+            posterior.mean.sub_(posterior.mean.mean(0))
         self.adam.param_groups[0]["lr"] = options.lr * decay
         self.adam.step()
         return log_likelihood / batch.total
 
-    def _prepare(self, batch: Batch, natural_rate: float) -> tuple[NaturalStep, list[Tensor]]:
+    def _prepare(self, batch: Minibatch, natural_rate: float) -> tuple[NaturalStep, list[Tensor]]:
         """Find the gradients and the natural step, and move nothing. The scalars say whether it is safe to."""
         num_paths = self.options.num_paths
         processes = count_processes()
@@ -276,14 +290,6 @@ class Trainer:
         change = ((step.mean - mean) @ root.T).abs().amax(-1, keepdim=True) / unit
         return step._replace(mean=mean.lerp(step.mean, (LONGEST_NATURAL_STEP / change).clamp_max(1)))
 
-    def _take_natural_step(self, step: NaturalStep, is_valid: bool) -> None:
-        posterior = self.model.variational_strategy
-        likelihood = self.model.likelihood
-        posterior.take(step, is_valid=is_valid)
-        if isinstance(likelihood, MulticlassLikelihood) and likelihood.mixing_weights is None:
-            # A softmax ignores a shift common to all classes, so its best value is 0; steps would only creep there.
-            posterior.mean.sub_(posterior.mean.mean(0))
-
     def _save(self) -> None:
         if self.checkpoint is not None:
             self.checkpoint.save(self.model, self.adam, self.progress)
@@ -311,7 +317,7 @@ def _split_outputs(model: VariationalPathGP, batches: Batches) -> None:
     """On the part of the Gram that the inducing paths hold, since the bound takes the rest for noise."""
     row_groups, targets, *_ = batches.training_paths_at(sample_positions(model.train_targets))
     inducing = model._inducing_block()
-    projection = torch.cat([model._marginals(rows, inducing, model._gram).projection for rows in row_groups], dim=-1)
+    projection = torch.cat([project_rows(inducing, model._gram, model._embedded(rows))[0] for rows in row_groups], -1)
     prior_mean = torch.cat([model._prior_mean(rows) for rows in row_groups])
     split_outputs(model, projection.T @ projection, model._standardised(targets) - prior_mean)
 
@@ -335,3 +341,90 @@ def _over_all_processes(evidence: Evidence) -> Evidence:
 def _progress_bar(paths: int | None, verbose: bool, done: int = 0) -> tqdm:
     hidden = not verbose or own_rank() > 0
     return tqdm(total=paths, initial=done, desc="Fitting", unit=" paths", unit_scale=True, disable=hidden)
+
+
+class _Objective(nn.Module):
+    """A batch's expected log-likelihood, plus the log priors. It is a module so that processes can share it.
+
+    That is the part of the evidence lower bound that is differentiated: natural steps take care of the KL divergence.
+    It keeps the last batch's marginals, whose gradients give that step. `projections` are those of the model's own
+    paths, if those are the batches and nothing that they depend on is learned.
+    """
+
+    def __init__(self, model: VariationalPathGP, projections: Projections | None = None) -> None:
+        super().__init__()
+        self.model = model
+        self.projections = projections
+        self.log_prior = LogPrior(model)
+        inputs_of_gram = [model.variational_strategy.raw_inducing_points, *model.covar_module.parameters()]
+        gram_is_learned = any(parameter.requires_grad for parameter in inputs_of_gram)
+        self.fixed_inducing = None if gram_is_learned else model._inducing_block()
+
+    def forward(self, batch: Minibatch, *, likelihood_weight: float, prior_weight: float) -> Tensor:
+        model = self.model
+        targets = batch.targets
+        inducing = model._inducing_block() if self.fixed_inducing is None else self.fixed_inducing
+        inducing.white_residual = model.variational_strategy.mean.detach().T
+        self.inducing_root = inducing.root.detach()
+
+        # Each output is taken in units of its signal's standard deviation.
+        signal_std = None if model.output_covariance is None else model.output_covariance.variance.sqrt()
+        projections, means, variances = [], [], []
+        for group, rows in enumerate(batch.row_groups):
+            if self.projections is None or batch.positions is None:
+                projection, left_open = project_rows(inducing, model._gram, model._embedded(rows))
+            else:
+                projection, left_open = self.projections.of(batch.positions[group], rows)
+            shift, variance = inducing.marginals(projection, left_open)
+            prior_mean = model._prior_mean(rows)
+            projections.append(projection)
+            means.append(shift + (prior_mean if signal_std is None else prior_mean / signal_std))
+            variances.append(variance)
+        self.projection = _joined(projections, axis=-1)
+        self.mean = mean = _joined(means, axis=-2)
+        self.variance = variance = _joined(variances, axis=-1)
+        for moment in (mean, variance):
+            moment.requires_grad_().retain_grad()
+
+        scale = model.target_scale
+        if signal_std is not None:
+            mean = mean * signal_std
+            scale = scale * signal_std
+        # The bound has a term for each path on its own, so the covariance between paths plays no part.
+        latent = model._in_target_units(mean, Covariance(variance.diag_embed, lambda: variance, scale, mean.shape[:-1]))
+        known_noise = {} if batch.noise is None else {"noise": batch.noise}
+        log_likelihood = model.likelihood.expected_log_prob(targets, latent, **known_noise).sum()
+        if isinstance(model.likelihood, CorrelatedGaussianLikelihood):
+            log_likelihood = log_likelihood + _gain_from_correlation(model.likelihood, targets, latent)
+        self.log_likelihood = 0 * log_likelihood if batch.is_stand_in else log_likelihood
+        return self.log_prior.add_to(likelihood_weight * self.log_likelihood, prior_weight)
+
+    def evidence(self, factor: float) -> Evidence:
+        """After a backward pass, the last batch's evidence for `factor` times what was differentiated."""
+        moments = (self.mean, self.variance)
+        slopes = [torch.zeros_like(moment) if moment.grad is None else moment.grad * factor for moment in moments]
+        return self.model.variational_strategy.evidence(self.projection, *slopes)
+
+
+def _gain_from_correlation(
+    likelihood: CorrelatedGaussianLikelihood, targets: Tensor, latent: MultivariateNormal
+) -> Tensor:
+    """A term of value 0, whose gradient is that of the expected log-likelihood in the noise's correlation alone.
+
+    All else is learned from each output on its own, so that one output cannot make another's intervals too narrow.
+    """
+    correlation = likelihood.correlation
+    is_observed = entries.observed(targets)
+    with torch.no_grad():
+        errors = ((targets - latent.mean) / likelihood.variance.sqrt()).where(is_observed, 0)
+        uncertainty = (latent.variance / likelihood.variance).where(is_observed, 0)
+        products = errors[:, :, None] * errors[:, None, :] + covariance_of(correlation, uncertainty)
+        precision = torch.cholesky_inverse(cholesky(entries.without_missing(correlation, is_observed)))
+        slopes = (precision @ products @ precision - precision).sum(0) / 2
+    # A missing output's row of the precision is the identity's, which reaches only the constant diagonal.
+    return (slopes * (correlation - correlation.detach())).sum()
+
+
+def _joined(parts: list[Tensor], axis: int) -> Tensor:
+    """`torch.cat`, which would copy even a single part."""
+    return parts[0] if len(parts) == 1 else torch.cat(parts, axis)

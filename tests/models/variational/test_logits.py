@@ -8,7 +8,7 @@ from scipy.stats import multivariate_normal
 from sklearn.metrics import log_loss
 
 from gpsig.models import VariationalPathGP
-from gpsig.models.variational.logits import SIGNAL_TO_NOISE, evidence_of_signal
+from gpsig.models.variational.start import SIGNAL_TO_NOISE, evidence_of_signal
 from tests.support.path_data import LONE_SIGNATURE, walks
 
 PATHS, TARGETS = walks(400)

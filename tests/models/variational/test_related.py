@@ -10,7 +10,7 @@ from torch.testing import assert_close
 
 from gpsig.data.relatives import Relatives
 from gpsig.models import VariationalPathGP
-from gpsig.models.variational import projections, related
+from gpsig.models.variational import calibration, inducing
 from tests.support.path_data import LONE_SIGNATURE
 
 RNG = np.random.default_rng(0)
@@ -38,10 +38,10 @@ def fitted(kind, groups, **fit_options):
 
 @pytest.mark.parametrize("kind", KINDS)
 def test_held_out_errors_are_those_of_a_posterior_without_the_group(kind, monkeypatch):
-    monkeypatch.setattr(projections, "PATHS_AT_ONCE", 3)
-    monkeypatch.setattr(projections, "MOST_KEPT", 0 if "noise" in kind else 1000)
+    monkeypatch.setattr(inducing, "PATHS_AT_ONCE", 3)
+    monkeypatch.setattr(inducing, "MOST_KEPT", 0 if "noise" in kind else 1000)
     model = fitted(kind, None)
-    errors = related.held_out_errors(model, Relatives.from_groups(torch.tensor(GROUPS)))
+    errors = calibration.held_out_errors(model, Relatives.from_groups(torch.tensor(GROUPS)))
 
     (rows,) = model.train_inputs
     held = torch.tensor(GROUPS[0] == GROUPS)
@@ -91,17 +91,19 @@ def test_copies_get_intervals_that_hold_for_new_paths(options, epochs):
 
 def test_the_search_and_the_folds_are_bounded(monkeypatch):
     searched = []
-    find = related.find_relatives
-    monkeypatch.setattr(related, "find_relatives", lambda paths, **y: searched.append(len(paths)) or find(paths, **y))
+    find = calibration.find_relatives
+    monkeypatch.setattr(
+        calibration, "find_relatives", lambda paths, **y: searched.append(len(paths)) or find(paths, **y)
+    )
     for name, value in {"FIRST_SEARCHED": 40, "MOST_SEARCHED": 1200, "MOST_FOLDS": 5}.items():
-        monkeypatch.setattr(related, name, value)
+        monkeypatch.setattr(calibration, name, value)
     rng = np.random.default_rng(0)
     targets = rng.normal(size=150)
     assert VariationalPathGP(rng.normal(size=(150, 12)), targets, inducing=4).relatives is None
     assert searched == [40]
 
     model = VariationalPathGP(sliding_window_view(rng.normal(size=161), 12), targets, inducing=4).eval()
-    errors = related.held_out_errors(model, model.relatives)
+    errors = calibration.held_out_errors(model, model.relatives)
     assert searched == [40, 40, 100]
     assert errors.shape == (100, 1)
     assert 5 <= errors.isfinite().sum() <= 5 * 4  # a fold scores up to a third of a window's length

@@ -12,7 +12,7 @@ from torch.testing import assert_close
 
 from gpsig.gp.inducing import pivots
 from gpsig.models import ExactPathGP, VariationalPathGP
-from gpsig.models.variational import projections
+from gpsig.models.variational import inducing
 from gpsig.models.variational.training import Trainer
 from gpsig.transforms.describing import Describing
 
@@ -128,7 +128,7 @@ def test_epochs_describe_no_path_again_and_keeping_them_changes_nothing(monkeypa
 
     (_, few), (kept, many) = fit(1), fit(4)
     assert few == many
-    monkeypatch.setattr(projections, "MOST_KEPT", 0)
+    monkeypatch.setattr(inducing, "MOST_KEPT", 0)
     assert_close(fit(4)[0].predict_proba(NEW), kept.predict_proba(NEW))
 
 

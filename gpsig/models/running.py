@@ -2,33 +2,40 @@
 
 from __future__ import annotations
 
+import math
 import sys
 from collections.abc import Iterable
 from dataclasses import replace
 from functools import cached_property
 from typing import Any, Self
 
+import numpy as np
+import pandas as pd
 import torch
-from torch import Tensor
+from gpytorch.kernels import Kernel
+from torch import Tensor, nn
+from torch.nn.functional import pad
 
+from gpsig.data.collecting import Layout, collect
+from gpsig.data.containers import as_pandas
 from gpsig.data.covariates import CovariateSchema
+from gpsig.data.long_tables import is_long
 from gpsig.data.ragged import RaggedPaths
+from gpsig.data.reading import PathData
 from gpsig.data.relatives import Relatives
+from gpsig.data.resampling import interpolate
 from gpsig.data.scaling import moments
 from gpsig.data.typing import CovariatesLike, LabelsLike, Numbers, PathsLike, TimesLike
-from gpsig.gp.calibration import optimism
-from gpsig.gp.held_out import design_effect
+from gpsig.gp.held_out import design_effect, optimism
+from gpsig.gp.priors import register_normal_prior
 from gpsig.models.base import CHUNK_ENTRIES
-from gpsig.models.covariates import kernel_on_rows
-from gpsig.models.defaults import default_parts, with_outputscale
+from gpsig.models.defaults import default_parts, kernel_on_rows, with_outputscale
 from gpsig.models.exact.model import ExactPathGP
 from gpsig.models.exact.training import SCALE_STEPS, FitOptions, train
-from gpsig.models.inputs.row_format import RowFormat
-from gpsig.models.inputs.rows import Inputs
+from gpsig.models.explaining import elapsed
+from gpsig.models.inputs.row_format import Inputs, RowFormat
 from gpsig.models.novelty import Novelty, Sensors
 from gpsig.models.options import Length, ModelOptions
-from gpsig.models.running.noise import KNOTS, ChangingNoise, at_knots, local_mean_squares
-from gpsig.models.running.targets import choose_prefixes, read_running_targets
 from gpsig.runtime.devices import default_card
 from gpsig.runtime.options import check_integer
 from gpsig.storage import files
@@ -37,6 +44,16 @@ CHECKS = 48  # times at which a running path is compared with the training paths
 LEAST_COMPARED = 60  # of the longest training paths, once fewer are still running
 POINTS_AT_ONCE = 2**20  # of the prefixes that are described together
 STORED_KIND = "running model"
+
+# The noise.
+KNOTS = 13  # equally spaced in progress
+STARTING_NOISE = 0.1  # of standardised targets
+LEVEL_PRIOR_STD = 3.0  # of the logarithm of the noise
+CHANGE_PRIOR_STD = 1.2  # from one knot to the next
+SMOOTHING = 0.07  # in progress, for the calibration
+PATHS_OF_MEAN = 5  # as so many further paths, the errors at all times count for those at one
+
+GOLDEN = (math.sqrt(5) - 1) / 2  # whose multiples spread evenly between 0 and 1
 
 
 class RunningPathGP:
@@ -89,12 +106,10 @@ class RunningPathGP:
         if not options.sums_views:
             raise ValueError("A running model needs views besides 'path'. For one signature kernel, use until.")
         prefixes = check_integer("prefixes", prefixes, least=1)
-        row_format, reading, training = RowFormat.learn(
-            paths, times, covariates, channels=None, transform=None, add_time=None, keeps_gaps=True
-        )
+        row_format, reading, training = RowFormat.learn(paths, times, covariates, options)
         training = row_format.unmarked(training.map(lambda each: each.detach().to(training.paths.points)))
-        values = read_running_targets(targets, reading, row_format.schema.time_name(times)).detach()
-        ends = choose_prefixes(training.paths, values, prefixes)
+        values = _read_targets(targets, reading, row_format.schema.time_name(times)).detach()
+        ends = _choose_prefixes(training.paths, values, prefixes)
         given = reading.groups(groups)
         groups = torch.arange(len(training), device="cpu") if given is None else given
         self._build(row_format, options, training, groups, ends, values[ends])
@@ -161,10 +176,9 @@ class RunningPathGP:
         steps = SCALE_STEPS if steps is None else check_integer("steps", steps, least=0)
         model = self._model
         train(model, self._relatives, FitOptions(steps, calibrate=False, verbose=verbose))
-        errors, variances = model._held_out(self._relatives)
-        errors = errors / variances.sqrt()
+        errors = model._held_out(self._relatives).standardised
         progress = model.train_inputs[0][:, -1]
-        squares = local_mean_squares(errors[:, 0], progress, len(self._relatives.groups.unique()))
+        squares = _local_mean_squares(errors[:, 0], progress, len(self._relatives.groups.unique()))
         # A path's many prefixes settle the views' weights, so those add nothing to the optimism.
         self._factors = squares * optimism(len(errors) / design_effect(errors, self._relatives))
         return self
@@ -204,7 +218,8 @@ class RunningPathGP:
         """
         inputs, ends = self._read(paths, times, covariates, start)
         model = self._model
-        given = self._posterior()
+        model._leave_training_mode()
+        given = model._factorised()._replace(solved=None)
         at_once = min(CHUNK_ENTRIES // model._entries_per_path(), POINTS_AT_ONCE // inputs.paths.longest)
         means = []
         variances = []
@@ -215,11 +230,10 @@ class RunningPathGP:
             added = model._standardised_noise() if observation_noise else -self._noise.variances(rows[:, -1])
             variance = query.variance() + added
             means.append(query.mean[:, 0])
-            variances.append(variance.clamp_min(0) * at_knots(self._factors, rows[:, -1]))
+            variances.append(variance.clamp_min(0) * _at_knots(self._factors, rows[:, -1]))
         mean = self._units.mean + self._units.scale * torch.cat(means)
-        return _by_step(mean, inputs.paths, ends), _by_step(
-            self._units.scale**2 * torch.cat(variances), inputs.paths, ends
-        )
+        variance = self._units.scale**2 * torch.cat(variances)
+        return _by_step(mean, inputs.paths, ends), _by_step(variance, inputs.paths, ends)
 
     @torch.no_grad()
     def novelty(
@@ -259,8 +273,7 @@ class RunningPathGP:
         checks = self._checks
         owners = inputs.paths.owners().cpu()[ends]
         # A path that has outlasted the training paths is compared whole, at each step.
-        elapsed = self._elapsed(inputs.paths)[ends].cpu()
-        latest = torch.searchsorted(checks, elapsed, right=True) - 1
+        latest = torch.searchsorted(checks, self._elapsed(inputs.paths)[ends].cpu(), right=True) - 1
         values = inputs.paths.points.new_empty(len(ends), inputs.paths.channels - self.schema.timed)
         for check in latest.unique().tolist():
             is_due = latest == check
@@ -291,7 +304,7 @@ class RunningPathGP:
             "options": {"views": list(self._options.views), "length": self._options.length},
             "data": [paths.points, paths.lengths, self._training.covariates, self._groups, self._ends, self._targets],
             "features": self._parts.features.state_dict(),
-            "state": torch.nn.ModuleDict(self._learned_parts()).state_dict(),
+            "state": self._learned_parts().state_dict(),
             "factors": self._factors,
         }
         files.save(file, content, kind=STORED_KIND)
@@ -324,16 +337,13 @@ class RunningPathGP:
         model._parts.features.load_state_dict(content["features"])
         rows = model._prefixes(training, model._ends).described(model._parts.features)
         model._model.set_train_data(rows)
-        torch.nn.ModuleDict(model._learned_parts()).load_state_dict(content["state"])
+        model._learned_parts().load_state_dict(content["state"])
         model._factors = content["factors"].to(rows)
         return model
 
-    def _learned_parts(self) -> dict[str, Any]:
-        return {name: getattr(self._model, name) for name in ("covar_module", "mean_module", "likelihood")}
-
-    def _posterior(self) -> Any:
-        self._model._leave_training_mode()
-        return self._model._factorised()._replace(solved=None)
+    def _learned_parts(self) -> nn.Module:
+        names = ("covar_module", "mean_module", "likelihood")
+        return nn.ModuleDict({name: getattr(self._model, name) for name in names})
 
     # Prefixes
 
@@ -359,19 +369,16 @@ class RunningPathGP:
         return Inputs(self._format.marked(paths.prefixes(ends - paths.starts[owners] + 1, owners)), covariates)
 
     def _elapsed(self, paths: RaggedPaths) -> Tensor:
-        """`(all points,)`: the time, or the number of steps, since each one's path started."""
-        if not self.schema.timed:
-            return paths.steps().to(paths.points)
-        return paths.points[:, 0] - paths.points[paths.starts, 0][paths.owners()]
+        return elapsed(paths, self.schema.timed)
 
     # Novelty
 
     @cached_property
     def _checks(self) -> Tensor:
         """The times since a path's start at which it is compared, on the CPU."""
-        elapsed = self._elapsed(self._training.paths).cpu().unique()
-        wanted = torch.linspace(0, self._duration, CHECKS, dtype=elapsed.dtype, device="cpu")
-        return elapsed[torch.searchsorted(elapsed, wanted, right=True) - 1].unique()
+        times = self._elapsed(self._training.paths).cpu().unique()
+        wanted = torch.linspace(0, self._duration, CHECKS, dtype=times.dtype, device="cpu")
+        return times[torch.searchsorted(times, wanted, right=True) - 1].unique()
 
     @cached_property
     def _sensors(self) -> Sensors:
@@ -399,3 +406,99 @@ def _by_step(values: Tensor, paths: RaggedPaths, ends: Tensor) -> Tensor:
     table = values.new_full((len(paths), int(places.max()) + 1, *values.shape[1:]), torch.nan)
     table[owners, places] = values
     return table
+
+
+class ChangingNoise(Kernel):
+    """Noise whose variance is a broken line in the rows' last column, their progress from 0 to 1.
+
+    For a final outcome, that is what the rest of the path has yet to decide. No two observations share it.
+    """
+
+    normalize = False
+    reads_whole_paths = True
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.register_parameter("raw_noise", nn.Parameter(torch.zeros(KNOTS)))
+        register_normal_prior(self, "raw_noise", std=1.0)
+
+    def variances(self, progress: Tensor) -> Tensor:
+        changes = pad(self.raw_noise[1:].cumsum(0), (1, 0))
+        logarithms = LEVEL_PRIOR_STD * self.raw_noise[0] + CHANGE_PRIOR_STD * (changes - changes.mean())
+        return STARTING_NOISE * _at_knots(logarithms.exp(), progress)
+
+    def forward(self, x1: Tensor, x2: Tensor, diag: bool = False, **params: Any) -> Tensor:
+        if x2 is not x1:
+            return x1.new_zeros(len(x1), len(x2))
+        variances = self.variances(x1[:, -1])
+        return variances if diag else variances.diag()
+
+
+def _at_knots(values: Tensor, progress: Tensor) -> Tensor:
+    """`(n,)`, from `(KNOTS,)` values."""
+    return interpolate(values[None, :, None], progress[None] * (KNOTS - 1))[0, :, 0]
+
+
+def _local_mean_squares(errors: Tensor, progress: Tensor, paths: int) -> Tensor:
+    """`(KNOTS,)`: those of the held-out errors near each knot, which come from so many independent paths."""
+    knots = torch.linspace(0, 1, KNOTS).to(progress)
+    weights = (-(((progress - knots[:, None]) / SMOOTHING) ** 2) / 2).exp()
+    weights = weights / weights.sum(1).max() * paths + PATHS_OF_MEAN / len(errors)
+    return weights @ errors.square() / weights.sum(1)
+
+
+def _read_targets(targets: Numbers | PathsLike, reading: PathData, time_name: str | None) -> Tensor:
+    """`(all points,)`: what each prefix is to predict, or NaN. A final outcome is that of all its path's prefixes."""
+    paths = reading.paths
+    targets = as_pandas(targets)
+    if _are_final(targets):
+        return reading.targets(targets, allow_missing=False).values.flatten().to(paths.points)[paths.owners()]
+    named_time = time_name if is_long(targets) and time_name in targets.index.names else None
+    found = collect(targets, Layout(named_time, timed=True))
+    reading.ids.check_count(len(paths), len(found.paths), "series of targets")
+    if found.paths.channels != 1:
+        raise ValueError(f"The targets have {found.paths.channels} values at each point. Make a model for each.")
+    own = found.paths
+    if found.ids.values is not None:
+        index = pd.Index(found.ids.values, name="id" if found.ids.certain else None, tupleize_cols=False)
+        own = own[torch.tensor(reading.ids.align(pd.Series(range(len(own)), index), "targets").to_numpy())]
+
+    is_beyond = own.steps() >= paths.lengths.to(own.points.device)[own.owners()]
+    is_misfit = own.lengths < paths.lengths
+    is_misfit[own.owners()[is_beyond & ~own.points[:, 0].isnan()].cpu()] = True
+    for path in is_misfit.nonzero()[:1, 0].tolist():
+        raise ValueError(
+            f"Path {reading.ids.name(path)} has {int(paths.lengths[path])} points, and {int(own.lengths[path])} "
+            "targets. Give one outcome for each path, or a value for each point, with NaN where there is none."
+        )
+    values = own.prefixes(paths.lengths).points[:, 0]
+    if values.isinf().any() or values.isnan().all():
+        raise ValueError("The targets must be finite or missing, and not all missing.")
+    return values.to(paths.points.device)
+
+
+def _choose_prefixes(paths: RaggedPaths, targets: Tensor, most: int) -> Tensor:
+    """The last points of about `most` prefixes that have a target, as positions among all points, on the CPU.
+
+    Every path has the same share, spread over its length from its own offset, and ending in its last target.
+    Half of the paths give their first too.
+    """
+    has_target = ~targets.isnan().cpu()
+    candidates = has_target.nonzero()[:, 0]
+    if len(candidates) <= most:
+        return candidates
+    counts = paths.owners().cpu()[has_target].bincount()
+    counts = counts[counts > 0]
+    each = max(2, most // len(counts))
+    offsets = (torch.arange(len(counts), device="cpu") * GOLDEN % 1)[:, None]
+    fractions = ((torch.arange(each, device="cpu") + offsets - 0.5) / (each - 1.5)).clamp(0, 1)
+    within = (fractions * (counts[:, None] - 1)).round().long()
+    return candidates[(within + (counts.cumsum(0) - counts)[:, None]).unique()]
+
+
+def _are_final(targets: Any) -> bool:
+    if is_long(targets):
+        return False
+    if getattr(targets, "ndim", 1) > 1:
+        return np.shape(targets)[1:] == (1,)
+    return all(np.ndim(each) == 0 for each in targets)

@@ -1,1 +1,0 @@
-"""The GP that predicts at every step of a path."""
