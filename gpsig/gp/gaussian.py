@@ -100,4 +100,5 @@ class _LogDensity(torch.autograd.Function):
         if not ctx.needs_input_grad[0]:
             return None, -slope * weights, None
         gradient = (weights @ weights.mT).sub_(_inverse(root).mT, alpha=white.shape[-1])
-        return (gradient * (slope / 2) if torch.is_grad_enabled() else gradient.mul_(slope / 2)), -slope * weights, None
+        gradient = gradient * (slope / 2) if torch.is_grad_enabled() else gradient.mul_(slope / 2)
+        return gradient, -slope * weights, None

@@ -227,7 +227,8 @@ class PathGP(GPyTorchModel, FantasizeMixin):  # type: ignore[misc]
             True
         """
         moments = partial(self._moments, observation_noise=observation_noise)
-        mean, variance = self._like_targets(self._at_each_path(moments, paths, times, covariates).squeeze(-1))
+        both = self._at_each_path(moments, paths, times, covariates)
+        mean, variance = self._like_targets(both.squeeze(-1))
         return mean.clone(), variance.clone()
 
     @torch.no_grad()

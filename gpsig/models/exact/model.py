@@ -54,8 +54,8 @@ MOST_CONTEXT = 384  # training paths behind the predictions that measure relevan
 
 # What a job holds at its peak, as measured with the default kernel: so many n × n matrices, and so many copies of the
 # padded rows, as wide as the kernel's transform makes them.
-PREDICTING = (4, 8)
-FITTING = (10, 13)
+PREDICTING = {"matrices": 4, "row_copies": 8}
+FITTING = {"matrices": 10, "row_copies": 13}
 
 
 class ExactPathGP(PathGP, ExactGP):  # type: ignore[misc]
@@ -632,12 +632,11 @@ def _growth_of(features: nn.Module, paths: RaggedPaths) -> float:
     return features(longest).numel() / longest.numel()
 
 
-def _require_room(footprint: tuple[int, int], shape: torch.Size, like: Tensor, growth: float = 1.0) -> None:
+def _require_room(footprint: dict[str, int], shape: torch.Size, like: Tensor, growth: float = 1.0) -> None:
     """Refuse a job that would not fit, on padded paths of `(..., n, length, channels)` `shape`, stored as `like` is."""
-    matrices, row_copies = footprint
     count, length, _ = shape[-3:]
-    in_matrices = matrices * shape[:-2].numel() * count
-    in_rows = int(row_copies * growth * shape.numel())
+    in_matrices = footprint["matrices"] * shape[:-2].numel() * count
+    in_rows = int(footprint["row_copies"] * growth * shape.numel())
     job = f"An exact GP on {count:,} paths"
     way_out = "Use VariationalPathGP."
     if in_rows > in_matrices:

@@ -213,19 +213,24 @@ def _first_difference(stored: dict[str, Any], current: dict[str, Any], classes: 
     """
     for name, here in current.items():
         there = stored.get(name, here)
-        if there == here or _amounts_to_same(name, there, here, classes):
-            continue
-        if name == "shapes":
-            part = next(part for part in there | here if there.get(part) != here.get(part))
-            name, there, here = f"the shape of the model's {part}", there.get(part, "absent"), here.get(part, "absent")
-        elif name == "learned":
-            part = next(part for part in there + here if (part in there) != (part in here))
-            name = f"the parameter {part}"
-            there, here = ("learned", "frozen") if part in there else ("frozen", "learned")
-        elif name == "epochs":
-            there = f"at least {there}"
-        return f"{DATA_NAMES.get(name, name)} was {there}, and here it is {here}"
+        if there != here and not _amounts_to_same(name, there, here, classes):
+            subject, there, here = _in_words(name, there, here)
+            return f"{subject} was {there}, and here it is {here}"
     return None
+
+
+def _in_words(name: str, there: Any, here: Any) -> tuple[str, object, object]:
+    """What an error calls a setting that differs, and its two values."""
+    if name == "shapes":
+        part = next(part for part in there | here if there.get(part) != here.get(part))
+        return f"the shape of the model's {part}", there.get(part, "absent"), here.get(part, "absent")
+    if name == "learned":
+        part = next(part for part in there + here if (part in there) != (part in here))
+        states = ("learned", "frozen") if part in there else ("frozen", "learned")
+        return f"the parameter {part}", *states
+    if name == "epochs":
+        return name, f"at least {there}", here
+    return DATA_NAMES.get(name, name), there, here
 
 
 def _amounts_to_same(name: str, there: Any, here: Any, classes: list[Any] | None) -> bool:

@@ -381,11 +381,13 @@ class _Objective(nn.Module):
             means.append(shift + (prior_mean if signal_std is None else prior_mean / signal_std))
             variances.append(variance)
         self.projection = _joined(projections, axis=-1)
-        self.mean = mean = _joined(means, axis=-2)
-        self.variance = variance = _joined(variances, axis=-1)
-        for moment in (mean, variance):
+        self.mean = _joined(means, axis=-2)
+        self.variance = _joined(variances, axis=-1)
+        for moment in (self.mean, self.variance):
             moment.requires_grad_().retain_grad()
 
+        mean = self.mean
+        variance = self.variance
         scale = model.target_scale
         if signal_std is not None:
             mean = mean * signal_std
