@@ -19,7 +19,7 @@ from gpsig.data.scaling import moments
 from gpsig.data.schema import Schema
 from gpsig.data.typing import PathsLike, TimesLike
 from gpsig.kernels import blocks
-from gpsig.kernels.covariance import KernelSpec as Settings
+from gpsig.kernels.covariance import KernelSpec
 from gpsig.kernels.lifts import StaticKernel
 from gpsig.kernels.losses import unbiased_mmd
 from gpsig.kernels.parameters import AMPLITUDE_SAMPLE, starting_amplitude
@@ -116,7 +116,7 @@ def mmd_test(
         if augment:
             paths = _augmented(paths, timed=times is not None)
         lift = _default_lift(paths) if static_kernel is None else static_kernel
-        gram = blocks.gram(paths[ranking.argsort()], None, Settings(lift, order, normalize=True))
+        gram = blocks.gram(paths[ranking.argsort()], None, KernelSpec(lift, order, normalize=True))
     return _permutation_test(gram.cpu().numpy(), len(first), permutations, np.random.default_rng(seed))
 
 

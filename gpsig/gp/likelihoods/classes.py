@@ -37,7 +37,8 @@ class MulticlassLikelihood(SoftmaxLikelihood):
 
         p(y = c | f) = exp(f_c) / Σₖ exp(fₖ).
 
-    With no random draws, a path's result depends neither on its batch nor on the process that holds it.
+    With no random draws, a path's result depends neither on its batch nor on the process that holds it. Its methods
+    read only the marginals of `(..., n, classes)` latent functions. Observations are `(..., n)` positions of classes.
 
     Args:
         num_classes: The number of classes.
@@ -65,15 +66,7 @@ class MulticlassLikelihood(SoftmaxLikelihood):
         return likelihood
 
     def forward(self, function_samples: Tensor, *params: object, **kwargs: object) -> Categorical:
-        """The distribution of the class, given the values of the latent functions.
-
-        Args:
-            function_samples: `(..., n, classes)`.
-            *params: Ignored.
-            **kwargs: Ignored.
-
-        Returns:
-            A distribution whose `probs` are `(..., n, classes)`.
+        """The distribution of the class, given the latent functions' values. Its `probs` have their shape.
 
         Examples:
             >>> import torch
@@ -87,16 +80,7 @@ class MulticlassLikelihood(SoftmaxLikelihood):
     def marginal(
         self, function_dist: MultivariateNormal, *args: object, points: int = PREDICTION_POINTS, **kwargs: object
     ) -> Categorical:
-        """The predictive distribution of each path's class: the softmax, averaged over some points.
-
-        Args:
-            function_dist: The latent functions', over `(..., n, classes)` values. Only its marginals are read.
-            *args: Ignored.
-            points: Their number, a multiple of 64.
-            **kwargs: Ignored.
-
-        Returns:
-            A distribution whose `probs` are `(..., n, classes)`.
+        """The predictive distribution of each path's class: the softmax, averaged over `points`, a multiple of 64.
 
         Examples:
             >>> import torch
@@ -118,16 +102,7 @@ class MulticlassLikelihood(SoftmaxLikelihood):
     def log_marginal(
         self, observations: Tensor, function_dist: MultivariateNormal, *args: object, **kwargs: object
     ) -> Tensor:
-        """The log predictive probability of each path's class, `log E p(y | f)`.
-
-        Args:
-            observations: `(..., n)`, the classes' positions.
-            function_dist: The latent functions' distribution, over `(..., n, classes)` values.
-            *args: Ignored.
-            **kwargs: Ignored.
-
-        Returns:
-            `(..., n)`.
+        """`(..., n)`: the log predictive probability of each path's class, `log E p(y | f)`.
 
         Examples:
             >>> import torch
@@ -142,16 +117,9 @@ class MulticlassLikelihood(SoftmaxLikelihood):
     def expected_log_prob(
         self, observations: Tensor, function_dist: MultivariateNormal, *args: object, **kwargs: object
     ) -> Tensor:
-        """Each path's term of the evidence lower bound, `E log p(y | f)`, averaged over 64 points.
+        """`(..., n)`: each path's term of the evidence lower bound, `E log p(y | f)`, averaged over 64 points.
 
-        Args:
-            observations: `(..., n)`, the classes' positions.
-            function_dist: The latent functions' distribution, over `(..., n, classes)` values.
-            *args: Ignored.
-            **kwargs: Ignored.
-
-        Returns:
-            `(..., n)`. Its gradient in the variances is never positive, as natural-gradient steps need.
+        Its gradient in the variances is never positive, as natural-gradient steps need.
 
         Examples:
             >>> import torch

@@ -13,8 +13,7 @@ from torch import Tensor
 from torch.distributions import Normal
 
 from gpsig.gp.correlations import Correlation, covariance_of
-from gpsig.gp.covariances import Covariance, JointCovariance
-from gpsig.gp.distributions import with_covariance
+from gpsig.gp.covariances import Covariance, JointCovariance, with_covariance
 from gpsig.gp.priors import log_normal, on_log_scale
 from gpsig.runtime.options import check_integer
 
@@ -29,7 +28,8 @@ class ScaledGaussianLikelihood(GaussianLikelihood):
 
         yᵢ = fᵢ + εᵢ,    εᵢ ~ N(0, noise · scaleᵢ²)    for each output i.
 
-    `noise` starts at 0.05, stays above 1e-6, and is learned on a log scale under a log-normal prior.
+    `noise` starts at 0.05, stays above 1e-6, and is learned on a log scale under a log-normal prior. Its methods
+    take `(..., n)` values or, for several outputs, `(..., n, outputs)` with NaN for observations that are missing.
 
     Args:
         scale: `(outputs,)`, usually the targets' standard deviations.
@@ -75,15 +75,9 @@ class ScaledGaussianLikelihood(GaussianLikelihood):
         return self.variance.diag()
 
     def marginal(self, function_dist: MultivariateNormal, *params: object, **kwargs: object) -> MultivariateNormal:
-        """The distribution of observations, which calling the likelihood on a distribution also gives.
+        """The function's distribution with the noise added, which calling the likelihood on it also gives.
 
-        Args:
-            function_dist: The function's, over `(..., n)` values or, for several outputs, `(..., n, outputs)`.
-            *params: Passed on to GPyTorch.
-            **kwargs: Likewise. For one output, `noise=` gives `(..., n)` variances to use in place of `variance`.
-
-        Returns:
-            The same distribution, with the noise added to its covariance.
+        For one output, `noise=` gives `(..., n)` variances to use in place of `variance`.
 
         Examples:
             >>> import torch
@@ -106,18 +100,9 @@ class ScaledGaussianLikelihood(GaussianLikelihood):
         return self._with_noise_operator(function_dist)
 
     def expected_log_prob(self, target: Tensor, input: MultivariateNormal, *params: object, **kwargs: object) -> Tensor:
-        """Each path's term of the evidence lower bound, summed over outputs.
+        """`(..., n)`: each path's term of the evidence lower bound, summed over outputs.
 
             E log p(y | f) = −((y − mean)² + var) / (2 σ²) − log(2π σ²) / 2,    with σ² the noise's `variance`.
-
-        Args:
-            target: `(..., n)` or, for several outputs, `(..., n, outputs)` with NaN for those that are missing.
-            input: The function's distribution, of the same shape.
-            *params: Ignored.
-            **kwargs: Ignored.
-
-        Returns:
-            `(..., n)`.
 
         Examples:
             >>> import torch
@@ -136,18 +121,9 @@ class ScaledGaussianLikelihood(GaussianLikelihood):
     def log_marginal(
         self, observations: Tensor, function_dist: MultivariateNormal, *args: object, **kwargs: object
     ) -> Tensor:
-        """The log predictive density of each path's observation on its own, summed over outputs.
+        """`(..., n)`: the log predictive density of each path's observation on its own, summed over outputs.
 
             log E p(y | f) = log N(y; mean, var + σ²),    with σ² the noise's `variance`.
-
-        Args:
-            observations: `(..., n)` or, for several outputs, `(..., n, outputs)` with NaN for those that are missing.
-            function_dist: The function's distribution, of the same shape.
-            *args: Ignored.
-            **kwargs: Ignored.
-
-        Returns:
-            `(..., n)`.
 
         Examples:
             >>> import torch
