@@ -21,7 +21,7 @@ SETTING_LENGTHSCALE = 0.5  # of a setting's own effect, as a part of its range
 LEVEL_VARIANCE = 1.0  # of the constant, which the rounds' effects leave uncertain
 
 # The medians of the parts' variances, in the order in which `PlanKernel` lists them.
-VARIANCES = {"signature": 0.3, "outline": 1.5, "totals": 1.5, "waves": 1.5, "slope": 0.6, "curvature": 0.6}
+VARIANCES = {"signature": 1.5, "outline": 1.5, "totals": 1.5, "waves": 1.5, "slope": 0.6, "curvature": 0.6}
 
 # In the place of a round's number.
 NO_ROUND = -1.0
