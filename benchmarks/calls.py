@@ -196,7 +196,8 @@ def seconds_of(group, size):
 
 
 def measure(group):
-    seconds_of(group, SMALL)  # which compiles the solver
+    for channels in (3, 30):  # which compiles the solver
+        seconds_of(group, SMALL | {"count": NEW, "channels": channels})
     table = pd.DataFrame({name: seconds_of(group, size) for name, size in SIZES.items()})
     return show(group.__name__, table.reset_index(names="call").to_dict("records"))
 

@@ -35,6 +35,7 @@ LEAST_CHANGE = 1e-30  # so that channels that all change nothing are equally rel
 # Stretches.
 AVERAGED_PATHS = 512
 ROUNDS = 4
+NUMBERS_AT_ONCE = 2**18  # of the changed paths that are predicted together
 
 
 def weigh_views(kernel: Kernel, rows: Tensor, descriptions: Tensor) -> dict[str, float]:
@@ -108,20 +109,21 @@ def effects_of_stretches(
     cell_of = stretch_of[:, None] * parts + torch.arange(channels, device=points.device) % parts
     gaps = is_gap(points[:, timed:])
 
-    def predict_at(shares: Tensor) -> Tensor:
-        values = usual.lerp(points[:, timed:], shares[cell_of]).masked_fill(gaps, GAP)
-        return predict(Inputs(inputs.paths.with_points(torch.cat([points[:, :timed], values], 1)), inputs.covariates))
+    cells = torch.arange(stretches * parts, device=points.device)
+    turns = torch.stack([number * len(cells) + (cells.flip(0) if number % 2 else cells) for number in range(ROUNDS)])
 
-    shares = points.new_zeros(stretches * parts)
-    before = predict_at(shares)
-    effects = before.new_zeros(len(before), len(shares), before.shape[1])
-    for number in range(1, ROUNDS + 1):
-        for cell in range(len(shares))[:: 1 if number % 2 else -1]:
-            shares[cell] = number / ROUNDS
-            after = predict_at(shares)
-            effects[:, cell] += after - before
-            before = after
-    return effects.unflatten(1, (stretches, parts))
+    def predict_at(stages: Tensor) -> Tensor:
+        """`(stages, n, outputs)`, after so many turns. Each turn moves one cell a part of the way."""
+        shares = (turns < stages[:, None, None]).to(points).mean(1)
+        values = usual.lerp(points[:, timed:], shares[:, cell_of]).masked_fill(gaps, GAP)
+        copies = inputs[torch.arange(len(inputs), device="cpu").repeat(len(shares))]
+        changed = torch.cat([copies.paths.points[:, :timed], values.flatten(0, 1)], 1)
+        return predict(Inputs(copies.paths.with_points(changed), copies.covariates)).unflatten(0, (len(shares), -1))
+
+    stages = torch.arange(turns.numel() + 1, device=points.device)
+    means = torch.cat([predict_at(some) for some in stages.split(max(1, NUMBERS_AT_ONCE // points.numel()))])
+    effects = means.diff(dim=0)[turns].sum(0)
+    return effects.transpose(0, 1).unflatten(1, (stretches, parts))
 
 
 def elapsed(paths: RaggedPaths, timed: bool) -> Tensor:
