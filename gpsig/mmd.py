@@ -5,7 +5,6 @@ from __future__ import annotations
 import math
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from itertools import pairwise
 from typing import NamedTuple
 
 import numpy as np
@@ -111,7 +110,8 @@ def mmd_test(
         pooled = RaggedPaths.concatenate([first, second])
 
         # Whatever is fitted to the pooled paths sees them sorted. So not even rounding or a tie can depend on a label.
-        ranking = _ranking_by_content(pooled)
+        contents = [path.tobytes() for path in np.split(pooled.points.numpy(force=True), pooled.starts[1:].numpy())]
+        ranking = torch.tensor(sorted(range(len(pooled)), key=contents.__getitem__), device="cpu")
         paths = pooled[ranking]
         if augment:
             paths = _augmented(paths, timed=times is not None)
@@ -132,16 +132,12 @@ def _read_both(x: PathsLike, y: PathsLike, times: TimesLike | None) -> tuple[Rag
         if schema.step_names is not None:
             # A wide table may lack the last columns of the one that it follows, but not add any. So a longer y leads.
             with suppress(ValueError):
-                return _read_longer_y_first(x, y, times)
+                schema, second = Schema.learn(y, times)
+                _check_set(second.paths, "y")
+                return schema.read(x, times).paths, second.paths
         raise
     _check_set(second.paths, "y")
     return first.paths, second.paths
-
-
-def _read_longer_y_first(x: PathsLike, y: PathsLike, times: TimesLike | None) -> tuple[RaggedPaths, RaggedPaths]:
-    schema, second = Schema.learn(y, times)
-    _check_set(second.paths, "y")
-    return schema.read(x, times).paths, second.paths
 
 
 @contextmanager
@@ -157,14 +153,6 @@ def _check_set(paths: RaggedPaths, name: str) -> None:
         raise ValueError(f"{name} has one path, and the test needs at least two in each set.")
     if paths.longest == 1:
         raise ValueError(f"In {name}: Every path has one point, and so no signature. Each path is (length, channels).")
-
-
-def _ranking_by_content(paths: RaggedPaths) -> Tensor:
-    """A permutation that puts the same paths in the same sequence, however they came."""
-    points = paths.points.numpy(force=True)
-    bounds = [*paths.starts.tolist(), len(points)]
-    contents = [points[start:stop].tobytes() for start, stop in pairwise(bounds)]
-    return torch.tensor(sorted(range(len(paths)), key=contents.__getitem__), device="cpu")
 
 
 def _augmented(paths: RaggedPaths, *, timed: bool) -> RaggedPaths:

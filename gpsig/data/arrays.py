@@ -19,26 +19,23 @@ REAL_KINDS = "biuf"  # NumPy's letters for booleans, integers and floats
 _TEXT_TYPES = (str, bytes)
 _TIME_TYPES = (dt.date, dt.time, dt.timedelta, np.datetime64, np.timedelta64)
 
+# Errors are raised as sentences that lack their subject, which `as_numbers` supplies.
+_RAGGED = "is not a rectangular array of real numbers: its rows differ in length."
+_DATES = "holds dates or durations, not real numbers. Convert them to numbers in a unit that suits."
+_COMPLEX = "is complex. Complex data not supported: give the real and imaginary parts as two columns of real numbers."
+
 
 class NotNumbersError(TypeError, ValueError):
-    """A container does not hold real numbers. NumPy and scikit-learn raise either parent for that.
+    """A container does not hold real numbers. NumPy and scikit-learn raise either parent for that."""
 
-    Attributes:
-        text: A piece of text that it holds, if that is the fault.
-        column: The column at fault, if it is a table.
-    """
-
-    text: str | None = None
-    column: Hashable | None = None
+    text: str | None = None  # a piece of text that it holds, if that is the fault
+    column: Hashable | None = None  # the one at fault, if it is a table
 
 
 def as_numbers(data: Any, name: str, *, hint: str = "") -> Tensor:
     """`data` in float64, with NaN for whatever is missing or masked. Text is never parsed.
 
-    Args:
-        data: A tensor, which keeps its device and its gradient, or anything else, which is copied.
-        name: What errors call it.
-        hint: A further cure for errors to offer.
+    A tensor keeps its device and its gradient, and anything else is copied. Errors begin with `name` and end in `hint`.
     """
     try:
         return _to_tensor(data)
@@ -76,20 +73,22 @@ def on_one_device(tensors: Sequence[Tensor]) -> list[Tensor]:
 
 
 def _to_tensor(data: Any) -> Tensor:
-    """Errors raised from here on are sentences that lack their subject."""
     if isinstance(data, Tensor):
         if data.is_complex():
-            raise _complex_error()
+            raise NotNumbersError(_COMPLEX)
         return data.double()
     if isinstance(data, list | tuple) and _holds_containers(data):
-        return _stack(data)
+        tensors = [_to_tensor(item) for item in data]
+        if len({tensor.shape for tensor in tensors}) > 1:
+            raise NotNumbersError(_RAGGED)
+        return torch.stack(on_one_device(tensors))
     data = as_pandas(data)
     if is_pandas(data):
         return torch.from_numpy(_pandas_floats(data))
     try:
         array = np.asanyarray(data)
     except ValueError as error:
-        raise _ragged_error() from error
+        raise NotNumbersError(_RAGGED) from error
     return torch.from_numpy(_array_floats(array))
 
 
@@ -97,13 +96,6 @@ def _holds_containers(items: Sequence[Any]) -> bool:
     """Whether NumPy, given this list, would lose a mask, a gradient or a table's missing values."""
     shaped = [kind for kind in set(map(type, items)) if hasattr(kind, "shape")]
     return any(kind is not np.ndarray and not issubclass(kind, np.generic) for kind in shaped)
-
-
-def _stack(items: Sequence[Any]) -> Tensor:
-    tensors = [_to_tensor(item) for item in items]
-    if len({tensor.shape for tensor in tensors}) > 1:
-        raise _ragged_error()
-    return torch.stack(on_one_device(tensors))
 
 
 def _pandas_floats(data: pd.DataFrame | pd.Series) -> np.ndarray:
@@ -123,19 +115,18 @@ def _column_floats(column: pd.Series, name: Hashable) -> np.ndarray:
         as_time = f"name it where times are taken: times={name!r}, or for an estimator time_channel={name!r}"
         first = column.dropna().iloc[0] if column.notna().any() else None
         if error.text is not None:
-            error.args = (
+            complaint = (
                 f"has text, such as {error.text!r}, in column {name!r}. Drop that column, or make numbers of it with "
-                f"pd.to_numeric or pd.get_dummies. If it is the time, convert it with pd.to_datetime and {as_time}.",
+                f"pd.to_numeric or pd.get_dummies. If it is the time, convert it with pd.to_datetime and {as_time}."
             )
         elif first is not None and np.ndim(first) > 0:
-            error.args = (
-                f"has whole series in the cells of column {name!r}. Pass a list of (length, channels) paths.",
-            )
+            complaint = f"has whole series in the cells of column {name!r}. Pass a list of (length, channels) paths."
         else:
-            error.args = (
+            complaint = (
                 f"has {column.dtype} values, not real numbers, in column {name!r}. "
-                f"Drop that column, or convert it to numbers. If it is the time, you can also {as_time}.",
+                f"Drop that column, or convert it to numbers. If it is the time, you can also {as_time}."
             )
+        error.args = (complaint,)
         raise
 
 
@@ -143,9 +134,9 @@ def _array_floats(array: np.ndarray) -> np.ndarray:
     values = np.ma.getdata(array, subok=False)
     kind = array.dtype.kind
     if kind == "c":
-        raise _complex_error()
+        raise NotNumbersError(_COMPLEX)
     if kind in "mM":
-        raise _time_error()
+        raise NotNumbersError(_DATES)
     if kind == "V":
         raise NotNumbersError("holds records, not real numbers. Make a DataFrame of it.")
     if kind not in REAL_KINDS:
@@ -170,24 +161,10 @@ def _object_floats(objects: np.ndarray) -> np.ndarray:
         error.text = text
         raise error
     if any(issubclass(kind, (*_TIME_TYPES, pd.Period)) for kind in kinds):
-        raise _time_error()
+        raise NotNumbersError(_DATES)
     if any(issubclass(kind, complex | np.complexfloating) for kind in kinds):
-        raise _complex_error()
+        raise NotNumbersError(_COMPLEX)
     try:
         return objects.astype(np.float64, order="C")
     except (TypeError, ValueError, OverflowError) as cause:
         raise NotNumbersError(f"is not a rectangular array of real numbers: {cause}.") from cause
-
-
-def _ragged_error() -> NotNumbersError:
-    return NotNumbersError("is not a rectangular array of real numbers: its rows differ in length.")
-
-
-def _time_error() -> NotNumbersError:
-    return NotNumbersError("holds dates or durations, not real numbers. Convert them to numbers in a unit that suits.")
-
-
-def _complex_error() -> NotNumbersError:
-    return NotNumbersError(
-        "is complex. Complex data not supported: give the real and imaginary parts as two columns of real numbers."
-    )

@@ -22,14 +22,9 @@ PACK_FIRST = "For long tables, gaps and dates, pass gpsig.unpack(gpsig.pack(path
 
 
 class CleanPaths(NamedTuple):
-    """What `read_clean` returns.
+    """What `read_clean` returns."""
 
-    Attributes:
-        paths: A `(..., length, channels)` tensor or, if they came in a list, ragged paths.
-        channel_names: If the channels had names.
-    """
-
-    paths: Tensor | RaggedPaths
+    paths: Tensor | RaggedPaths  # (..., length, channels) or, if they came in a list, ragged
     channel_names: list[Hashable] | None
 
 
@@ -45,13 +40,9 @@ def on_default_card(paths: RaggedPaths, given: object) -> RaggedPaths:
 
 
 def read_clean(paths: Any, name: str, *, paired: bool, channel_names: Sequence[Hashable] | None = None) -> CleanPaths:
-    """Read one argument of the two functions. Its values are not checked.
+    """Read `(..., n, length, channels)` or a list of n paths, whose values are not checked. Errors call it `name`.
 
-    Args:
-        paths: `(..., n, length, channels)`, or a list of n paths.
-        name: What errors call it.
-        paired: Whether one path alone, `(length, channels)`, will do, as an array or as a list of points.
-        channel_names: Those of the other argument, whose order tables are to follow.
+    If `paired`, one path alone will do, as an array or a list of points. Tables follow the order of `channel_names`.
     """
     paths = as_pandas(paths)
     if _is_list_of_paths(paths, paired):

@@ -17,8 +17,3 @@ def step_clock(paths: PaddedPaths) -> Tensor:
     if paths.own_lengths is None:
         return paths.steps()
     return paths.steps().minimum(paths.own_lengths[..., None] - 1)
-
-
-def even_clock(points: Tensor, duration: float = 1.0) -> Tensor:
-    """`(length,)`: evenly spaced times from 0 to `duration`, for `(..., length, channels)` paths with no padding."""
-    return torch.linspace(0, duration, points.shape[-2], dtype=points.dtype, device=points.device)

@@ -28,41 +28,24 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True)
 class Layout:
-    """What the caller knows about the container before it is opened.
+    """What the caller knows about the container before it is opened."""
 
-    Attributes:
-        time_name: The column, index or dimension that holds the time.
-        timed: Whether the points have times from anywhere. If not, an index of times must be in order.
-        channels_first: Whether each path is `(channels, length)`.
-        channel_names: The order to put named channels in. By default, the first path's.
-        step_names: The order to put a wide table's columns in. By default, its own.
-    """
-
-    time_name: str | None = None
-    timed: bool = False
-    channels_first: bool = False
-    channel_names: Sequence[Hashable] | None = None
-    step_names: Sequence[Hashable] | None = None
+    time_name: str | None = None  # the column, index or dimension that holds the time
+    timed: bool = False  # whether the points have times from anywhere; if not, an index of times must be in order
+    channels_first: bool = False  # whether each path is (channels, length)
+    channel_names: Sequence[Hashable] | None = None  # the order for named channels; by default, the first path's
+    step_names: Sequence[Hashable] | None = None  # the order for a wide table's columns; by default, its own
 
 
 class Collected(NamedTuple):
-    """The contents of a container.
+    """The contents of a container."""
 
-    Attributes:
-        paths: The points in float64, with NaN wherever one is missing.
-        ids: The paths' ids.
-        channel_names: If the channels had names.
-        step_names: The columns, if it was a wide table.
-        times: Every point's time, if the layout named where they are.
-        rows_have_times: Whether those came from each path's own table, so that a row with no value is no padding.
-    """
-
-    paths: RaggedPaths
+    paths: RaggedPaths  # in float64, with NaN wherever a value is missing
     ids: Ids
     channel_names: list[Hashable] | None = None
-    step_names: list[Hashable] | None = None
-    times: Times | None = None
-    rows_have_times: bool = False
+    step_names: list[Hashable] | None = None  # the columns, if it was a wide table
+    times: Times | None = None  # every point's, if the layout named where they are
+    rows_have_times: bool = False  # those came from each path's own table, so a row with no value is no padding
 
 
 def collect(paths: Any, layout: Layout) -> Collected:
@@ -77,7 +60,10 @@ def collect(paths: Any, layout: Layout) -> Collected:
     if hasattr(paths, "__array__") and not isinstance(paths, Tensor) and not is_pandas(paths):
         paths = np.asanyarray(paths)
     if isinstance(paths, Tensor) or (isinstance(paths, np.ndarray) and (paths.dtype != object or paths.ndim != 1)):
-        return _from_array(paths, layout)
+        if layout.time_name is not None:
+            raise _no_such_time(layout.time_name)
+        points = as_numbers(paths, "paths")
+        return Collected(_from_block(points.mT if layout.channels_first and points.ndim == 3 else points), NO_IDS)
     if hasattr(paths, "ngroups"):
         raise TypeError("paths is a groupby, whose items hold keys too. Pass [path for _, path in grouped].")
     if isinstance(paths, str | Mapping) or not isinstance(paths, Iterable) or hasattr(paths, "toarray"):
@@ -100,15 +86,6 @@ def ids_of(paths: Any, time_name: str | None = None) -> Ids:
 
 
 # Blocks
-
-
-def _from_array(array: Any, layout: Layout) -> Collected:
-    if layout.time_name is not None:
-        raise _no_such_time(layout.time_name)
-    points = as_numbers(array, "paths")
-    if layout.channels_first and points.ndim == 3:
-        points = points.mT
-    return Collected(_from_block(points), NO_IDS)
 
 
 def _from_wide_table(table: pd.DataFrame, layout: Layout) -> Collected:
@@ -178,8 +155,9 @@ def _from_long_table(table: pd.DataFrame | pd.Series, layout: Layout) -> Collect
         table = table.iloc[by_path]
         owners = owners[by_path]
     if not layout.timed:
-        check_row_order(table.index.get_level_values(time_level), owners, lambda path: f"Path {ids.name(path)}")
-        check_even([table.index.get_level_values(time_level)], owners)
+        labels = table.index.get_level_values(time_level)
+        check_row_order(labels, owners, lambda path: f"Path {ids.name(path)}")
+        check_even([labels], owners)
 
     _refuse_tags(table)
     first_path = f"Path {ids.name(0)}"
@@ -234,12 +212,14 @@ def _from_list(paths: list[Any], ids: Ids, layout: Layout) -> Collected:
     names: list[Hashable] | None = None
     each_points = []
     each_times = []
+    indexes = []
     for position, path in enumerate(paths):
         name = f"Path {ids.name(position)}"
         if is_pandas(path):
             table = path.T if layout.channels_first else path
             if not layout.timed:
                 _check_order_of_one(table, name)
+                indexes.append(table.index.get_level_values(-1))
             points, own_names, times = _open_table(table, layout, names or layout.channel_names, name, name)
             names = names or own_names
             each_times.append(times)
@@ -251,9 +231,7 @@ def _from_list(paths: list[Any], ids: Ids, layout: Layout) -> Collected:
         each_points.append(points)
     _require_equal_channels(each_points, ids)
     ragged = RaggedPaths.from_list(on_one_device(each_points))
-    if not layout.timed:
-        tables = (path.T if layout.channels_first else path for path in paths if is_pandas(path))
-        check_even([table.index.get_level_values(-1) for table in tables])
+    check_even(indexes)
     if layout.time_name is None:
         return Collected(ragged, ids, names)
     times = join_times(each_times, ragged.lengths.tolist(), ids)
@@ -305,18 +283,12 @@ def _require_points(points: Tensor, name: str) -> None:
 
 
 def _require_equal_channels(paths: list[Tensor], ids: Ids) -> None:
-    first = paths[0]
+    length, channels = paths[0].shape
     for position, path in enumerate(paths):
-        if path.shape[1] == first.shape[1]:
-            continue
-        complaint = (
-            f"Path {ids.name(position)} has {path.shape[1]} channels, but path {ids.name(0)} has {first.shape[1]}."
-        )
-        if all(len(other) == len(first) for other in paths):
-            complaint += (
-                " These look like (channels, length): transpose each, or use an estimator's channels_first=True."
-            )
-        raise ValueError(complaint)
+        if path.shape[1] != channels:
+            fault = f"Path {ids.name(position)} has {path.shape[1]} channels, but path {ids.name(0)} has {channels}."
+            cure = " These look like (channels, length): transpose each, or use an estimator's channels_first=True."
+            raise ValueError(fault + cure if all(len(other) == length for other in paths) else fault)
 
 
 def _no_such_time(name: str) -> ValueError:

@@ -46,12 +46,19 @@ def in_step_order(table: pd.DataFrame, expected: Sequence[Hashable] | None) -> p
             "This table's columns have several levels, such as a channel and a time. Move the time into the index "
             "with table.stack(), which makes a table indexed by (id, time)."
         )
-    if expected is not None and own != list(expected[: len(own)]):
-        leading = expected[: len(own)]
-        if set(own) == set(leading):
-            return in_channel_order(table, leading, "This table")
-        if are_text(expected) and are_text(own):
-            raise ValueError(_mismatch(own, expected))
+    if expected is None or own == list(expected[: len(own)]):
+        return table
+    leading = expected[: len(own)]
+    if set(own) == set(leading):
+        return in_channel_order(table, leading, "This table")
+    if are_text(expected) and are_text(own):
+        unknown = table.columns.difference(expected, sort=False).tolist()[:NAMES_SHOWN]
+        absent = [name for name in expected if name not in table.columns][:NAMES_SHOWN]
+        fault = f"has the columns {unknown}, which the earlier one lacked" if unknown else f"lacks the columns {absent}"
+        raise ValueError(
+            f"This table {fault}. Columns are matched by name, so pass the same ones. "
+            "To match by position, as for longer paths, pass table.to_numpy()."
+        )
     return table
 
 
@@ -64,15 +71,3 @@ def check_step_order(steps: pd.Index) -> None:
             "The steps of these paths are labelled by unsorted times or numbers. Sort them, as sort_index(axis=1) "
             "does. If the paths do run in this order, pass .to_numpy()."
         )
-
-
-def _mismatch(own: Sequence[Hashable], expected: Sequence[Hashable]) -> str:
-    own_names = set(own)
-    expected_names = set(expected)
-    unknown = [name for name in own if name not in expected_names][:NAMES_SHOWN]
-    absent = [name for name in expected if name not in own_names][:NAMES_SHOWN]
-    fault = f"has the columns {unknown}, which the earlier one lacked" if unknown else f"lacks the columns {absent}"
-    return (
-        f"This table {fault}. Columns are matched by name, so pass the same ones. "
-        "To match by position, as for longer paths, pass table.to_numpy()."
-    )

@@ -40,7 +40,10 @@ def as_pandas(data: Any) -> Any:
     if is_data_array(data):
         return _from_data_array(data)
     if _is_instance(data, "xarray", "Dataset"):
-        return _from_dataset(data)
+        # A column for each variable, indexed by the variables' dimensions in their own order.
+        dimensions = dimensions_of(data) or []
+        table = data[list(data.data_vars)].reset_coords(drop=True).to_dataframe(dim_order=dimensions)
+        return table.rename_axis([name if name in data.indexes else None for name in dimensions])
     if _is_instance(data, "pyarrow", "Table") and data.schema.pandas_metadata:
         return data.to_pandas()  # which knows the columns that were pandas' index
     return _from_other_library(data)
@@ -81,13 +84,6 @@ def _from_data_array(array: Any) -> Any:
     if array.ndim == 2:
         return pd.DataFrame(array.to_numpy(), index=coordinates(array, 0), columns=coordinates(array, 1))
     return array
-
-
-def _from_dataset(dataset: Any) -> pd.DataFrame:
-    """A column for each variable, indexed by the variables' dimensions in their own order."""
-    dimensions = dimensions_of(dataset) or []
-    table = dataset[list(dataset.data_vars)].reset_coords(drop=True).to_dataframe(dim_order=dimensions)
-    return table.rename_axis([name if name in dataset.indexes else None for name in dimensions])
 
 
 def _from_other_library(data: Any) -> Any:

@@ -25,29 +25,17 @@ def may_have(faults: Tensor) -> bool:
 
 
 class Bridge(NamedTuple):
-    """What `bridge` returns. Each part has the values' shape.
+    """What `bridge` returns. Each part has the values' shape."""
 
-    Attributes:
-        line: The values, with each gap on the line between its neighbours. Beyond the last value that is held, and
-            a channel with no value is 0.
-        before: The step of the nearest value at or before each point, or else that of the nearest after it.
-        after: Likewise, at or after it.
-    """
-
-    line: Tensor
-    before: Tensor
-    after: Tensor
+    line: Tensor  # gaps lie between their neighbours; beyond the last value that is held; a channel with none is 0
+    before: Tensor  # the step of the nearest value at or before each point, or else of the nearest after it
+    after: Tensor  # likewise, at or after it
 
 
 def bridge(values: Tensor, gaps: Tensor, clock: Tensor, first: Tensor | int, last: Tensor | int) -> Bridge:
-    """Interpolate each gap linearly in the `(..., length)` clock, within its own path and channel.
+    """Interpolate the gaps of `(..., length, channels)` values linearly in the `(..., length)` clock.
 
-    Args:
-        values: `(..., length, channels)`.
-        gaps: True for those that are missing.
-        clock: The points' times.
-        first: The step at which each point's path starts, as `(length, 1)` if paths lie end to end.
-        last: That at which it ends.
+    Each point's own path runs from step `first` to step `last`, which are `(length, 1)` if paths lie end to end.
     """
     length = values.shape[-2]
     steps = torch.arange(length, device=values.device)[:, None]

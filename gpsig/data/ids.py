@@ -28,17 +28,11 @@ def holds_ids(index: pd.Index) -> bool:
 
 @dataclass(frozen=True)
 class Ids:
-    """How the paths of one call are known.
+    """How the paths of one call are known."""
 
-    Attributes:
-        values: An id for each path, or None if they have only positions.
-        certain: False for unnamed integers, which may be mere row numbers. Nothing is reordered by those.
-        table: "long" if the paths came as one table with a row for each point, and "wide" if with one for each path.
-    """
-
-    values: list[Hashable] | None = None
-    certain: bool = True
-    table: Literal["long", "wide"] | None = None
+    values: list[Hashable] | None = None  # an id for each path, or None if they have only positions
+    certain: bool = True  # False for unnamed integers, which may be mere row numbers: nothing is reordered by those
+    table: Literal["long", "wide"] | None = None  # if they came as one, with a row for each point or for each path
 
     @classmethod
     def from_index(cls, index: pd.Index | None, table: Literal["wide"] | None = None) -> Ids:
@@ -60,14 +54,8 @@ class Ids:
     def align(self, data: Any, noun: str, *, scikit_learn: bool = False) -> Any:
         """Data with an entry for each path, in the paths' order. It is reordered only if both sides have ids.
 
-        Args:
-            data: Targets, labels, weights or times, in any container.
-            noun: What errors call them, in the plural.
-            scikit_learn: Whether scikit-learn, which goes by position, may pair the same data with these paths.
-
-        Raises:
-            ValueError: If ids are missing or repeated, or if matching by id and by position differ and either may
-                be meant.
+        It is refused if matching by id and by position differ and either may be meant, as when `scikit_learn`, which
+        goes by position, may pair the same data with these paths. Errors call it `noun`, in the plural.
         """
         data = as_pandas(data)
         if self.values is None or not is_pandas(data):
@@ -87,7 +75,7 @@ class Ids:
                 f"both indexes with rename_axis('id'). {by_position}"
             )
         if absent and self.table == "long" and data.index.nlevels > 1 and len(labels) > len(self.values):
-            raise ValueError(self._count_complaint(len(self.values), len(labels), noun))
+            self.check_count(len(self.values), len(labels), noun)
         if absent or len(position_of) < len(labels):
             fault = f"has no entry for path {self.name(absent[0])}" if absent else "repeats an id"
             cure = "Give one entry for each id."
@@ -105,8 +93,7 @@ class Ids:
     def check_order(self, data: Any, noun: str) -> None:
         """Refuse data that something else will pair with the paths by position, if its ids would pair it otherwise."""
         data = as_pandas(data)
-        aligned = self.align(data, noun, scikit_learn=True)
-        if aligned is not data:
+        if self.align(data, noun, scikit_learn=True) is not data:
             raise ValueError(
                 f"The {noun} do not have the paths' ids in the paths' order, and a pipeline's next step would pair "
                 f"them by position. To match by id, pass {noun}.loc[ids], where a long table's ids are "
@@ -115,16 +102,14 @@ class Ids:
 
     def check_count(self, paths: int, entries: int, noun: str) -> None:
         """Refuse anything but one entry for each path."""
-        if entries != paths:
-            raise ValueError(self._count_complaint(paths, entries, noun))
-
-    def _count_complaint(self, paths: int, entries: int, noun: str) -> str:
+        if entries == paths:
+            return
         complaint = f"There are {paths} paths but {entries} {noun}. Give one for each path."
         if self.table == "long" and entries > paths:
-            return f"{complaint} If you have one for each row, pass {noun}.groupby(level=0).first(). {SPLITTING_HINT}"
-        if self.table == "wide" and entries < paths:
-            return f"{complaint} {LONG_TABLE_HINT}"
-        return complaint
+            complaint += f" If you have one for each row, pass {noun}.groupby(level=0).first(). {SPLITTING_HINT}"
+        elif self.table == "wide" and entries < paths:
+            complaint += f" {LONG_TABLE_HINT}"
+        raise ValueError(complaint)
 
 
 NO_IDS = Ids()

@@ -16,17 +16,11 @@ if TYPE_CHECKING:
 
 
 class Grouping(NamedTuple):
-    """Which rows make which path.
+    """Which rows make which path."""
 
-    Attributes:
-        ids: In order of first appearance.
-        owners: `(rows,)`, the position of each row's path.
-        time_level: The level of the index that is not the id.
-    """
-
-    ids: Ids
-    owners: np.ndarray
-    time_level: int
+    ids: Ids  # in order of first appearance
+    owners: np.ndarray  # (rows,), the position of each row's path
+    time_level: int  # the level of the index that is not the id
 
 
 def is_long(data: Any) -> bool:

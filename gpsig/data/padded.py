@@ -10,15 +10,10 @@ from torch import Tensor
 
 @dataclass(frozen=True)
 class PaddedPaths:
-    """Paths side by side in one tensor.
+    """Paths side by side in one tensor."""
 
-    Attributes:
-        points: `(..., n, length, channels)`.
-        own_lengths: `(..., n)`, each path's number of points before its padding, or None if no path is padded.
-    """
-
-    points: Tensor
-    own_lengths: Tensor | None = None
+    points: Tensor  # (..., n, length, channels)
+    own_lengths: Tensor | None = None  # (..., n), the points before each path's padding; None if no path is padded
 
     @classmethod
     def from_repeats(cls, points: Tensor) -> PaddedPaths:

@@ -19,15 +19,10 @@ NEARLY_ALL = 0.85  # of the training paths
 
 @dataclass(frozen=True)
 class Horizon:
-    """The time up to which paths are seen.
+    """The time up to which paths are seen."""
 
-    Attributes:
-        time: The latest time, or step number, of a point that is kept.
-        least_end: The time that a path must reach, to be like the training paths.
-    """
-
-    time: float
-    least_end: float = -torch.inf
+    time: float  # the latest time, or step number, of a point that is kept
+    least_end: float = -torch.inf  # the time that a path must reach, to be like the training paths
 
     @classmethod
     def learn(cls, time: object, training: PathData, allow_unknown: bool) -> tuple[Horizon, PathData]:
@@ -57,10 +52,6 @@ class Horizon:
             seen = completed(replace(reading, paths=RaggedPaths(points[is_seen], lengths)), allow_unknown=allow_unknown)
         except ValueError as error:
             raise ValueError(f"Only the points up to the time that until was given count here. {error}") from None
-        self._check_reach(seen)
-        return seen
-
-    def _check_reach(self, seen: PathData) -> None:
         ends = _clock(seen)[seen.paths.ends]
         if ends.min() < self.least_end:
             end = f"{float(ends.min()):g}"
@@ -69,6 +60,7 @@ class Horizon:
                 f"Path {seen.ids.name(int(ends.argmin()))} has reached only {where}, and this model has learned "
                 "from paths that went further. Call the full model's until with that time."
             )
+        return seen
 
 
 def gap_positions(reading: PathData) -> Tensor | None:

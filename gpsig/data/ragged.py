@@ -19,15 +19,10 @@ FREE_PADDING = 2**20  # or to this many numbers, below which another group would
 
 @dataclass(frozen=True)
 class RaggedPaths:
-    """Paths one after another in one tensor.
+    """Paths one after another in one tensor."""
 
-    Attributes:
-        points: `(all points, channels)`, on any device.
-        lengths: `(n,)`, each at least 1. They stay on the CPU, so that reading them never waits for a device.
-    """
-
-    points: Tensor
-    lengths: Tensor
+    points: Tensor  # (all points, channels), on any device
+    lengths: Tensor  # (n,), each at least 1; on the CPU, so that reading them never waits for a device
 
     @classmethod
     def from_padded(cls, paths: PaddedPaths) -> RaggedPaths:
@@ -119,11 +114,7 @@ class RaggedPaths:
         return RaggedPaths(points, self.lengths)
 
     def padded(self, length: int | None = None) -> PaddedPaths:
-        """The paths padded to `length` points, which is at least the longest's, and by default just that.
-
-        Raises:
-            MemoryError: If the result would not fit. `chunks` pads a few paths of like length at a time.
-        """
+        """The paths padded to `length` points, which is at least the longest's, and by default just that."""
         length = self.longest if length is None else length
         if len(self) * length == len(self.points):
             return PaddedPaths(self._as_block())
@@ -143,11 +134,8 @@ class RaggedPaths:
     def chunks(self, *, most_paths: int | None = None, most_numbers: int | None = None) -> Chunks:
         """The paths in padded parts that together take little more memory than their points.
 
-        Paths that are cheap to pad as they stand keep their order and all get one length.
-
-        Args:
-            most_paths: The most paths in a part.
-            most_numbers: The most numbers in a part, padding included, unless one path alone has more.
+        Paths that are cheap to pad as they stand keep their order and all get one length. A part has at most
+        `most_paths`, and at most `most_numbers` with its padding, unless one path alone has more.
         """
         parts = []
         for group in self._groups():
@@ -176,16 +164,12 @@ class RaggedPaths:
 
 
 class Chunks:
-    """What `RaggedPaths.chunks` returns. Iterating pads one part at a time.
-
-    Attributes:
-        positions: For each part, where its paths are among all of them.
-    """
+    """What `RaggedPaths.chunks` returns. Iterating pads one part at a time."""
 
     def __init__(self, paths: RaggedPaths, parts: Sequence[tuple[Tensor, int]]) -> None:
         self._paths = paths
         self._lengths = [length for _, length in parts]
-        self.positions = [positions for positions, _ in parts]
+        self.positions = [positions for positions, _ in parts]  # for each part, where its paths are among all
 
     def __len__(self) -> int:
         return len(self.positions)

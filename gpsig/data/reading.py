@@ -22,27 +22,16 @@ from gpsig.data.typing import LabelsLike, Numbers, PathsLike, TimesLike
 
 @dataclass(frozen=True)
 class PathData:
-    """Paths that have been read. The methods read what else comes with them, in their order.
+    """Paths that have been read. The methods read what else comes with them, in their order."""
 
-    Attributes:
-        paths: Finite, in float64, and without any static channels. Any time is channel 0.
-        ids: The paths' ids.
-        column_names: The tables' columns, less a time that was taken by name. None if the channels had no names.
-        step_names: A wide table's columns.
-        dated: Whether the times were dates or durations, and not plain numbers. None if there were no times.
-        gaps: `(all points, channels)`, True for each value that was filled in. None if no value was missing.
-        covariates: `(n, k)` in float64, with categories as their codes, and `GAP` for missing ones. Or None.
-        scikit_learn: As in `Schema`.
-    """
-
-    paths: RaggedPaths
+    paths: RaggedPaths  # finite, in float64, and without any static channels; any time is channel 0
     ids: Ids
-    column_names: list[Hashable] | None = None
-    step_names: list[Hashable] | None = None
-    dated: bool | None = None
-    gaps: Tensor | None = None
-    covariates: Tensor | None = None
-    scikit_learn: bool = False
+    column_names: list[Hashable] | None = None  # the tables' columns, less a time that was taken by name
+    step_names: list[Hashable] | None = None  # a wide table's columns
+    dated: bool | None = None  # whether the times were dates or durations, and not plain numbers; None without times
+    gaps: Tensor | None = None  # (all points, channels), True for each value that was filled in; None if none was
+    covariates: Tensor | None = None  # (n, k) in float64, with categories as their codes, and GAP for missing ones
+    scikit_learn: bool = False  # as in `Schema`
 
     def __len__(self) -> int:
         return len(self.paths)
@@ -88,12 +77,8 @@ def read_paths(
     """Read anything that `gpsig.pack` takes, in memory that is in proportion to its points.
 
     Args:
-        paths: The paths.
-        times: Their times, or the name under which the paths hold them.
         time_position: In place of `times`, the channel that holds them.
-        channels_first: Whether each path is `(channels, length)`.
-        column_names: Those of earlier paths, whose order tables are to follow.
-        step_names: Those of an earlier wide table, likewise.
+        column_names: Those of earlier paths, whose order tables are to follow. Likewise `step_names`, for a wide table.
         static_positions: Channels that hold a constant, which may run on through a path's padding.
         allow_unknown: Whether a path may have no value at all in some channels.
     """
@@ -157,19 +142,15 @@ def _take_time_channel(found: Collected, position: int) -> Collected:
         raise ValueError(f"time_channel={position} must be one of at least two channels, but there are {count}.")
     others = [channel for channel in range(count) if channel != position % count]
     names = None if found.channel_names is None else [found.channel_names[channel] for channel in others]
-    times = Times(found.paths.points[:, position], dated=False)
-    return found._replace(
-        paths=found.paths.with_points(found.paths.points[:, others]), channel_names=names, times=times
-    )
+    paths = found.paths.with_points(found.paths.points[:, others])
+    return found._replace(paths=paths, channel_names=names, times=Times(found.paths.points[:, position], dated=False))
 
 
 def _check_clock(paths: RaggedPaths, ids: Ids) -> None:
     clock = paths.with_points(paths.points[:, :1].detach())
     _refuse_first(~clock.points.isfinite(), paths, ids, "has a missing or infinite time at point {}. Drop that point.")
-    next_is_earlier = clock.increments().roll(-1, 0) < 0
-    _refuse_first(
-        next_is_earlier, paths, ids, "has unsorted times: they decrease after point {}. Sort the path by time."
-    )
+    falls_next = clock.increments().roll(-1, 0) < 0
+    _refuse_first(falls_next, paths, ids, "has unsorted times: they decrease after point {}. Sort the path by time.")
 
 
 def _refuse_first(faults: Tensor, paths: RaggedPaths, ids: Ids, complaint: str) -> None:
@@ -181,9 +162,8 @@ def _refuse_first(faults: Tensor, paths: RaggedPaths, ids: Ids, complaint: str) 
 
 def _check_values(paths: RaggedPaths, ids: Ids, channel_names: Sequence[Hashable] | None, allow_unknown: bool) -> None:
     """Refuse paths that cannot be filled."""
-    _refuse_first(
-        paths.points.isinf(), paths, ids, "is infinite at point {}. Replace the value, with NaN if it is missing."
-    )
+    infinite = paths.points.isinf()
+    _refuse_first(infinite, paths, ids, "is infinite at point {}. Replace the value, with NaN if it is missing.")
     present = ~paths.points.isnan()
     owners = paths.owners()
     counts = owners.new_zeros(len(paths), paths.channels).index_add_(0, owners, present.long())
@@ -200,6 +180,5 @@ def _check_values(paths: RaggedPaths, ids: Ids, channel_names: Sequence[Hashable
 
 def _lengths_to_last(paths: RaggedPaths, is_present: Tensor) -> Tensor:
     """`(n,)`: each path's length up to the last true entry of a mask over all points, or 0 if it has none."""
-    owners = paths.owners()
     lengths_so_far = (paths.steps() + 1) * is_present
-    return owners.new_zeros(len(paths)).scatter_reduce_(0, owners, lengths_so_far, "amax").cpu()
+    return lengths_so_far.new_zeros(len(paths)).scatter_reduce_(0, paths.owners(), lengths_so_far, "amax").cpu()

@@ -11,15 +11,11 @@ from typing import Literal, NamedTuple
 
 import numpy as np
 import torch
-from scipy.sparse import coo_array
-from scipy.sparse.csgraph import connected_components
 from torch import Tensor
 
-from gpsig.data.copies import are_crowded, each_path, find_near_copies, find_originals, first_occurrences
-from gpsig.data.overlaps import Overlaps, find_continuations, find_overlaps
+from gpsig.data.copies import are_crowded, find_near_copies, find_originals, first_occurrences
+from gpsig.data.overlaps import Overlaps, find_overlaps
 from gpsig.data.ragged import RaggedPaths
-from gpsig.data.shapes import is_one_shape
-from gpsig.data.strides import find_strided_overlaps
 
 Kind = Literal["groups", "windows", "prefixes", "copies"]
 
@@ -29,20 +25,13 @@ LARGEST_ALIKE_IN_CLASS = 1 / 2  # of a class
 LONGEST_GAP = 1 / 6  # of the paths, on each side of a window, so that most are left to predict it from
 TARGET_JITTER = 0.1  # standard deviations; near-copies whose targets differ by more are replicates
 BLOCKS_IN_GAP = 3  # a chain is predicted in blocks this much shorter than the gaps beside them
-TRIED_SERIES = 16  # of which most must be more than a shape
-TRIED_WINDOWS = 256  # of each
 
 
 class Fold(NamedTuple):
-    """Positions of paths, on the CPU.
+    """Positions of paths, on the CPU."""
 
-    Attributes:
-        removed: Those that are held out together.
-        scored: The part of `removed` that has no relative outside it.
-    """
-
-    removed: Tensor
-    scored: slice
+    removed: Tensor  # those that are held out together
+    scored: slice  # the part of `removed` that has no relative outside it
 
 
 @dataclass(frozen=True, repr=False)
@@ -137,14 +126,10 @@ def find_relatives(
 ) -> Relatives | None:
     """The relatives among training paths, in about linear time and memory, or None if the paths are independent.
 
-    Copies stay in the training set, where k of them count as one with the noise divided by k. Those whose targets
-    differ are replicates, which show the noise, and are not relatives.
-
-    Args:
-        paths: The training paths.
-        targets: `(n,)` or `(n, outputs)` real targets, of which NaN are missing.
-        classes: In place of targets, `(n,)` integers from 0.
-        groups: What `read_groups` gave. These are then the relatives, and no others are sought.
+    Copies stay in the training set, where k of them count as one with the noise divided by k. Those whose outcomes
+    differ are replicates, which show the noise, and are not relatives. Outcomes are `(n,)` or `(n, outputs)` real
+    `targets`, of which NaN are missing, or `(n,)` `classes` from 0. Any `groups`, from `read_groups`, are the
+    relatives, and no others are sought.
     """
     if groups is not None:
         given = Relatives.of_first_groups(groups, len(paths))
@@ -156,7 +141,7 @@ def find_relatives(
     distinct = paths if len(kept) == count else paths[torch.from_numpy(kept)]
     lengths = paths.lengths.numpy()
 
-    earlier, later, shift = _overlaps(distinct)
+    earlier, later, shift = find_overlaps(distinct)
     overlaps = Overlaps(kept[earlier], kept[later], shift)
     is_whole = (shift == 0) & (lengths[overlaps.earlier] == lengths[overlaps.later])
     alike = [outcomes.equal_pairs(np.stack(overlaps.at(is_whole)[:2]))]
@@ -176,42 +161,14 @@ def find_relatives(
     similar = np.concatenate(alike, axis=1)
     if outcomes.are_real:
         proved.append(outcomes.equal_pairs(similar))
-    sizes = _sizes(_families(_linked(overlaps, *proved, similar), count))
+    sizes = _sizes(_linked(overlaps, *proved, similar).families(count))
     is_small = sizes <= np.minimum(LARGEST_ALIKE * count, LARGEST_ALIKE_IN_CLASS * _sizes(outcomes.classes))
     return _laid_out(_linked(overlaps, *proved, similar[:, is_small[similar].all(0)]), lengths, outcomes.classes)
 
 
 def are_windows(paths: RaggedPaths) -> bool:
     """`Relatives.are_windows`, for a caller that has no relatives yet."""
-    return bool(_overlaps(paths).shift.any())
-
-
-def _overlaps(paths: RaggedPaths) -> Overlaps:
-    """Those that equal runs prove, and those that a stride proves if the runs have missed most of them."""
-    found = find_overlaps(paths)
-    strided = find_strided_overlaps(paths)
-    missed = strided.at(~np.isin(strided.earlier, found.earlier))
-    if len(missed.shift) > len(strided.shift) / 2:
-        found = found.and_also(missed)
-    return found.at(found.shift == 0) if found.shift.any() and _are_designed(paths, found) else found
-
-
-def _are_designed(paths: RaggedPaths, overlaps: Overlaps) -> bool:
-    """Whether most of the paths that overlap at a shift are mere runs of one shape or another."""
-    # Of a coarse series only short pieces are proved, and each of those may be as simple as a shape.
-    guessed = find_continuations(paths, int(overlaps.shift[overlaps.shift > 0].min()))
-    links = overlaps.and_also(guessed)
-    families = _families(links, len(paths))
-    offsets = _offsets(links, len(paths))
-    shifted = np.sort(families[overlaps.later[overlaps.shift > 0]])
-    tried, votes = np.unique(shifted[np.linspace(0, len(shifted) - 1, TRIED_SERIES).astype(int)], return_counts=True)
-    are_shapes = []
-    for family in tried:
-        members = np.flatnonzero(families == family)
-        members = members[np.unique(offsets[members], return_index=True)[1][:TRIED_WINDOWS]]
-        windows = [window.astype(np.float64) for window in each_path(paths[torch.from_numpy(members)])]
-        are_shapes.append(is_one_shape(windows, offsets[members]))
-    return bool(np.average(are_shapes, weights=votes) > 1 / 2)
+    return bool(find_overlaps(paths).shift.any())
 
 
 class _Outcomes:
@@ -248,12 +205,6 @@ def _linked(overlaps: Overlaps, *pairs: np.ndarray) -> Overlaps:
     return links.at(links.earlier != links.later)
 
 
-def _families(links: Overlaps, count: int) -> np.ndarray:
-    """For each path, a number that it shares with all that links lead to."""
-    graph = coo_array((np.ones(len(links.shift)), (links.earlier, links.later)), shape=(count, count))
-    return connected_components(graph, directed=False)[1].astype(np.int64)
-
-
 def _sizes(labels: np.ndarray) -> np.ndarray:
     """For each path, how many have its label."""
     _, positions, counts = np.unique(labels, return_inverse=True, return_counts=True)
@@ -263,7 +214,7 @@ def _sizes(labels: np.ndarray) -> np.ndarray:
 def _laid_out(links: Overlaps, lengths: np.ndarray, classes: np.ndarray) -> Relatives | None:
     """Each family of linked paths on its own stretch of the line, or None if no path has a relative."""
     count = len(lengths)
-    families = _families(links, count)
+    families = links.families(count)
     is_chain = np.isin(families, families[links.earlier[links.shift > 0]])
     # A family that holds all the paths, or all of a class, leaves nothing to predict them from. A chain is cut short.
     leaves_some = _sizes(families * (classes.max() + 1) + classes) < _sizes(classes)
@@ -271,7 +222,7 @@ def _laid_out(links: Overlaps, lengths: np.ndarray, classes: np.ndarray) -> Rela
     if not is_related.any():
         return None
 
-    offsets = _offsets(links, count)
+    offsets = links.offsets(count)
     families = first_occurrences(np.where(is_related, families, -1 - np.arange(count)).tolist())
     stretch = np.ptp(offsets) + lengths.max()
     starts = families * stretch + offsets - offsets.min()
@@ -281,20 +232,3 @@ def _laid_out(links: Overlaps, lengths: np.ndarray, classes: np.ndarray) -> Rela
     has_prefixes = (is_related[links.later] & (lengths[links.earlier] != lengths[links.later])).any()
     kind: Kind = "windows" if is_chain.any() else "prefixes" if has_prefixes else "copies"
     return Relatives(torch.from_numpy(np.stack([starts, ends], axis=1)), kind, kind == "windows")
-
-
-def _offsets(links: Overlaps, count: int) -> np.ndarray:
-    """Where each path starts in its series, counted from the start of its family's first path."""
-    neighbours: list[list[tuple[int, int]]] = [[] for _ in range(count)]
-    for earlier, later, shift in zip(*(part.tolist() for part in links), strict=True):
-        neighbours[earlier].append((later, shift))
-        neighbours[later].append((earlier, -shift))
-    offsets: dict[int, int] = {}
-    for root in range(count):
-        reached = [(root, 0)]
-        while reached:
-            path, offset = reached.pop()
-            if path not in offsets:
-                offsets[path] = offset
-                reached += [(other, offset + shift) for other, shift in neighbours[path]]
-    return np.array([offsets[path] for path in range(count)])

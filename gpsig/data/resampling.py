@@ -9,14 +9,9 @@ from gpsig.data.ragged import RaggedPaths
 
 
 def interpolate(points: Tensor, positions: Tensor) -> Tensor:
-    """Read `(n, length, channels)` points at fractional positions. Beyond either end, that end's point is held.
+    """`(n, count, channels)`: `(n, length, channels)` points at fractional positions. Beyond its ends, a path is held.
 
-    Args:
-        points: The paths.
-        positions: `(n, count)`, or `(n, count, channels)` to read each channel at positions of its own.
-
-    Returns:
-        `(n, count, channels)`.
+    The positions are `(n, count)`, or `(n, count, channels)` to read each channel at its own.
     """
     last = points.shape[1] - 1
     positions = positions.clamp(0, last)

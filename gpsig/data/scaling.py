@@ -16,15 +16,10 @@ FEWEST_PATHS_TO_JUDGE = 5
 
 
 class Moments(NamedTuple):
-    """What `moments` returns, with an entry for each column.
-
-    Attributes:
-        mean: The mean.
-        spread: The standard deviation, or exactly 0 for a column that is constant up to rounding.
-    """
+    """What `moments` returns, with an entry for each column."""
 
     mean: Tensor
-    spread: Tensor
+    spread: Tensor  # the standard deviation, or exactly 0 for a column that is constant up to rounding
 
     @property
     def scale(self) -> Tensor:
@@ -59,14 +54,11 @@ def moments_of_known(columns: Tensor) -> Moments:
 def without_wild_reach(values: Tensor, least_reach: float = WILD_DISTANCE) -> Tensor:
     """`(n, ...)` values, with any that lies far beyond the range of nearly all the others brought back towards that.
 
-    Args:
-        values: One for each path.
-        least_reach: How far beyond it a value may lie even if the range has no width.
+    A value may lie `least_reach` beyond it even if the range has no width.
     """
     if len(values) < FEWEST_PATHS_TO_JUDGE:
         return values
-    counted = 1 + max(1, int(WILD_FRACTION * len(values)))
-    low, high = (values.topk(counted, 0, largest=largest).values[-1] for largest in (False, True))
+    low, high = _usual_range(values, values)
     reach = WILD_DISTANCE * (high - low) + least_reach
     return values.clamp(low - reach, high + reach)
 
@@ -77,13 +69,10 @@ def evenly_spaced(count: int, most: int) -> Tensor:
 
 
 def moments_without_wild_values(points: Tensor, owners: Tensor | None = None) -> Moments:
-    """The moments of paths' points, leaving out values far beyond the range that nearly all the paths keep to.
+    """The moments of `(all points, channels)`, without gaps, or values far beyond the range of nearly all the paths.
 
-    That range is set by paths and not by points, so a spike that most paths have is within it. Gaps are left out.
-
-    Args:
-        points: `(all points, channels)`.
-        owners: `(all points,)`, the number of each one's path. Every path has a point. By default, just one.
+    That range is set by paths and not by points, so a spike that most paths have is within it. `owners` numbers each
+    point's path, and skips no number. By default each point is a path.
     """
     points = points.detach()
     if owners is None:
@@ -96,19 +85,23 @@ def moments_without_wild_values(points: Tensor, owners: Tensor | None = None) ->
     count = int(owners.max()) + 1
     if count < FEWEST_PATHS_TO_JUDGE:
         return found
-    ignored = max(1, int(WILD_FRACTION * count))
     index = owners[:, None].expand_as(points)
     for_each_path = points.new_empty(count, points.shape[1])
     lowest = for_each_path.scatter_reduce(0, index, points, "amin", include_self=False)
     highest = for_each_path.scatter_reduce(0, index, points, "amax", include_self=False)
-    low = lowest.kthvalue(1 + ignored, 0).values
-    high = highest.kthvalue(count - ignored, 0).values
+    low, high = _usual_range(lowest, highest)
     # A range with no width says nothing about what is far.
     reach = torch.where(high - low > ROUNDING * high.abs(), WILD_DISTANCE * (high - low), torch.inf)
     is_wild = (points < low - reach) | (points > high + reach)
     for channel in is_wild.any(0).nonzero().flatten().tolist():
         found.mean[channel], found.spread[channel] = moments(points[~is_wild[:, channel], channel])
     return found
+
+
+def _usual_range(lowest: Tensor, highest: Tensor) -> tuple[Tensor, Tensor]:
+    """The range that all but a few paths keep to, from each one's own `(n, ...)` extremes."""
+    counted = 1 + max(1, int(WILD_FRACTION * len(lowest)))
+    return lowest.topk(counted, 0, largest=False).values[-1], highest.topk(counted, 0).values[-1]
 
 
 def _of_measured(column: Tensor, owners: Tensor, is_measured: Tensor) -> Moments:

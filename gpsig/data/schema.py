@@ -14,7 +14,7 @@ from gpsig.data.arrays import REAL_KINDS, as_numbers
 from gpsig.data.collecting import ids_of
 from gpsig.data.columns import in_step_order
 from gpsig.data.containers import as_pandas, dimensions_of, in_dimension_order, is_frame
-from gpsig.data.covariates import CovariateSchema
+from gpsig.data.covariates import CovariateSchema, check_static_channels, split_channels, split_columns
 from gpsig.data.ids import LONG_TABLE_HINT
 from gpsig.data.long_tables import is_long
 from gpsig.data.packing import points_in_row, unpack
@@ -22,7 +22,6 @@ from gpsig.data.padded import PaddedPaths
 from gpsig.data.plausibility import warn_of_swapped_axes
 from gpsig.data.ragged import RaggedPaths
 from gpsig.data.reading import PathData, read_paths
-from gpsig.data.static_channels import check_static_channels, split_channels, split_columns
 from gpsig.data.typing import CovariatesLike, PathsLike, TimesLike
 from gpsig.runtime.options import check_integer
 
@@ -35,36 +34,24 @@ STORED_KEYS = (
 
 @dataclass(frozen=True)
 class Schema:
-    """How the training paths and their covariates came.
+    """How the training paths and their covariates came. Fields that `PathData` has too are as they are there.
 
-    Attributes:
-        channels: The number of channels, counting any time, and any static channels that were given by position.
-        longest: The number of points in the longest path.
-        column_names: As in `PathData`.
-        step_names: As in `PathData`.
-        dated: As in `PathData`.
-        time_channel: The name or the position under which paths hold their own times.
-        channels_first: Whether each path comes as `(channels, length)`.
-        packed: Whether they came as packed rows, which do not say whether channel 0 is a time.
-        dimensions: The names of an xarray object's axes.
-        static: The names or the positions of the channels, or of a wide table's columns, that are covariates.
-        covariates: How those came, if there were any.
-        scikit_learn: Whether this reads for an estimator. What scikit-learn would pair with the paths differently is
-            then refused, and all that is read is on the CPU, with no gradient.
+    For an estimator, whatever scikit-learn would pair with the paths differently is refused, and all that is read is on
+    the CPU, with no gradient.
     """
 
-    channels: int
-    longest: int
+    channels: int  # counting any time, and any static channels that were given by position
+    longest: int  # the number of points in the longest path
     column_names: list[Hashable] | None = None
     step_names: list[Hashable] | None = None
     dated: bool | None = None
-    time_channel: str | int | None = None
-    channels_first: bool = False
-    packed: bool = False
-    dimensions: list[Hashable] | None = None
-    static: list[str] | list[int] = field(default_factory=list)
+    time_channel: str | int | None = None  # the name or the position under which paths hold their own times
+    channels_first: bool = False  # whether each path comes as (channels, length)
+    packed: bool = False  # whether they came as packed rows, which do not say whether channel 0 is a time
+    dimensions: list[Hashable] | None = None  # the names of an xarray object's axes
+    static: list[str] | list[int] = field(default_factory=list)  # the channels or columns that are covariates
     covariates: CovariateSchema | None = None
-    scikit_learn: bool = False
+    scikit_learn: bool = False  # whether this reads for an estimator
 
     @classmethod
     def learn(
@@ -80,17 +67,12 @@ class Schema:
         scikit_learn: bool = False,
         allow_unknown: bool = False,
     ) -> tuple[Schema, PathData]:
-        """Read training paths.
+        """Read training paths: anything that `gpsig.pack` takes or, with `channels`, packed rows.
 
         Args:
-            paths: Anything that `gpsig.pack` takes or, with `channels`, packed rows.
             times: As in `gpsig.pack`. A name is remembered for later paths.
-            covariates: A row for each path.
-            time_channel: In place of `times`, the name or the position of the channel that holds them.
-            channels_first: Whether each path is `(channels, length)`.
             static_channels: In place of `covariates`, a list of the names or the positions of those among the paths.
             channels: The number of channels that the user says there are, counting any time.
-            scikit_learn: Whether to read for an estimator.
             allow_unknown: Whether a path may lack a whole channel, or a covariate.
         """
         static = check_static_channels(static_channels, time_channel)
@@ -128,11 +110,12 @@ class Schema:
                 f"Every path has one point and {schema.channels - schema.timed} channels, so the last two axes look "
                 f"swapped. Pass channels_first={not channels_first}."
             )
-        data, covariates = schema._without_static_channels(data, covariates)
-        if covariates is None:
-            return schema, schema._finished(data, None, allow_unknown)
-        known, values = CovariateSchema.learn(covariates, len(data), data.ids, scikit_learn=scikit_learn)
-        schema = replace(schema, covariates=known)
+        if static and covariates is None:
+            data, covariates = split_channels(data, static, schema._time_position)
+        values = None
+        if covariates is not None:
+            known, values = CovariateSchema.learn(covariates, len(data), data.ids, scikit_learn=scikit_learn)
+            schema = replace(schema, covariates=known)
         return schema, schema._finished(data, values, allow_unknown)
 
     @property
@@ -180,7 +163,8 @@ class Schema:
                 f"so their units cannot be matched. Give these as {TIME_FORMS[self.dated]} too."
             )
         self._check_channels(data.paths)
-        data, covariates = self._without_static_channels(data, covariates)
+        if self.static and covariates is None:
+            data, covariates = split_channels(data, self.static, self._time_position)
         return self._finished(data, self._read_covariates(covariates, data), allow_unknown)
 
     def for_model(self, data: PathData) -> Schema:
@@ -258,13 +242,6 @@ class Schema:
             static_positions=[int(position) for position in self.static] if covariates is None else [],
             allow_unknown=allow_unknown,
         )
-
-    def _without_static_channels(
-        self, data: PathData, covariates: CovariatesLike | None
-    ) -> tuple[PathData, CovariatesLike | None]:
-        if self.static and covariates is None:
-            return split_channels(data, self.static, self._time_position)
-        return data, covariates
 
     def _read_covariates(self, covariates: CovariatesLike | None, data: PathData) -> Tensor | None:
         if self.covariates is None and covariates is not None:

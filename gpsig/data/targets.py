@@ -21,15 +21,10 @@ _NOT_VECTORS = (str, bytes, set, frozenset, Mapping)
 
 
 class Targets(NamedTuple):
-    """What `read_targets` returns.
+    """What `read_targets` returns."""
 
-    Attributes:
-        values: `(n,)` or `(n, outputs)`, in float64. They are finite, except that any missing ones are NaN.
-        names: The outputs' names, if they were the text columns of a table of several.
-    """
-
-    values: Tensor
-    names: list[Hashable] | None
+    values: Tensor  # (n,) or (n, outputs) in float64; finite, except that any missing ones are NaN
+    names: list[Hashable] | None  # the outputs', if they were the text columns of a table of several
 
 
 def read_targets(
@@ -41,15 +36,10 @@ def read_targets(
     allow_missing: bool = False,
     scikit_learn: bool = False,
 ) -> Targets:
-    """The real targets of `count` paths, in the paths' order.
+    """The `(n,)` or `(n, outputs)` real targets of `count` paths, in the paths' order.
 
-    Args:
-        targets: `(n,)` or `(n, outputs)`.
-        count: The number of paths.
-        ids: Their ids.
-        names: The training targets' names, whose order a table's columns are to follow.
-        allow_missing: As in `check_finite_targets`.
-        scikit_learn: As in `Ids.align`. scikit-learn pairs outputs by position too.
+    A table's columns follow the training targets' `names`. `allow_missing` is as in `check_finite_targets`, and
+    `scikit_learn` as in `Ids.align`.
     """
     table, own_names = align_targets(targets, ids, names, scikit_learn=scikit_learn)
     try:
@@ -127,14 +117,9 @@ def read_weights(weights: Numbers, count: int, ids: Ids = NO_IDS, *, scikit_lear
 def read_labels(
     labels: LabelsLike, count: int | None, ids: Ids = NO_IDS, *, scikit_learn: bool = False, noun: str = "label"
 ) -> np.ndarray:
-    """A vector with the label of each path, in the paths' order, each of the type that it came in.
+    """A vector with the label of each path, in the paths' order, each of the hashable type that it came in.
 
-    Args:
-        labels: Hashable values of any type.
-        count: The number of paths, or None to allow any.
-        ids: Their ids.
-        scikit_learn: As in `Ids.align`. scikit-learn also expects a warning about a column of labels.
-        noun: What errors call a label.
+    A `count` of None allows any number. `scikit_learn` is as in `Ids.align`, and warns of a column as that expects.
     """
     import pandas as pd
 
@@ -157,11 +142,7 @@ def read_labels(
 
 
 def read_groups(groups: LabelsLike, count: int, ids: Ids = NO_IDS, *, scikit_learn: bool = False) -> Tensor:
-    """`(count,)` integers from 0, in the paths' order, from a label of any type for each path.
-
-    Raises:
-        ValueError: If a label is missing, their number is not `count`, or all the paths are in one group.
-    """
+    """`(count,)` integers from 0, in the paths' order, from a label of any type for each path."""
     labels = read_labels(groups, count, ids, scikit_learn=scikit_learn, noun="group")
     numbers = class_positions(labels, list(dict.fromkeys(as_values(labels))))
     if count > 1 and not numbers.any():

@@ -17,20 +17,14 @@ from gpsig.data.ragged import RaggedPaths
 if TYPE_CHECKING:
     import pandas as pd
 
-
 EVEN_RATIO = 1.125  # of the longest wait to the shortest, which months stay within
 
 
 class Times(NamedTuple):
-    """Times as float64 numbers.
+    """Times as float64 numbers."""
 
-    Attributes:
-        values: The numbers as they were given, durations in seconds, or dates in seconds since their path's first.
-        dated: Whether they were dates or durations. The unit of plain numbers is unknown.
-    """
-
-    values: Tensor
-    dated: bool
+    values: Tensor  # numbers as they were given, durations in seconds, or dates in seconds since their path's first
+    dated: bool  # whether they were dates or durations; the unit of plain numbers is unknown
 
 
 def read_times(times: Any, paths: RaggedPaths, ids: Ids, step_names: Sequence[Hashable] | None = None) -> Times:
@@ -44,7 +38,10 @@ def read_times(times: Any, paths: RaggedPaths, ids: Ids, step_names: Sequence[Ha
     if is_frame(times):
         times = ids.align(_in_step_order(times, step_names), "times").to_numpy()
     elif len(times) == 0 or np.ndim(next(iter(times))) == 0:
-        return _shared_times(_in_step_order(times, step_names), paths)
+        seconds, dated = as_seconds(_in_step_order(times, step_names), "times")
+        if len(seconds) != paths.longest:
+            raise ValueError(f"Got {len(seconds)} times, but the longest path has {paths.longest} points.")
+        return Times(seconds.to(paths.points.device)[paths.steps()], dated)
     elif is_pandas(times):
         times = ids.align(times, "times")
     if len(times) != len(paths):
@@ -75,11 +72,7 @@ def join_times(times: Any, lengths: list[int], ids: Ids) -> Times:
 def as_seconds(times: Any, name: str, origins: np.ndarray | None = None) -> Times:
     """Numbers, durations, dates or periods in any container. A period counts from its start.
 
-    Args:
-        times: The times.
-        name: What errors call them.
-        origins: For a vector that holds several paths' dates, the position of the date that each counts from. By
-            default dates count from the first along the last axis.
+    Dates count from the first along the last axis or, in a vector of several paths', from those at `origins`.
     """
     times = as_pandas(times)
     moments = _as_moments(times, name)
@@ -105,9 +98,7 @@ def check_index_order(index: pd.Index, name: str) -> None:
 def check_even(indexes: Sequence[pd.Index], owners: np.ndarray | None = None) -> None:
     """Refuse indexes of uneven times, whose rows would be counted as evenly spaced.
 
-    Args:
-        indexes: One for each path, or one for all.
-        owners: For a single index, the position of each row's path.
+    There is one for each path, or else one for all, in which `owners` may give the position of each row's path.
     """
     dated = [index for index in indexes if holds_times(index)]
     if not dated:
@@ -129,13 +120,6 @@ def _in_step_order(times: Any, step_names: Sequence[Hashable] | None) -> Any:
     if step_names is None or not is_pandas(times) or set(times.keys()) != set(step_names):
         return times
     return times[list(step_names)]
-
-
-def _shared_times(times: Any, paths: RaggedPaths) -> Times:
-    seconds, dated = as_seconds(times, "times")
-    if len(seconds) != paths.longest:
-        raise ValueError(f"Got {len(seconds)} times, but the longest path has {paths.longest} points.")
-    return Times(seconds.to(paths.points.device)[paths.steps()], dated)
 
 
 def _as_moments(times: Any, name: str) -> np.ndarray | None:

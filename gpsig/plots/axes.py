@@ -16,9 +16,6 @@ PANEL_WIDTH = 3.2  # inches
 PANEL_HEIGHT = 2.5
 COLOUR_BAR_BOX = (1.04, 0, 0.05, 1)  # left, bottom, width and height, as fractions of its panel
 
-SECONDS_IN = {"days": 86400, "hours": 3600, "minutes": 60}
-LEAST_UNITS = 3  # a time axis is in the largest unit of which it spans this many
-
 
 def one_axes(ax: Axes | None) -> Axes:
     """The axes that were given, or else a new figure's."""
@@ -30,7 +27,11 @@ def one_axes(ax: Axes | None) -> Axes:
 def many_axes(ax: Panels | None, count: int, columns: int) -> tuple[Panels, list[Axes]]:
     """What to return to the caller, and `count` axes to draw on: those given, or a new grid's, row by row."""
     if ax is None:
-        ax = _new_grid(count, columns)
+        rows = math.ceil(count / columns)
+        size = (PANEL_WIDTH * columns, PANEL_HEIGHT * rows)
+        _, ax = plt.subplots(rows, columns, figsize=size, layout="constrained", squeeze=False)
+        for spare in ax.flat[count:]:
+            spare.set_axis_off()
     panels = np.asarray(ax, dtype=object).ravel().tolist()
     if len(panels) < count:
         raise ValueError(
@@ -42,24 +43,3 @@ def many_axes(ax: Panels | None, count: int, columns: int) -> tuple[Panels, list
 def add_colour_bar(ax: Axes, colours: ScalarMappable, label: str = "") -> None:
     """Put a colour bar beside a panel, taking no room from it."""
     ax.figure.colorbar(colours, cax=ax.inset_axes(COLOUR_BAR_BOX), label=label)
-
-
-def time_axis(times: np.ndarray | None, points: int, dated: bool) -> tuple[np.ndarray, str]:
-    """Where a path's points are drawn, and the axis' label. Any times count from its start, in seconds if `dated`."""
-    if times is None:
-        return np.arange(points), "step"
-    if not dated:
-        return times, "time since the start"
-    for unit, seconds in SECONDS_IN.items():
-        if times[-1] >= LEAST_UNITS * seconds:
-            return times / seconds, f"{unit} since the start"
-    return times, "seconds since the start"
-
-
-def _new_grid(count: int, columns: int) -> np.ndarray:
-    rows = math.ceil(count / columns)
-    size = (PANEL_WIDTH * columns, PANEL_HEIGHT * rows)
-    _, grid = plt.subplots(rows, columns, figsize=size, layout="constrained", squeeze=False)
-    for spare in grid.flat[count:]:
-        spare.set_axis_off()
-    return grid

@@ -18,7 +18,7 @@ from gpsig.kernels.signature import SignatureKernel
 from gpsig.plots.axes import Panels, add_colour_bar, many_axes
 from gpsig.plots.processes import THIN_LINE, plot_covariance, plot_samples
 from gpsig.processes import sample
-from gpsig.processes.kernel_values import AnyKernel, gram, in_float64
+from gpsig.processes.covariance import AnyKernel, gram, in_float64
 
 Kernels: TypeAlias = AnyKernel | Sequence[AnyKernel] | Mapping[str, AnyKernel] | None
 
@@ -30,18 +30,12 @@ SEGMENTS_IN_AN_ARC = 32
 MOST_PATHS_SHOWN = 17
 
 
-class _Family(NamedTuple):
-    """Paths that one number tells apart.
+class _PathFamily(NamedTuple):
+    """A family of paths that one number tells apart."""
 
-    Attributes:
-        points: `(n, length, channels)`, padded.
-        parameter: `(n,)`, that number.
-        label: What the axes call it.
-    """
-
-    points: np.ndarray
-    parameter: np.ndarray
-    label: str
+    points: np.ndarray  # (n, length, channels), padded
+    parameter: np.ndarray  # (n,), that number
+    label: str  # what the axes call it
 
 
 def gallery_kernels() -> dict[str, Kernel]:
@@ -102,10 +96,7 @@ def plot_gallery(
         times: `(n,)`: where to evaluate them. By default, 300 times from −2 to 2.
         n_samples: The number of samples for each kernel.
         seed: The samples' seed.
-        ax: An array of axes to draw on, two for each kernel. By default, a new figure's.
-
-    Returns:
-        The axes as they were given, or a two-dimensional array of new ones.
+        ax: The axes to draw on and return, two for each kernel. By default, a two-dimensional array of new ones.
 
     Examples:
         >>> from gpsig import MaternKernel
@@ -147,10 +138,7 @@ def plot_signature_gallery(
             have ids. By default the paths are numbered.
         n_samples: The number of samples for each kernel.
         seed: The samples' seed.
-        ax: An array of axes to draw on: two for the family, then two for each kernel. By default, a new figure's.
-
-    Returns:
-        The axes as they were given, or a two-dimensional array of new ones.
+        ax: As in `plot_gallery`, with two more in front for the family.
 
     Examples:
         >>> from gpsig import MaternKernel
@@ -178,7 +166,7 @@ def plot_signature_gallery(
     return ax
 
 
-def _read_family(paths: PathsLike | None, parameter: Numbers | None) -> _Family:
+def _read_family(paths: PathsLike | None, parameter: Numbers | None) -> _PathFamily:
     if paths is None:
         arcs = _arcs()
         if parameter is None:
@@ -187,23 +175,23 @@ def _read_family(paths: PathsLike | None, parameter: Numbers | None) -> _Family:
     reading = read_paths(paths)
     points = reading.paths.padded().points.numpy(force=True)
     if parameter is None:
-        return _Family(points, np.arange(len(points)), "path")
+        return _PathFamily(points, np.arange(len(points)), "path")
     values = read_vector(reading.ids.align(parameter, "parameters"), "parameter")
     reading.ids.check_count(len(points), len(values), "parameters")
-    return _Family(points, values, "parameter")
+    return _PathFamily(points, values, "parameter")
 
 
-def _arcs() -> _Family:
+def _arcs() -> _PathFamily:
     """Arcs of length 1 from the origin, worked out in the complex plane."""
     turns = np.linspace(-1, 1, ARCS)
     midpoints = (np.arange(SEGMENTS_IN_AN_ARC) + 0.5) / SEGMENTS_IN_AN_ARC
     headings = np.exp(2j * np.pi * np.outer(turns, midpoints))
     segment_ends = headings.cumsum(axis=1) / SEGMENTS_IN_AN_ARC
     points = np.concatenate([np.zeros((ARCS, 1)), segment_ends], axis=1)
-    return _Family(np.stack([points.real, points.imag], axis=-1), turns, "turns")
+    return _PathFamily(np.stack([points.real, points.imag], axis=-1), turns, "turns")
 
 
-def _plot_family(family: _Family, left: Axes, right: Axes) -> None:
+def _plot_family(family: _PathFamily, left: Axes, right: Axes) -> None:
     """Some of the paths: their first two channels against each other, and their last channel against the step."""
     count, length, channels = family.points.shape
     shown = np.unique(np.linspace(0, count - 1, MOST_PATHS_SHOWN, dtype=int))

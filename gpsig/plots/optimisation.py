@@ -31,10 +31,7 @@ def plot_progress(optimizer: Optimizer, *, objective: str | None = None, ax: Axe
     Args:
         optimizer: An optimizer with some trials, such as `maximize` returns.
         objective: Which one to draw, if there are several.
-        ax: Where to draw. By default, a new figure.
-
-    Returns:
-        The axes.
+        ax: The axes to draw on and return. By default, a new figure's.
 
     Examples:
         >>> from gpsig.bo import Optimizer, PathSpace
@@ -84,10 +81,7 @@ def plot_schedule(
             measured one is drawn.
         plan: Something else to draw: a proposal, a bare path, or a trial. With several objectives, choose one from
             `optimizer.pareto`.
-        ax: An axes for each channel. By default, a new figure.
-
-    Returns:
-        The axes.
+        ax: The axes to draw on and return, one for each channel. By default, a new figure's.
 
     Examples:
         >>> from gpsig.bo import Optimizer, PathSpace
@@ -124,10 +118,7 @@ def plot_pareto(optimizer: Optimizer, *, objectives: tuple[str, str] | None = No
     Args:
         optimizer: An optimizer with several objectives.
         objectives: The two to draw, if there are more.
-        ax: Where to draw. By default, a new figure.
-
-    Returns:
-        The axes.
+        ax: The axes to draw on and return. By default, a new figure's.
 
     Examples:
         >>> from gpsig.bo import Optimizer, PathSpace

@@ -13,7 +13,7 @@ from gpsig.data.series import read_points, read_series, read_vector
 from gpsig.data.typing import Numbers
 from gpsig.plots.axes import Panels, add_colour_bar, many_axes, one_axes
 from gpsig.processes import autocorrelation, sample
-from gpsig.processes.kernel_values import AnyKernel, gram, in_float64, paired
+from gpsig.processes.covariance import AnyKernel, gram, in_float64, paired
 from gpsig.runtime.options import check_integer
 
 THIN_LINE = 0.8
@@ -40,10 +40,7 @@ def plot_samples(
         times: `(n,)` numbers in any order.
         n_samples: The number of samples.
         seed: The samples' seed.
-        ax: The axes to draw on. By default, a new figure's.
-
-    Returns:
-        The axes, with a line for each sample.
+        ax: The axes to draw on and return, with a line for each sample. By default, a new figure's.
 
     Examples:
         >>> import numpy as np
@@ -72,10 +69,7 @@ def plot_covariance(
         covariance: A kernel, or an `(n, n)` matrix such as `matern_covariance_matrix` returns.
         times: `(n,)`: where to evaluate a kernel, of which at most 400 are shown, or the increasing times of a
             matrix's rows, which by default are numbered.
-        ax: The axes to draw on. By default, a new figure's.
-
-    Returns:
-        The axes, with the heat map and its colour bar.
+        ax: The axes to draw on and return. By default, a new figure's. A colour bar is added beside them.
 
     Examples:
         Brownian motion's covariance is the earlier of the two times:
@@ -112,10 +106,7 @@ def plot_autocorrelation(
         series: `(n,)` evenly spaced values.
         max_lag: The last lag. By default, the last of `theory`, or a quarter of the series' length.
         theory: The expected autocorrelations at lags 0, 1, ..., drawn dashed.
-        ax: The axes to draw on. By default, a new figure's.
-
-    Returns:
-        The axes, whose first line is the measured autocorrelation.
+        ax: The axes to draw on and return, with the measured line first. By default, a new figure's.
 
     Examples:
         >>> from gpsig.plots import plot_autocorrelation
@@ -161,10 +152,7 @@ def plot_process(
         series: `(n,)` values at those times, to show in place of a sample.
         max_lag: The last lag. By default, a tenth of the number of times.
         seed: The sample's seed.
-        ax: Five axes to draw on. By default, a new figure's.
-
-    Returns:
-        The axes as they were given, or a `(1, 5)` array of new ones.
+        ax: Five axes to draw on and return. By default, a `(1, 5)` array of new ones.
 
     Examples:
         >>> import numpy as np

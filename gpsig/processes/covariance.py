@@ -2,18 +2,30 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
+from copy import deepcopy
+from typing import TypeAlias
+
 import numpy as np
 import torch
+from gpytorch.kernels import Kernel
 from scipy import fft
 from torch import Tensor
 
+from gpsig.data.scaling import moments
 from gpsig.data.series import like, read_series, read_vector
 from gpsig.data.typing import Numbers
-from gpsig.processes.deviations import scaled_deviations
+from gpsig.kernels.dense import dense_gram
+from gpsig.runtime.devices import cpu_by_default
 from gpsig.runtime.memory import require_memory
 from gpsig.runtime.options import check_integer, check_number
 from gpsig.solvers.matern.table import RBF_NU
 from gpsig.solvers.matern.values import matern_values
+
+# A GPyTorch kernel, or a function from points `(..., n, d)` and `(..., m, d)` to their Gram `(..., n, m)`.
+AnyKernel: TypeAlias = Kernel | Callable[[Tensor, Tensor], Tensor]
+
+PAIRS_AT_ONCE = 2**18  # so that a kernel's temporaries stay small
 
 
 def matern_covariance_matrix(
@@ -88,3 +100,75 @@ def autocorrelation(series: Numbers, *, max_lag: int | None = None) -> np.ndarra
     power = np.abs(fft.rfft(deviations, size)) ** 2
     lagged_sums = fft.irfft(power, size)[: max_lag + 1]
     return like(lagged_sums / lagged_sums[0], series)
+
+
+def scaled_deviations(values: np.ndarray, *, shortest: int) -> np.ndarray:
+    """`(n,)` finite values with mean 0 and variance 1. A series that is too short or constant is refused."""
+    if len(values) < shortest:
+        raise ValueError(f"The series is too short: it has {len(values)} values, and needs at least {shortest}.")
+    if values.min() == values.max():
+        raise ValueError(f"The series is constant (every value is {values[0]:g}), so it has no correlations.")
+    scaled = near_one(values)
+    # Far from 0, subtracting one of the values is exact, where their mean would be rounded.
+    offsets = torch.from_numpy(scaled - scaled[0])
+    return moments(offsets).standardise(offsets).numpy()
+
+
+def near_one(values: np.ndarray) -> np.ndarray:
+    """The values times a power of two, which changes no digit, so that their differences cannot overflow or vanish."""
+    _, exponent = np.frexp(np.abs(values).max())
+    return np.ldexp(values, -exponent)
+
+
+# A kernel's values at NumPy points, in float64 on the CPU
+
+
+def in_float64(kernel: AnyKernel) -> AnyKernel:
+    """A user's kernel, checked, as `gram` and `paired` take it. A module is copied, so that theirs stays as it is."""
+    if isinstance(kernel, type) or not callable(kernel):
+        raise TypeError(
+            "kernel must be a GPyTorch kernel such as MaternKernel(), or a function of two sets of points, "
+            f"not {kernel!r}."
+        )
+    if isinstance(kernel, Kernel) and kernel.batch_shape:
+        raise ValueError(f"The kernel is a batch of shape {tuple(kernel.batch_shape)}. Pass one, such as kernel[0].")
+    if isinstance(kernel, torch.nn.Module):
+        return deepcopy(kernel).to("cpu", torch.float64)
+    return kernel
+
+
+@cpu_by_default
+@torch.no_grad()
+def gram(kernel: AnyKernel, x: np.ndarray, y: np.ndarray) -> np.ndarray:
+    """`(n, m)`: the covariances of points `(n, d)` with points `(m, d)`."""
+    rows = torch.tensor(x)
+    others = torch.tensor(y)
+    values = dense_gram(kernel, rows, others) if isinstance(kernel, Kernel) else torch.as_tensor(kernel(rows, others))
+    return _checked(values, (len(x), len(y)))
+
+
+@cpu_by_default
+@torch.no_grad()
+def paired(kernel: AnyKernel, x: np.ndarray, y: np.ndarray) -> np.ndarray:
+    """`(n,)`: the covariance of each of the `(n, d)` points `x` with its partner in `y`."""
+    x_blocks = torch.tensor(x).split(PAIRS_AT_ONCE)
+    y_blocks = torch.tensor(y).split(PAIRS_AT_ONCE)
+    values = [_paired_block(kernel, rows, others) for rows, others in zip(x_blocks, y_blocks, strict=True)]
+    return _checked(torch.cat(values), (len(x),))
+
+
+def _paired_block(kernel: AnyKernel, rows: Tensor, others: Tensor) -> Tensor:
+    if isinstance(kernel, Kernel):
+        return dense_gram(kernel, rows, others, diag=True)
+    # A function has no diagonal mode, so each pair is a batch member with a 1 x 1 Gram.
+    return torch.as_tensor(kernel(rows[:, None], others[:, None])).flatten()
+
+
+def _checked(values: Tensor, shape: tuple[int, ...]) -> np.ndarray:
+    if values.shape != shape:
+        raise ValueError(
+            f"The kernel must give one number for each pair of points: {shape}, not {tuple(values.shape)}."
+        )
+    if not values.isfinite().all():
+        raise ValueError("The kernel is not finite at these points. Check its hyperparameters and the points' scale.")
+    return values.double().numpy()

@@ -10,9 +10,9 @@ import numpy as np
 
 from gpsig.data.series import read_series
 from gpsig.data.typing import Numbers
-from gpsig.processes.deviations import near_one, scaled_deviations
+from gpsig.processes.covariance import near_one, scaled_deviations
 from gpsig.processes.misfits import Misfit, find_misfit, find_pattern
-from gpsig.processes.noise_likelihoods import LOWEST_HURST, Cost, Fit, exact_cost, fit_hurst, whittle_cost
+from gpsig.processes.noise_likelihoods import LOWEST_HURST, Cost, HurstFit, exact_cost, fit_hurst, whittle_cost
 
 Kind: TypeAlias = Literal["noise", "motion"]
 
@@ -24,13 +24,17 @@ DECISIVE_LEAD = math.log(50)  # the log-likelihood by which motion must beat noi
 ROUGHEST_MOTION = 0.05  # when the kind is unknown: as H falls to 0, motion turns into white noise
 LINE_ROUNDING = 16  # units in the last place by which a straight line's increments may differ
 
+# For an estimate at either end of H's range, by kind.
+CURES_IF_SMOOTH = {"motion": "Remove its trend, or difference it", "noise": "Try kind='motion'"}
+CURES_IF_ROUGH = {"motion": "Try kind='noise'", "noise": "It may have been differenced once too often"}
 
-class _Pair(NamedTuple):
+
+class _HurstAndError(NamedTuple):
     hurst: float
     standard_error: float
 
 
-class HurstEstimate(_Pair):
+class HurstEstimate(_HurstAndError):
     """What `estimate_hurst` returns: the pair `(hurst, standard_error)`, which also knows the model it belongs to.
 
     Attributes:
@@ -110,7 +114,7 @@ def estimate_hurst(series: Numbers, *, kind: Kind | None = None, check: bool = T
     if fit.is_at_end:
         warnings.warn(
             f"As fractional {kind}, the series is likeliest at the end of H's range, so the standard error means "
-            f"little. {_cure_at_end_of_range(kind, fit.hurst)}.",
+            f"little. {(CURES_IF_SMOOTH if fit.is_too_smooth else CURES_IF_ROUGH)[kind]}.",
             stacklevel=2,
         )
     estimate = HurstEstimate(fit.hurst, _standard_error(cost, fit))
@@ -166,15 +170,8 @@ def _refuse_straight_line(values: np.ndarray) -> None:
         raise ValueError("The series is a straight line: its increments are constant, so it has no roughness.")
 
 
-def _standard_error(cost: Cost, fit: Fit) -> float:
+def _standard_error(cost: Cost, fit: HurstFit) -> float:
     below = cost(fit.hurst - CURVATURE_STEP)
     above = cost(fit.hurst + CURVATURE_STEP)
     curvature = (below - 2 * fit.cost + above) / CURVATURE_STEP**2
     return 1 / math.sqrt(curvature) if curvature > 0 else math.inf
-
-
-def _cure_at_end_of_range(kind: Kind, hurst: float) -> str:
-    too_smooth = hurst > 0.5
-    if kind == "motion":
-        return "Remove its trend, or difference it" if too_smooth else "Try kind='noise'"
-    return "Try kind='motion'" if too_smooth else "It may have been differenced once too often"

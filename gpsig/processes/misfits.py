@@ -12,7 +12,7 @@ from scipy import fft
 from scipy.special import chdtrc
 from scipy.stats import t as student_t
 
-from gpsig.processes.noise_likelihoods import Fit, exact_cost, expected_periodogram, fit_hurst, whittle_cost
+from gpsig.processes.noise_likelihoods import HurstFit, exact_cost, expected_periodogram, fit_hurst, whittle_cost
 
 FALSE_ALARM = 1e-5  # the level of each test
 WORTH_A_FIT = 1e-2  # H is fitted again beside a trend only if the trend reaches this level at the old H
@@ -37,18 +37,13 @@ UNEVEN_SCALES = (
 
 
 class Misfit(NamedTuple):
-    """Something in a series that the model lacks.
+    """Something in a series that the model lacks."""
 
-    Attributes:
-        finding: What it is, and the cure.
-        log_p: The logarithm of the chance that the model alone shows as much.
-    """
-
-    finding: str
-    log_p: float
+    finding: str  # what it is, and the cure
+    log_p: float  # the logarithm of the chance that the model alone shows as much
 
 
-def find_misfit(noise: np.ndarray, fit: Fit) -> Misfit | None:
+def find_misfit(noise: np.ndarray, fit: HurstFit) -> Misfit | None:
     """The plainest sign that `(n,)` values are not the fractional noise that was fitted to them, if there is one."""
     if spike := _spike(noise):
         return spike
@@ -63,14 +58,11 @@ def find_misfit(noise: np.ndarray, fit: Fit) -> Misfit | None:
     return _uneven_scales(noise, fit.hurst) or _short_memory(noise)
 
 
-def find_pattern(noise: np.ndarray, fit: Fit, rival_cost: float, block: int = 1) -> Misfit | None:
-    """A cycle or a trend with which noise is far likelier than a model of cost `rival_cost`.
+def find_pattern(noise: np.ndarray, fit: HurstFit, rival_cost: float, block: int = 1) -> Misfit | None:
+    """A cycle or a trend with which noise, that alone has this `fit`, is far likelier than a model of `rival_cost`.
 
-    Args:
-        noise: `(n,)` values, few enough for the exact likelihood.
-        fit: That of the noise alone.
-        rival_cost: Of the density of the values' differences, as `exact_cost` gives it.
-        block: How many of the series' values each of these stands for.
+    That cost is of the density of the values' differences, as `exact_cost` gives it. The values are few enough for
+    that, and each stands for `block` of the series'.
     """
     count = len(noise)
     turns, peak, background = _highest_peak(noise, fit.hurst, FEWEST_TURNS, FINE_PADDING)

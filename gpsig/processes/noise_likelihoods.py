@@ -10,7 +10,7 @@ from scipy import fft
 from scipy.optimize import minimize_scalar
 
 from gpsig.kernels.fractional import noise_autocovariance
-from gpsig.processes.durbin_levinson import whiten
+from gpsig.runtime.compiling import compiled, helper
 
 # Minus the log-likelihood of H, less a constant, with the variance at its best value.
 Cost: TypeAlias = Callable[[float], float]
@@ -21,7 +21,7 @@ HURST_TOLERANCE = 1e-5
 END_OF_RANGE = 2 * LOWEST_HURST  # an estimate this near to 0 or 1 would have gone further
 
 
-class Fit(NamedTuple):
+class HurstFit(NamedTuple):
     """The likeliest H, and its cost."""
 
     hurst: float
@@ -36,10 +36,10 @@ class Fit(NamedTuple):
         return self.is_too_smooth or self.hurst <= END_OF_RANGE
 
 
-def fit_hurst(cost: Cost, lowest: float = LOWEST_HURST) -> Fit:
+def fit_hurst(cost: Cost, lowest: float = LOWEST_HURST) -> HurstFit:
     """The least cost for H from `lowest` up."""
     best = minimize_scalar(cost, bounds=(lowest, HIGHEST_HURST), method="bounded", options={"xatol": HURST_TOLERANCE})
-    return Fit(float(best.x), float(best.fun))
+    return HurstFit(float(best.x), float(best.fun))
 
 
 def exact_cost(values: np.ndarray, *, unknown_mean: bool, patterns: Sequence[np.ndarray] = ()) -> Cost:
@@ -51,8 +51,8 @@ def exact_cost(values: np.ndarray, *, unknown_mean: bool, patterns: Sequence[np.
 
     def cost(hurst: float) -> float:
         autocovariance = _autocovariance(len(values), hurst)
-        white, white_ones, log_determinant = whiten(values, autocovariance)
-        regressors = [whiten(pattern, autocovariance).values for pattern in patterns]
+        white, white_ones, log_determinant = _whiten(values, autocovariance)
+        regressors = [_whiten(pattern, autocovariance)[0] for pattern in patterns]
         if unknown_mean:
             regressors.append(white_ones)
             log_determinant += math.log(white_ones @ white_ones)
@@ -95,3 +95,60 @@ def expected_periodogram(count: int, hurst: float, size: int) -> np.ndarray:
 def _autocovariance(count: int, hurst: float) -> np.ndarray:
     lags = torch.arange(count, dtype=torch.float64, device="cpu")
     return noise_autocovariance(lags, float(hurst)).numpy()
+
+
+def _whiten(values: np.ndarray, autocovariance: np.ndarray) -> tuple[np.ndarray, np.ndarray, float]:
+    """`(n,)` values and a constant 1, each times the inverse of the Cholesky factor; and the log-determinant.
+
+    The covariance is that at lags 0 to n - 1. This takes quadratic time and linear memory.
+    """
+    white, white_ones, forward, backward = np.empty((4, len(values)))
+    log_determinant = compiled(_durbin_levinson)(values, autocovariance, white, white_ones, forward, backward)
+    return white, white_ones, log_determinant
+
+
+def _durbin_levinson(
+    values: np.ndarray,
+    autocovariance: np.ndarray,
+    white: np.ndarray,
+    white_ones: np.ndarray,
+    forward: np.ndarray,
+    backward: np.ndarray,
+) -> float:
+    """Fill `white` and `white_ones`, and return the log-determinant.
+
+    `forward` and `backward` are room for the weights that predict a value from those before it. They are kept both
+    ways round, so that every loop runs forwards.
+    """
+    count = len(values)
+    from_lag_one = autocovariance[1:]
+    error_variance = autocovariance[0]
+    error_of_one = 1.0
+    log_determinant = 0.0
+    for t in range(count):
+        oldest_first = forward[count - t :]
+        newest_first = backward[:t]
+        white[t] = (values[t] - _dot(oldest_first, values)) / math.sqrt(error_variance)
+        white_ones[t] = error_of_one / math.sqrt(error_variance)
+        log_determinant += math.log(error_variance)
+        if t + 1 < count:
+            partial_correlation = (from_lag_one[t] - _dot(oldest_first, from_lag_one)) / error_variance
+            for j in range(t):
+                weight = oldest_first[j]
+                mirrored = newest_first[j]
+                oldest_first[j] = weight - partial_correlation * mirrored
+                newest_first[j] = mirrored - partial_correlation * weight
+            forward[count - t - 1] = partial_correlation
+            backward[t] = partial_correlation
+            error_variance *= 1 - partial_correlation**2
+            error_of_one *= 1 - partial_correlation
+    return log_determinant
+
+
+@helper(fastmath={"contract", "reassoc"})
+def _dot(weights: np.ndarray, values: np.ndarray) -> float:
+    """The sum of the weights times as many of the leading values."""
+    total = 0.0
+    for j in range(len(weights)):
+        total += weights[j] * values[j]
+    return total

@@ -44,8 +44,7 @@ def absolute_sum(paths: RaggedPaths) -> float:
 class Observed:
     """Observations, as sums that depend neither on their order nor on their padding.
 
-    Args:
-        parts: Each holds `(n, length, channels)` paths, any `(n, k)` covariates, and `(n, outputs)` targets.
+    Each part holds `(n, length, channels)` paths, any `(n, k)` covariates, and `(n, outputs)` targets.
     """
 
     def __init__(self, parts: Iterable[tuple[Tensor, Tensor | None, Tensor]]) -> None:

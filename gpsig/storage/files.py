@@ -34,18 +34,10 @@ def locate(file: FileName) -> Path:
 
 
 def save(file: FileName, content: dict[str, Any], *, kind: str) -> None:
-    """Write `content` in the current version of a format.
+    """Write whatever `to_plain` takes, in the current version of the format that `MIGRATIONS` calls `kind`.
 
-    Any earlier file stays as it was until the new one is complete, and passes on its permissions.
-
-    Args:
-        file: Where to write. Missing folders are made.
-        content: Named tensors, arrays, numbers, texts and labels, nested in lists, tuples and dictionaries.
-        kind: The format's name in `MIGRATIONS`.
-
-    Raises:
-        TypeError: If `content` holds an object that only its own code could rebuild.
-        OSError: If the file cannot be written.
+    Missing folders are made. Any earlier file stays as it was until the new one is complete, and passes on its
+    permissions.
     """
     stored = {"format": f"gpsig.{kind}", "version": current_version(kind), "content": to_plain(content)}
     # Torch would report a full disk as a RuntimeError, so it only fills a buffer.
@@ -56,14 +48,14 @@ def save(file: FileName, content: dict[str, Any], *, kind: str) -> None:
 
 
 def load(file: FileName, *, kind: str) -> dict[str, Any]:
-    """Read what `save` wrote, in this or any earlier version of the format. Tensors arrive on the CPU.
-
-    Raises:
-        ValueError: If the file is damaged, of another kind, or from a newer gpsig.
-    """
+    """Read what `save` wrote, in this or any earlier version of the format. Tensors arrive on the CPU."""
     buffer = io.BytesIO(locate(file).read_bytes())
     try:
-        _check_archive(buffer)
+        with zipfile.ZipFile(buffer) as archive:
+            # Torch writes checksums but never reads them. None covers a member's attributes, and Torch leaves one
+            # that is marked as a folder unread.
+            if archive.testzip() is not None or any(member.external_attr for member in archive.infolist()):
+                raise zipfile.BadZipFile
         buffer.seek(0)
         stored = torch.load(buffer, map_location="cpu", weights_only=True, mmap=False)
     except _UNREADABLE as error:
@@ -81,14 +73,6 @@ def load(file: FileName, *, kind: str) -> dict[str, Any]:
     for migrate in MIGRATIONS[kind][stored["version"] - 1 :]:
         content = migrate(content)
     return content
-
-
-def _check_archive(buffer: io.BytesIO) -> None:
-    """Raise unless every member matches its checksum, which Torch writes but never reads."""
-    with zipfile.ZipFile(buffer) as archive:
-        # No checksum covers a member's attributes, and Torch leaves one that is marked as a folder unread.
-        if archive.testzip() is not None or any(member.external_attr for member in archive.infolist()):
-            raise zipfile.BadZipFile
 
 
 def _replace(file: Path, data: memoryview) -> None:

@@ -52,11 +52,12 @@ def _arguments(instance: object) -> list[str]:
         is_active_dims = name == "active_dims" and isinstance(value, Tensor)
         if is_active_dims or isinstance(value, np.generic):
             value = value.tolist()  # type: ignore[union-attr]
-        if inspect.isroutine(value) or isinstance(value, partial):
-            arguments.append(f"{name}={as_text(value)}")
         # Defaults are left out, so that an argument which a later release adds changes no description. Those of nu
         # differ between the Matérn kernels.
-        elif _is_plain(value) and value not in ((), []) and (name == "nu" or not _is_default(value, default)):
+        is_default = name != "nu" and _is_plain(default) and _is_plain(value) and value == default
+        if inspect.isroutine(value) or isinstance(value, partial):
+            arguments.append(f"{name}={as_text(value)}")
+        elif _is_plain(value) and value not in ((), []) and not is_default:
             arguments.append(f"{name}={value!r}")
     return arguments
 
@@ -76,7 +77,3 @@ def _is_plain(value: object) -> bool:
     if isinstance(value, tuple | list):
         return all(map(_is_plain, value))
     return isinstance(value, bool | int | float | str)
-
-
-def _is_default(value: object, default: object) -> bool:
-    return _is_plain(default) and value == default

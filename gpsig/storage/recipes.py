@@ -37,19 +37,12 @@ class NoRecipeError(TypeError):
 
 
 class Kind(NamedTuple):
-    """How a class is built.
+    """How a class is built."""
 
-    Attributes:
-        cls: The class. A subclass may compute anything, and has no recipe.
-        keywords: Its constructor's keywords. Each is read from the attribute of that name, or of the one after "=".
-        members: The attribute that holds the constructor's positional arguments, or "self".
-        attributes: Those to set afterwards.
-    """
-
-    cls: type
-    keywords: str = ""
-    members: str | None = None
-    attributes: str = ""
+    cls: type  # a subclass may compute anything, and has no recipe
+    keywords: str = ""  # its constructor's; each is read from the attribute of that name, or of the one after "="
+    members: str | None = None  # the attribute that holds the constructor's positional arguments, or "self"
+    attributes: str = ""  # those to set afterwards
 
 
 KERNEL = "ard_num_dims active_dims batch_shape"
@@ -125,17 +118,13 @@ RAW_VALUES_TRIED = (-1.0, 0.5, 2.0)
 
 
 def write_recipe(part: object) -> Any:
-    """A recipe for a module. A plain value is its own.
-
-    Raises:
-        NoRecipeError: If anything in it is not in `KINDS`.
-    """
-    return _Writer().write(part)
+    """A recipe for a module, or a `NoRecipeError` if anything in it is not in `KINDS`. A plain value is its own."""
+    return _write(part, {})
 
 
 def follow_recipe(recipe: Any) -> Any:
     """Undo `write_recipe`. The parameters have their starting values."""
-    return _Builder().build(recipe)
+    return _build(recipe, {})
 
 
 def store_kernel(kernel: object) -> dict[str, Any] | None:
@@ -153,88 +142,82 @@ def restore_kernel(stored: dict[str, Any]) -> kernels.Kernel:
     return kernel
 
 
-class _Writer:
-    def __init__(self) -> None:
-        self._numbers: dict[int, int] = {}  # of the modules met so far, since one may serve in two places
+def _write(part: Any, numbers: dict[int, int]) -> Any:
+    """`numbers` holds those of the modules met so far, by their ids, since one may serve in two places."""
+    if isinstance(part, Tensor):
+        return part.detach().cpu()
+    if isinstance(part, list | tuple):
+        return [_write(item, numbers) for item in part]
+    if isinstance(part, bool | int | float | str | None):
+        return part
+    if id(part) in numbers:
+        return {"number": numbers[id(part)]}
+    if type(part) not in NAMES:
+        raise NoRecipeError(getattr(part, "__name__", type(part).__name__))
+    numbers[id(part)] = len(numbers)
+    return _write_module(part, numbers)
 
-    def write(self, part: object) -> Any:
-        if isinstance(part, Tensor):
-            return part.detach().cpu()
-        if isinstance(part, list | tuple):
-            return [self.write(item) for item in part]
-        if isinstance(part, bool | int | float | str | None):
-            return part
-        if id(part) in self._numbers:
-            return {"number": self._numbers[id(part)]}
-        if type(part) not in NAMES:
-            raise NoRecipeError(getattr(part, "__name__", type(part).__name__))
-        number = self._numbers[id(part)] = len(self._numbers)
-        return {"number": number, "name": NAMES[type(part)], **self._contents(part)}
 
-    def _contents(self, module: Any) -> Recipe:
-        kind = KINDS[NAMES[type(module)]]
-        members = []
-        if kind.members is not None:
-            members = list(module if kind.members == "self" else getattr(module, kind.members))
-        recipe = {
-            "members": self.write(members),
-            "keywords": self._read(module, kind.keywords),
-            "attributes": self._read(module, kind.attributes),
+def _write_module(module: Any, numbers: dict[int, int]) -> Recipe:
+    def read(names: str) -> Recipe:
+        pairs = (name.partition("=") for name in names.split())
+        return {key: _write(operator.attrgetter(source or key)(module), numbers) for key, _, source in pairs}
+
+    kind = KINDS[NAMES[type(module)]]
+    members = []
+    if kind.members is not None:
+        members = list(module if kind.members == "self" else getattr(module, kind.members))
+    recipe = {
+        "number": numbers[id(module)],
+        "name": NAMES[type(module)],
+        "members": _write(members, numbers),
+        "keywords": read(kind.keywords),
+        "attributes": read(kind.attributes),
+    }
+    if isinstance(module, constraints.Interval):
+        recipe["mapping"] = _mapping_of(module, recipe["keywords"])
+    elif isinstance(module, gpytorch.Module) and not isinstance(module, priors.Prior):
+        recipe["constraints"] = {
+            name: _write(child, numbers) for name, child in module.named_children() if name.endswith("_constraint")
         }
-        if isinstance(module, constraints.Interval):
-            return recipe | {"mapping": _mapping_of(module, recipe["keywords"])}
-        if not isinstance(module, gpytorch.Module) or isinstance(module, priors.Prior):
-            return recipe
-        own_constraints = {name: each for name, each in module.named_children() if name.endswith("_constraint")}
-        recipe["constraints"] = {name: self.write(each) for name, each in own_constraints.items()}
         recipe["priors"] = {
-            name: [self.write(prior), _quantity_of(module, name, value_of(module))]
+            name: [_write(prior, numbers), _quantity_of(module, name, value_of(module))]
             for name, owner, prior, value_of, _ in module.named_priors()
             if owner is module
         }
+    return recipe
+
+
+def _build(recipe: Any, built: dict[int, Any]) -> Any:
+    """`built` holds the modules made so far, by their numbers."""
+    if isinstance(recipe, list):
+        return [_build(item, built) for item in recipe]
+    if not isinstance(recipe, dict):
         return recipe
-
-    def _read(self, module: object, names: str) -> Recipe:
-        pairs = (name.partition("=") for name in names.split())
-        return {key: self.write(operator.attrgetter(source or key)(module)) for key, _, source in pairs}
-
-
-class _Builder:
-    def __init__(self) -> None:
-        self._built: dict[int, Any] = {}
-
-    def build(self, recipe: Any) -> Any:
-        if isinstance(recipe, list):
-            return [self.build(item) for item in recipe]
-        if not isinstance(recipe, dict):
-            return recipe
-        if "name" in recipe:
-            self._built[recipe["number"]] = self._module(recipe)
-        return self._built[recipe["number"]]
-
-    def _module(self, recipe: Recipe) -> Any:
-        kind = KINDS[recipe["name"]]
-        members = self.build(recipe["members"])
-        keywords = {name: self.build(value) for name, value in recipe["keywords"].items()}
-        module = _construct(kind.cls, members, keywords | MAPPINGS[recipe.get("mapping", "usual")])
-        for name in kind.attributes.split():
-            setattr(module, name, self.build(recipe["attributes"][name]))
-        for name, constraint in recipe.get("constraints", {}).items():
-            module.register_constraint(name.removesuffix("_constraint"), self.build(constraint))
-        for name, (prior, quantity) in recipe.get("priors", {}).items():
-            register_prior(module, name, self.build(prior), quantity)
-        return module
+    if "name" in recipe:
+        built[recipe["number"]] = _build_module(recipe, built)
+    return built[recipe["number"]]
 
 
-def _construct(cls: type, members: list[Any], keywords: dict[str, Any]) -> Any:
-    """Call a constructor with values in the forms that it expects."""
+def _build_module(recipe: Recipe, built: dict[int, Any]) -> Any:
+    kind = KINDS[recipe["name"]]
+    members = _build(recipe["members"], built)
+    keywords = {name: _build(value, built) for name, value in recipe["keywords"].items()}
+    # Constructors expect these in other forms than their modules keep.
     if keywords.get("ard_num_dims", 1) is None:
         del keywords["ard_num_dims"]
     if "batch_shape" in keywords:
         keywords["batch_shape"] = torch.Size(keywords["batch_shape"])
     if keywords.get("active_dims") is not None:
         keywords["active_dims"] = keywords["active_dims"].tolist()
-    return cls(*members, **keywords)
+    module = kind.cls(*members, **keywords, **MAPPINGS[recipe.get("mapping", "usual")])
+    for name in kind.attributes.split():
+        setattr(module, name, _build(recipe["attributes"][name], built))
+    for name, constraint in recipe.get("constraints", {}).items():
+        module.register_constraint(name.removesuffix("_constraint"), _build(constraint, built))
+    for name, (prior, quantity) in recipe.get("priors", {}).items():
+        register_prior(module, name, _build(prior, built), quantity)
+    return module
 
 
 def _mapping_of(constraint: constraints.Interval, bounds: Recipe) -> str:

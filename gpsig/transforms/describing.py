@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import astuple, fields
-from itertools import count
 from typing import NamedTuple
 
 import numpy as np
@@ -23,9 +22,8 @@ from gpsig.runtime.memo import Memo
 from gpsig.transforms.features import Thinning
 from gpsig.views import curves
 from gpsig.views.curves import CURVE_VIEWS, Curves, Place, with_ties_spread
-from gpsig.views.grid import Grid
 from gpsig.views.patterns import Patterns
-from gpsig.views.spectrum import SPECTRUM, spectrum
+from gpsig.views.series import SPECTRUM, EvenGrid, spectrum
 from gpsig.views.table import Family, families_of, header_widths, points_in_header
 from gpsig.views.unknown import UsualCourse
 
@@ -41,17 +39,11 @@ _NUMBERS_AT_ONCE = 2**15  # of the paths
 
 
 class Seen(NamedTuple):
-    """Standardised paths, ready for their views to be read.
+    """Standardised paths, ready for their views to be read."""
 
-    Attributes:
-        points: `(n, length, channels)`, with their gaps filled and their tied times spread.
-        curves: Those of the channels other than the time.
-        unknown: `(n, len(Place), those channels)`, the share of each place that the gaps leave open. None without gaps.
-    """
-
-    points: Tensor
-    curves: Curves
-    unknown: Tensor | None
+    points: Tensor  # (n, length, channels), with their gaps filled and their tied times spread
+    curves: Curves  # of the channels other than the time
+    unknown: Tensor | None  # (n, len(Place), those channels), the share of each place that any gaps leave open
 
 
 class Describing(nn.Module):
@@ -59,14 +51,11 @@ class Describing(nn.Module):
 
     Its first points are a header that holds numbers: how far the path falls short of the shortest in training, how
     far each view lies beyond the range that is followed, how much of each its gaps leave unknown, and then each
-    `Family` of views, with a spread of about 1 among the training paths. The path follows, filled and averaged down.
+    `Family` of views, with a spread of about 1 among the training paths. The path follows, filled, and averaged down
+    to any `length`.
 
-    Args:
-        names: The views'.
-        channels: Those of the paths, with any time.
-        time_channel: Its position. Without one, the step number is the time.
-        timed: Whether that time is the user's own, and so may be uneven.
-        length: The most points that the path keeps, or None for all.
+    `channels` counts any time. Without a `time_channel`, the step number is the time. If `timed`, the time is the
+    user's own, and so may be uneven.
     """
 
     spans: Tensor
@@ -103,16 +92,16 @@ class Describing(nn.Module):
         self.register_buffer("longest", torch.tensor(2))
         self.register_buffer("typical_length", torch.tensor(1))
         self.register_buffer("probes", torch.tensor(LEAST_PROBES))
-        self.register_buffer("grid_settings", torch.ones(len(fields(Grid)), dtype=torch.float64))
+        self.register_buffer("grid_settings", torch.ones(len(fields(EvenGrid)), dtype=torch.float64))
         self.register_buffer("centres", torch.zeros(width, dtype=torch.float64))
         self.register_buffer("gains", torch.ones(width, dtype=torch.float64))
         self.register_buffer("owners", _owners(self.families), persistent=False)
         self.register_load_state_dict_pre_hook(_forget)
 
     @property
-    def grid(self) -> Grid | None:
+    def grid(self) -> EvenGrid | None:
         """That onto which uneven times are brought, if any view needs an even series."""
-        return Grid(*self.grid_settings.tolist()) if self.timed and self._reads_series else None
+        return EvenGrid(*self.grid_settings.tolist()) if self.timed and self._reads_series else None
 
     @torch.no_grad()
     def learn(self, paths: RaggedPaths, seed: int) -> Describing:
@@ -282,7 +271,7 @@ class Describing(nn.Module):
         chunks = paths.chunks(most_numbers=_NUMBERS_AT_ONCE)
         timed = chunks.join_paths([self._time_first(self.see(chunk.points)) for chunk in chunks])
         if self.timed:
-            self.grid_settings.copy_(torch.tensor(astuple(Grid.learn(timed)), dtype=torch.float64))
+            self.grid_settings.copy_(torch.tensor(astuple(EvenGrid.learn(timed)), dtype=torch.float64))
         series = self._series(timed)
         self.typical_length.copy_(series.lengths.median())
         for patterns in self.patterns:
@@ -302,13 +291,13 @@ def _place(name: str) -> Place:
 
 def _owners(families: Sequence[Family]) -> Tensor:
     """For each number of the families, its view's position among all the views."""
-    positions = count()
-    in_group = [
-        [view for size, view in zip(each.sizes, positions, strict=False) for _ in range(size)] for each in families
-    ]
-    return torch.tensor(
-        [view for family, views in zip(families, in_group, strict=True) for view in views * family.groups]
-    )
+    owners: list[int] = []
+    first = 0
+    for family in families:
+        in_group = [view for view, size in enumerate(family.sizes, first) for _ in range(size)]
+        owners += in_group * family.groups
+        first += len(family.sizes)
+    return torch.tensor(owners)
 
 
 def _forget(describing: Describing, *others: object) -> None:

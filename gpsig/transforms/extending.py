@@ -1,4 +1,4 @@
-"""The transforms that give a path more points or more channels."""
+"""The transforms that give a path more points or more channels, and how every public transform reads its paths."""
 
 from __future__ import annotations
 
@@ -7,10 +7,10 @@ from collections.abc import Iterable, Sequence
 import torch
 from torch import Tensor, nn
 
-from gpsig.data.clocks import even_clock, with_clock
+from gpsig.data.clean import read_clean
+from gpsig.data.clocks import with_clock
 from gpsig.data.typing import PathsLike
 from gpsig.runtime.options import check_integer, check_number
-from gpsig.transforms.points import read_points, with_zeros_in_front
 
 
 class Basepoint(nn.Module):
@@ -26,14 +26,7 @@ class Basepoint(nn.Module):
     """
 
     def forward(self, paths: PathsLike) -> Tensor:
-        """Put a point of zeros in front.
-
-        Args:
-            paths: `(..., length, channels)`.
-
-        Returns:
-            `(..., length + 1, channels)`.
-        """
+        """From `(..., length, channels)` to `(..., length + 1, channels)`."""
         return with_zeros_in_front(read_points(paths))
 
 
@@ -50,14 +43,7 @@ class LeadLag(nn.Module):
     """
 
     def forward(self, paths: PathsLike) -> Tensor:
-        """Move the lead and the lag in turn.
-
-        Args:
-            paths: `(..., length, channels)`.
-
-        Returns:
-            `(..., 2 * length - 1, 2 * channels)`: the lead's channels, then the lag's.
-        """
+        """From `(..., length, channels)` to `(..., 2 * length - 1, 2 * channels)`: the lead's, then the lag's."""
         points = read_points(paths)
         doubled = points.repeat_interleave(2, dim=-2)
         lead = doubled[..., 1:, :]
@@ -94,14 +80,7 @@ class Lags(nn.Module):
             raise ValueError("lags is empty. Give at least one delay, as in Lags([1]).")
 
     def forward(self, paths: PathsLike) -> Tensor:
-        """Append the copies.
-
-        Args:
-            paths: `(..., length, channels)`.
-
-        Returns:
-            `(..., length + max(lags), (1 + len(lags)) * channels)`: the paths' own channels, then each copy's.
-        """
+        """From `(..., length, channels)` to `(..., length + max(lags), (1 + len(lags)) * channels)`, copy by copy."""
         points = read_points(paths)
         length = points.shape[-2]
         steps = torch.arange(length + max(self.lags), device=points.device)
@@ -110,7 +89,6 @@ class Lags(nn.Module):
         return points[..., sources, :].flatten(-2)
 
     def extra_repr(self) -> str:
-        """The settings that printing the module shows."""
         return f"lags={self.lags}"
 
 
@@ -139,13 +117,10 @@ class TimeGrid(nn.Module):
         self.duration = check_number("duration", duration, above=0)
 
     def check(self, length: int) -> None:
-        """Refuse paths of any length but the grid's.
+        """Raise a ValueError for paths of any length but the grid's.
 
         Args:
             length: The paths' number of points.
-
-        Raises:
-            ValueError: If it is not the grid's.
         """
         if length != self.length:
             raise ValueError(
@@ -154,23 +129,13 @@ class TimeGrid(nn.Module):
             )
 
     def forward(self, paths: PathsLike) -> Tensor:
-        """Add the time.
-
-        Args:
-            paths: `(..., length, channels)`.
-
-        Returns:
-            `(..., length, 1 + channels)`.
-
-        Raises:
-            ValueError: If the paths' length is not the grid's.
-        """
+        """From `(..., length, channels)` to `(..., length, 1 + channels)`. Any other length is refused."""
         points = read_points(paths)
         self.check(points.shape[-2])
-        return with_clock(points, even_clock(points, self.duration), first=True)
+        clock = torch.linspace(0, self.duration, self.length, dtype=points.dtype, device=points.device)
+        return with_clock(points, clock, first=True)
 
     def extra_repr(self) -> str:
-        """The settings that printing the module shows."""
         return f"length={self.length}, duration={self.duration}"
 
 
@@ -205,17 +170,7 @@ class Cumulative(nn.Module):
         self.grid = None if length is None else TimeGrid(length, duration=duration)
 
     def forward(self, paths: PathsLike) -> Tensor:
-        """Append the integrals.
-
-        Args:
-            paths: `(..., length, channels)`.
-
-        Returns:
-            The paths' own channels, then an integral for each that is not time. The length is unchanged.
-
-        Raises:
-            ValueError: If the paths lack the time channel or anything to integrate, or are not `length` points long.
-        """
+        """`(..., length, channels)` paths with their own channels, then an integral for each that is not time."""
         points = read_points(paths)
         timed = points if self.grid is None else self.grid(points)
         channels = timed.shape[-1]
@@ -236,3 +191,21 @@ def adds_time(transform: object) -> bool:
     parts = list(transform.modules()) if isinstance(transform, nn.Module) else []
     hidden = [part.grid for part in parts if isinstance(part, Cumulative)]
     return any(isinstance(part, TimeGrid) and part not in hidden for part in parts)
+
+
+def read_points(paths: PathsLike) -> Tensor:
+    """A transform's input as a `(..., length, channels)` tensor. A tensor of floats is handed on as it is."""
+    found = read_clean(paths, "paths", paired=True).paths
+    if isinstance(found, Tensor):
+        return found
+    if not found.equally_long:
+        raise ValueError(
+            f"These paths have from {int(found.lengths.min())} to {found.longest} points, and a transform takes one "
+            "length. Call it on each path, or give it to a model as transform=."
+        )
+    return found.padded().points
+
+
+def with_zeros_in_front(points: Tensor) -> Tensor:
+    """`(..., length + 1, channels)`."""
+    return nn.functional.pad(points, (0, 0, 1, 0))

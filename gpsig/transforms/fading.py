@@ -15,7 +15,7 @@ from gpsig.data.padded import PaddedPaths
 from gpsig.data.typing import PathsLike
 from gpsig.runtime.options import check_integer, check_number
 from gpsig.runtime.postponing import passes
-from gpsig.transforms.points import read_points, with_zeros_in_front
+from gpsig.transforms.extending import read_points, with_zeros_in_front
 
 
 class Fade(nn.Module):
@@ -61,18 +61,12 @@ class Fade(nn.Module):
             self.log_half_life.copy_(self.log_half_life.new_tensor(logarithms))
 
     def forward(self, paths: PathsLike, lengths: Tensor | None = None) -> Tensor:
-        """Shrink the steps.
+        """Shrink the steps. The shape stays.
 
         Args:
             paths: `(..., length, channels)`.
             lengths: `(...)`, each path's number of points, where steps are counted. By default, every repeat of a last
                 point is padding. A model with a step clock passes them.
-
-        Returns:
-            The same shape.
-
-        Raises:
-            ValueError: If the time channel is absent or ever falls, or the half-lives do not match the channels.
         """
         points = read_points(paths)
         self._check_channels(points.shape[-1])
@@ -89,7 +83,6 @@ class Fade(nn.Module):
         return points + with_zeros_in_front(lost.flip(-2).cumsum(-2)).flip(-2)
 
     def extra_repr(self) -> str:
-        """The settings that printing the module shows."""
         return f"time_channel={self.time_channel}"
 
     def _check_channels(self, channels: int) -> None:

@@ -18,44 +18,17 @@ from gpsig.views.curves import Curves
 
 
 class StepClock(nn.Module):
-    """Append the step number, so that the other channels keep their positions. It stops where padding starts.
-
-    Examples:
-        >>> import torch
-        >>> from gpsig.transforms.features import StepClock
-        >>> StepClock()(torch.tensor([[5.0], [7.0], [7.0]])).tolist()
-        [[5.0, 0.0], [7.0, 1.0], [7.0, 1.0]]
-    """
+    """Append the step number, so that the other channels keep their positions. It stops where padding starts."""
 
     def forward(self, paths: Tensor) -> Tensor:
-        """Add the clock.
-
-        Args:
-            paths: `(..., length, channels)`. Every repeat of a last point counts as padding.
-
-        Returns:
-            `(..., length, channels + 1)`.
-        """
         clock = step_clock(PaddedPaths.from_repeats(paths))
         return with_clock(paths, clock, first=False)
 
 
 class ChannelScaler(nn.Module):
-    """Standardise each channel as a whole. Scaling each column of a packed row would bend its path.
+    """x ↦ (x − centre) / scale, for each channel as a whole. Scaling each column of a packed row would bend its path.
 
-        x ↦ (x − centre) / scale.
-
-    Args:
-        centre: `(channels,)`, kept as a buffer.
-        scale: `(channels,)`, likewise.
-        keeps_gaps: Whether the paths may hold gaps, which then stay as they are.
-
-    Examples:
-        >>> import torch
-        >>> from gpsig.transforms.features import ChannelScaler
-        >>> paths = torch.tensor([[[10.0], [30.0], [30.0]]])
-        >>> ChannelScaler.of(paths)(paths).tolist()
-        [[[-1.0], [1.0], [1.0]]]
+    With `keeps_gaps`, the paths may hold gaps, which then stay as they are.
     """
 
     centre: Tensor
@@ -69,14 +42,9 @@ class ChannelScaler(nn.Module):
 
     @classmethod
     def of(cls, *chunks: Tensor, keeps_gaps: bool = False) -> ChannelScaler:
-        """The scaler that gives the points of these paths mean 0 and standard deviation 1, apart from wild values.
+        """The scaler that gives `(n, length, channels)` paths mean 0 and standard deviation 1, apart from wild values.
 
-        Args:
-            *chunks: Each `(n, length, channels)`, of any length. A point that is repeated, as in padding, counts once.
-            keeps_gaps: As above.
-
-        Returns:
-            The scaler. A constant channel is divided by its own size.
+        A point that is repeated, as in padding, counts once. A constant channel is divided by its own size.
         """
         paths = RaggedPaths.concatenate([RaggedPaths.from_padded(PaddedPaths(chunk)) for chunk in chunks])
         is_new = paths.increments().any(-1)
@@ -85,44 +53,18 @@ class ChannelScaler(nn.Module):
         return cls(found.mean, found.scale, keeps_gaps)
 
     def forward(self, paths: Tensor) -> Tensor:
-        """Standardise the paths.
-
-        Args:
-            paths: `(..., length, channels)`.
-
-        Returns:
-            The same shape.
-        """
         scaled = (paths - self.centre) / self.scale
         return scaled.masked_fill(is_gap(paths), GAP) if self.keeps_gaps else scaled
 
 
 class Thinning(nn.Module):
-    """Average a longer path down to `length` points. A shorter one stays as it is.
-
-    Args:
-        length: The most points.
-
-    Examples:
-        >>> import torch
-        >>> from gpsig.transforms.features import Thinning
-        >>> Thinning(2)(torch.tensor([[[1.0], [3.0], [5.0], [7.0], [7.0]]])).tolist()
-        [[[1.0], [7.0]]]
-    """
+    """Average a longer path down to `length` points. A shorter one, not counting its padding, stays as it is."""
 
     def __init__(self, length: int) -> None:
         super().__init__()
         self.length = length
 
     def forward(self, paths: Tensor) -> Tensor:
-        """Thin the paths.
-
-        Args:
-            paths: `(..., points, channels)`. Every repeat of a last point counts as padding.
-
-        Returns:
-            `(..., at most length, channels)`.
-        """
         if paths.shape[-2] <= self.length:
             return paths
         given = PaddedPaths.from_repeats(paths)
@@ -138,16 +80,11 @@ class Features(nn.Sequential):
     """What a model's default kernel compares: any transform of the user's, any `StepClock`, and a `ChannelScaler`.
 
     Its paths may have their true ends marked, as `data.ends` describes, and the clock then runs on to those.
-
-    Attributes:
-        removes_marks: Whether the marks must come off, since a transform or a lift might see them.
-        clock_stops_early: Whether the clock stops at a path's last change all the same, and so counts no final rest.
-        least_length: If not 0, the first so many points of a row are never padding. It serves rows that have no marks.
     """
 
-    removes_marks = False
-    clock_stops_early = False
-    least_length = 0
+    removes_marks = False  # whether the marks must come off, since a transform or a lift might see them
+    clock_stops_early = False  # whether the clock stops at a path's last change all the same, and counts no final rest
+    least_length = 0  # for rows that have no marks: the first so many points are never padding
 
     def forward(self, paths: Tensor) -> Tensor:  # type: ignore[override]
         if not (self.removes_marks or self.clock_stops_early or self.least_length):

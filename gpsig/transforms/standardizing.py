@@ -8,8 +8,8 @@ import torch
 from torch import Tensor, nn
 
 from gpsig.data.typing import PathsLike
+from gpsig.transforms.extending import read_points
 from gpsig.transforms.features import ChannelScaler
-from gpsig.transforms.points import read_points
 
 
 class Standardize(nn.Module):
@@ -43,17 +43,7 @@ class Standardize(nn.Module):
         self.register_load_state_dict_pre_hook(_make_room)
 
     def forward(self, paths: PathsLike) -> Tensor:
-        """Standardise the paths.
-
-        Args:
-            paths: `(..., length, channels)`.
-
-        Returns:
-            The same shape.
-
-        Raises:
-            ValueError: If it has not learned yet, or has learned from another number of channels.
-        """
+        """Standardise `(..., length, channels)` paths. It must have learned, from as many channels."""
         points = read_points(paths)
         if len(self.centre) == 0:
             raise _NotLearnedError(self, points)

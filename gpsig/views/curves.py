@@ -54,11 +54,9 @@ def with_ties_spread(times: Tensor, lengths: Tensor, step: Tensor) -> Tensor:
 class Curves:
     """Paths of `(..., length, channels)` values, at `(..., length)` times that never fall.
 
-    Args:
-        spans: The lengths of time over which moving means are taken, from `spans_between`.
-        probes: At how many equal times a curve's values are summarised, so that it does not matter how densely it was
-            logged. By default, at its own points.
-        gaps: True for each value that was not measured, if any was not.
+    Moving means are taken over the `spans` from `spans_between`. A curve's values are summarised at its own points or,
+    so that it does not matter how densely it was logged, at so many equally spaced `probes`. `gaps` is True for each
+    value that was not measured.
     """
 
     def __init__(
@@ -112,8 +110,8 @@ class Curves:
         """Each `(..., probes, spans, channels)`: the mean over each span before each probe, and that after it."""
         times = self.probed.times
         reaches = torch.cat([-self.spans, self.spans])
-        totals = self._integral((times[..., None] + reaches).flatten(-2)).unflatten(-2, (-1, len(reaches)))
-        so_far = self._areas if self._probes is None else self._integral(times)
+        totals = self.integral((times[..., None] + reaches).flatten(-2)).unflatten(-2, (-1, len(reaches)))
+        so_far = self._areas if self._probes is None else self.integral(times)
         before, after = ((totals - so_far[..., None, :]) / reaches[:, None]).chunk(2, -2)
         return before, after
 
@@ -121,7 +119,7 @@ class Curves:
         """`(..., count, channels)`: those between `(count + 1,)` edges, which are fractions of each path's duration."""
         takes_time = self.duration[..., None] > 0
         widths = self.duration[..., None].where(takes_time, 1) * edges.diff()[:, None]
-        return (self._integral(self.duration * edges).diff(dim=-2) / widths).where(takes_time, self.values[..., -1:, :])
+        return (self.integral(self.duration * edges).diff(dim=-2) / widths).where(takes_time, self.values[..., -1:, :])
 
     def outline(self, count: int) -> Tensor:
         """`(..., count, channels)`: points at equal times, whose lines have the curve's mean around each of them.
@@ -136,7 +134,7 @@ class Curves:
         """`(..., length, channels)`: the integral up to each point."""
         return pad(torch.cumulative_trapezoid(self.values, self.times[..., None], dim=-2), (0, 0, 1, 0))
 
-    def _integral(self, until: Tensor) -> Tensor:
+    def integral(self, until: Tensor) -> Tensor:
         """`(..., count, channels)`: from the start to `(..., count)` times. Beyond its ends a curve stands still."""
         inside = until.clamp_min(0).minimum(self.duration)
         index, start, value = self._at(inside)
@@ -152,18 +150,6 @@ class Curves:
         return index, start, start.lerp(self.values[..., 1:, :].gather(-2, index), fraction[..., None])
 
 
-def profile(curves: Curves) -> Tensor:
-    return curves.profile
-
-
-def slopes(curves: Curves) -> Tensor:
-    return curves.coarse_profile.diff(dim=-2)
-
-
-def bends(curves: Curves) -> Tensor:
-    return curves.coarse_profile.diff(n=2, dim=-2)
-
-
 def shape(curves: Curves) -> Tensor:
     """The profile without its own level and spread."""
     centred = curves.coarse_profile - curves.level
@@ -172,13 +158,8 @@ def shape(curves: Curves) -> Tensor:
 
 def totals(curves: Curves) -> Tensor:
     """The integral up to a few equally spaced times."""
-    return (
-        _merged(curves.coarse_profile, TOTALS).cumsum(-2) * (curves.duration / (TOTALS * curves.spans[-1]))[..., None]
-    )
-
-
-def quarters(curves: Curves) -> Tensor:
-    return _merged(curves.coarse_profile, QUARTERS)
+    width = curves.duration / (TOTALS * curves.spans[-1])
+    return _merged(curves.coarse_profile, TOTALS).cumsum(-2) * width[..., None]
 
 
 def start(curves: Curves) -> Tensor:
@@ -259,26 +240,20 @@ class Place(IntEnum):
 
 
 class CurveView(NamedTuple):
-    """A way to make `(..., numbers, channels)` from curves.
-
-    Attributes:
-        read: Makes them.
-        numbers: How many there are for each channel.
-        place: Where they come from. They are as unknown as the values there.
-    """
+    """A way to make `(..., numbers, channels)` from curves."""
 
     read: Callable[[Curves], Tensor]
-    numbers: int
-    place: Place = Place.ALL
+    numbers: int  # for each channel
+    place: Place = Place.ALL  # they are as unknown as the values there
 
 
 CURVE_VIEWS = {
-    "profile": CurveView(profile, PROFILE_WINDOWS),
-    "slopes": CurveView(slopes, COARSE_WINDOWS - 1),
-    "bends": CurveView(bends, COARSE_WINDOWS - 2),
+    "profile": CurveView(lambda curves: curves.profile, PROFILE_WINDOWS),
+    "slopes": CurveView(lambda curves: curves.coarse_profile.diff(dim=-2), COARSE_WINDOWS - 1),
+    "bends": CurveView(lambda curves: curves.coarse_profile.diff(n=2, dim=-2), COARSE_WINDOWS - 2),
     "shape": CurveView(shape, COARSE_WINDOWS),
     "totals": CurveView(totals, TOTALS),
-    "quarters": CurveView(quarters, QUARTERS),
+    "quarters": CurveView(lambda curves: _merged(curves.coarse_profile, QUARTERS), QUARTERS),
     "start": CurveView(start, 1 + SPANS, Place.FIRST),
     "ending": CurveView(ending, 1 + SPANS, Place.LAST),
     LAST_POINT: CurveView(last_point, 1, Place.LAST),

@@ -19,49 +19,28 @@ COUNTS, ENERGY, PEAKS, CLOSENESS, WINS = range(5)
 
 
 class Banks(NamedTuple):
-    """The patterns of one view. The first axis of each array is the bank.
+    """The patterns of one view. The first axis of each array is the bank."""
 
-    Attributes:
-        dilations: The steps between two taps.
-        blurs: The steps that each tap averages.
-        strides: The steps between two snippets.
-        channels: `(banks, read)`, those of the series that a bank reads.
-        flat_variances: `(banks, read)`. For shapes, a snippet with less variance than this counts as flat.
-        filters: `(banks, read, TAPS + 1, patterns)`. The last entry weighs a shape's sum of squares.
-        offsets: `(banks, patterns)`, added to the responses.
-        thresholds: `(banks, thresholds, patterns)`, for counts.
-    """
-
-    dilations: np.ndarray
-    blurs: np.ndarray
-    strides: np.ndarray
-    channels: np.ndarray
-    flat_variances: np.ndarray
-    filters: np.ndarray
-    offsets: np.ndarray
-    thresholds: np.ndarray
+    dilations: np.ndarray  # the steps between two taps
+    blurs: np.ndarray  # the steps that each tap averages
+    strides: np.ndarray  # the steps between two snippets
+    channels: np.ndarray  # (banks, read), those of the series that a bank reads
+    flat_variances: np.ndarray  # (banks, read); for shapes, a snippet with less variance counts as flat
+    filters: np.ndarray  # (banks, read, TAPS + 1, patterns); the last entry weighs a shape's sum of squares
+    offsets: np.ndarray  # (banks, patterns), added to the responses
+    thresholds: np.ndarray  # (banks, thresholds, patterns), for counts
 
 
 class Series(NamedTuple):
-    """Evenly spaced series end to end, and how a view sees them.
+    """Evenly spaced series end to end, and how a view sees them."""
 
-    Attributes:
-        points: `(all points, channels)`.
-        starts: `(n,)`, where each series begins.
-        lengths: `(n,)`.
-        of_shape: Whether each channel loses its own level and spread.
-        of_slopes: Whether the changes from step to step stand in for the values.
-        margin: The steps by which a snippet may reach beyond either end.
-        totals: `(channels, longest + 2 * margin + 1)` of scratch.
-    """
-
-    points: np.ndarray
-    starts: np.ndarray
-    lengths: np.ndarray
-    of_shape: bool
-    of_slopes: bool
-    margin: int
-    totals: np.ndarray
+    points: np.ndarray  # (all points, channels)
+    starts: np.ndarray  # (n,), where each series begins
+    lengths: np.ndarray  # (n,)
+    of_shape: bool  # whether each channel loses its own level and spread
+    of_slopes: bool  # whether the changes from step to step stand in for the values
+    margin: int  # the steps by which a snippet may reach beyond either end
+    totals: np.ndarray  # (channels, longest + 2 * margin + 1) of scratch
 
 
 def cut_snippets(series: Series, banks: Banks, centres: np.ndarray, snippets: np.ndarray) -> None:

@@ -36,20 +36,15 @@ COMPRESSION_OFFSET = 0.01  # keeps the slope of a logarithm or a root finite at 
 
 
 class PatternView(NamedTuple):
-    """What is kept of the responses.
+    """What is kept of the responses: how often they exceed thresholds, their mean size or their maximum.
 
-    Attributes:
-        statistic: How often they exceed thresholds, their mean size or their maximum. For shapes, the best match, or
-            how often each is the closest of its group.
-        of_slopes: As in `Series`.
-        of_shape: As in `Series`.
-        windows: The equal parts of a series that are pooled apart.
+    For shapes it is the best match, or how often each is the closest of its group.
     """
 
     statistic: int
-    of_slopes: bool = False
-    of_shape: bool = False
-    windows: int = 1
+    of_slopes: bool = False  # as in `Series`
+    of_shape: bool = False  # likewise
+    windows: int = 1  # the equal parts of a series that are pooled apart
 
     @property
     def numbers(self) -> int:
@@ -75,12 +70,7 @@ PATTERN_VIEWS = (
 
 
 class Patterns(nn.Module):
-    """Makes one view of patterns. Its buffers are the fields of `Banks`.
-
-    Args:
-        name: A key of `PATTERN_VIEWS`.
-        channels: Those of the series.
-    """
+    """Makes one of `PATTERN_VIEWS`, for series of so many channels. Its buffers are the fields of `Banks`."""
 
     def __init__(self, name: str, channels: int) -> None:
         super().__init__()

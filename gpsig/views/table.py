@@ -6,10 +6,9 @@ import math
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
-from gpsig.views import spectrum
 from gpsig.views.curves import CURVE_VIEWS, LAST_POINT
 from gpsig.views.patterns import BANKS, PATTERN_VIEWS
-from gpsig.views.spectrum import SPECTRUM
+from gpsig.views.series import BANDS, SPECTRUM
 
 PATH = "path"  # the view that the signature kernel has
 # Names that stand for one view or for several. A forecast starts from the last point, so the ending brings that along.
@@ -33,19 +32,12 @@ MOST_GROUPS = 16  # of channels; where there are more channels, several share a 
 
 
 class Family(NamedTuple):
-    """Views whose numbers come in the same groups. They lie as `(groups, numbers of one view after another)`.
-
-    Attributes:
-        names: The views'.
-        sizes: How many numbers each has in a group.
-        groups: Those of channels, or else the patterns' time scales.
-        channels_in_group: How many channels' numbers lie side by side in a group, or 0 for patterns.
-    """
+    """Views whose numbers come in the same groups. They lie as `(groups, numbers of one view after another)`."""
 
     names: list[str]
-    sizes: list[int]
-    groups: int
-    channels_in_group: int
+    sizes: list[int]  # how many numbers each view has in a group
+    groups: int  # those of channels, or else the patterns' time scales
+    channels_in_group: int  # how many channels' numbers lie side by side in a group, or 0 for patterns
 
     @property
     def width(self) -> int:
@@ -54,7 +46,7 @@ class Family(NamedTuple):
 
 def families_of(names: Sequence[str], channels: int) -> tuple[Family, Family]:
     """The views that have numbers for each of so many channels, and the views of patterns. Either may have none."""
-    numbers = {name: view.numbers for name, view in CURVE_VIEWS.items()} | {SPECTRUM: spectrum.BANDS}
+    numbers = {name: view.numbers for name, view in CURVE_VIEWS.items()} | {SPECTRUM: BANDS}
     of_channels = [name for name in numbers if name in names]
     of_patterns = [name for name in PATTERN_VIEWS if name in names]
     in_group = math.ceil(channels / MOST_GROUPS)

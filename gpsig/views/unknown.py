@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-from typing import NamedTuple
-
 import torch
 from torch import Tensor, nn
 
@@ -13,18 +11,6 @@ from gpsig.data.scaling import without_wild_reach
 
 MOMENTS = 48  # equally spaced through a path, between which the training paths' covariances are kept
 LEAST_VARIANCE = 1e-4  # of a standardised channel at one moment
-
-
-class Completion(NamedTuple):
-    """Each is `(n, length, channels)`.
-
-    Attributes:
-        values: With every gap filled.
-        unknown: The share of each value's variance between paths that its neighbours leave open. It is 0 if measured.
-    """
-
-    values: Tensor
-    unknown: Tensor
 
 
 class UsualCourse(nn.Module):
@@ -59,8 +45,11 @@ class UsualCourse(nn.Module):
         self.means.copy_(means.T)
         self.covariances.copy_(torch.einsum("nsc,ntc->cst", deviations, deviations))
 
-    def forward(self, values: Tensor, gaps: Tensor, times: Tensor) -> Completion:
-        """For `(n, length, channels)` values and their gaps, at `(n, length)` times from 0."""
+    def forward(self, values: Tensor, gaps: Tensor, times: Tensor) -> tuple[Tensor, Tensor]:
+        """Fill the gaps of `(n, length, channels)` values, at `(n, length)` times from 0.
+
+        Also give the share of each value's variance between paths that its neighbours leave open, or 0 if measured.
+        """
         line, before, after = bridge(values, gaps, times, 0, times.shape[1] - 1)
         duration = times[:, -1:].detach()
         now = (times.detach() / duration.where(duration > 0, 1) * (MOMENTS - 1)).round().clamp(0, MOMENTS - 1).long()
@@ -69,10 +58,8 @@ class UsualCourse(nn.Module):
         covariances = self.covariances.double()
         variances = covariances.diagonal(dim1=1, dim2=2) + LEAST_VARIANCE
         slopes = covariances / variances[:, None, :]
-        left_open = ((variances[:, :, None] - LEAST_VARIANCE - slopes * covariances) / variances[:, :, None]).clamp(
-            0, 1
-        )
-        left_open = left_open * (1 - torch.eye(MOMENTS, device=values.device))
+        left_open = (variances[:, :, None] - LEAST_VARIANCE - slopes * covariances) / variances[:, :, None]
+        left_open = left_open.clamp(0, 1) * (1 - torch.eye(MOMENTS, device=values.device))
 
         earlier = now.gather(1, before)
         later = now.gather(1, after)
@@ -85,4 +72,4 @@ class UsualCourse(nn.Module):
         first = left_open[channel, now, earlier]
         second = left_open[channel, now, later].masked_fill(is_outside, 1)
         unknown = first * second / (first + second - first * second).clamp_min(LEAST_VARIANCE)
-        return Completion(continued.where(is_outside, line), unknown.masked_fill(is_absent, 1))
+        return continued.where(is_outside, line), unknown.masked_fill(is_absent, 1)

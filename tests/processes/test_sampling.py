@@ -8,7 +8,7 @@ from gpytorch.kernels import Kernel, LinearKernel, PeriodicKernel, RBFKernel, RQ
 from sklearn.gaussian_process.kernels import Matern
 
 from gpsig.kernels import FractionalBrownianKernel, FractionalNoiseKernel, MaternKernel
-from gpsig.processes import cholesky, circulant, sample
+from gpsig.processes import circulant, sample, sampling
 
 GRID = np.linspace(0, 1, 17)
 
@@ -38,7 +38,7 @@ def make(kernel, **values):
 
 @pytest.fixture
 def fft_only(monkeypatch):
-    monkeypatch.delattr(cholesky, "square_root")
+    monkeypatch.delattr(sampling, "_square_root")
 
 
 @pytest.mark.parametrize(("nu", "lengthscale"), [(0.2, 0.3), (0.5, 50.0), (1.5, 1.0), (2.5, 0.02), (30.0, 0.5)])

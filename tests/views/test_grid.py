@@ -5,14 +5,14 @@ import pytest
 from numpy.testing import assert_allclose
 
 from gpsig.data.schema import Schema
-from gpsig.views.grid import Grid
+from gpsig.views.series import EvenGrid
 
 PATHS = np.random.default_rng(0).normal(size=(20, 30, 2))
 
 
 def series_of(paths, times):
     timed = Schema.learn(paths, times)[1].paths
-    return Grid.learn(timed).resample(timed)
+    return EvenGrid.learn(timed).resample(timed)
 
 
 def test_even_times_leave_the_samples_as_they_are():
@@ -44,7 +44,7 @@ def test_every_sample_counts_in_a_series_of_bounded_length(name):
 
 def test_a_later_spike_between_two_points_of_the_grid_keeps_its_area():
     _, training = Schema.learn(PATHS[..., 0], np.arange(30))
-    grid = Grid.learn(training.paths)
+    grid = EvenGrid.learn(training.paths)
     times = np.sort(np.r_[np.arange(30), 7.1, 7.2, 7.3])
     flat, spiked = (Schema.learn([height * (times == 7.2)], times)[1].paths for height in (0.0, 1.0))
     difference = (grid.resample(spiked).points - grid.resample(flat).points)[:, 0]

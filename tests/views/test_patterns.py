@@ -10,7 +10,7 @@ from scipy.signal import periodogram
 from scipy.stats import zscore
 
 from gpsig.data.ragged import RaggedPaths
-from gpsig.views import loops, spectrum
+from gpsig.views import loops, series
 from gpsig.views.loops import TAPS
 from gpsig.views.patterns import BANKS, COMPRESSION_OFFSET, PATTERN_VIEWS, Patterns
 from gpsig.views.table import NAMES, SYNONYMS
@@ -90,9 +90,9 @@ def test_a_shape_is_the_same_at_any_level_and_size_and_a_constant_has_none():
 
 
 def test_the_spectrum_is_a_tapered_periodogram_in_bands():
-    values = VALUES[0, : 2 * spectrum.BANDS, 0]
+    values = VALUES[0, : 2 * series.BANDS, 0]
     length = len(values)
     taper = np.interp((np.arange(length) + 0.5) / length, [0, 0.1, 0.9, 1], [0, 1, 1, 0])
     _, power = periodogram((values - values.mean()) * taper, nfft=2 * length, detrend=False, return_onesided=False)
-    found = spectrum.spectrum(series_of(values[:, None], VALUES[1, :, :1]).padded(), length)[0, :, 0]
-    assert_allclose(found, np.log(power[1 : length + 1].reshape(-1, 2).mean(1) + spectrum.LEAST_POWER))
+    found = series.spectrum(series_of(values[:, None], VALUES[1, :, :1]).padded(), length)[0, :, 0]
+    assert_allclose(found, np.log(power[1 : length + 1].reshape(-1, 2).mean(1) + series.LEAST_POWER))

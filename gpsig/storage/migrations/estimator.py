@@ -1,6 +1,5 @@
 """Earlier versions of the estimator format."""
 
-from collections.abc import Callable
 from itertools import count
 from typing import Any, TypeAlias
 
@@ -10,9 +9,13 @@ import torch
 Content: TypeAlias = dict[str, Any]
 
 
-def _to_version_2(content: Content) -> Content:
+def from_version_1(content: Content) -> Content:
     """What is kept of version 1 is all that a new fit needs."""
-    options = _options(content["options"])
+    options = content["options"]
+    description = options["static_kernel"]
+    if isinstance(description, dict) and len(description["values"]) < _count_parameters(description):
+        # One kernel served in several terms, and the file does not say in which. The user has to pass it again.
+        options = options | {"static_kernel": "custom"}
     fitted = content["fitted"]
     schema = _schema(content["reader"], content["longest"])
     return {
@@ -23,14 +26,6 @@ def _to_version_2(content: Content) -> Content:
         "only_inducing": not fitted["exact"],
         "seed": 0 if options["random_state"] is None else None,  # so that it loads alike every time
     }
-
-
-def _options(options: Content) -> Content:
-    description = options["static_kernel"]
-    if isinstance(description, dict) and len(description["values"]) < _count_parameters(description):
-        # One kernel served in several terms, and the file does not say in which. The user has to pass it again.
-        return options | {"static_kernel": "custom"}
-    return options
 
 
 def _count_parameters(description: Content) -> int:
@@ -83,20 +78,17 @@ def _data(fitted: Content, reader: Content, outputs: Content) -> Content:
 
 
 def _labels(outputs: Content) -> Content:
-    if "classes" in outputs:
-        classes = _classes(outputs["classes"])
-        return {"classes": classes, "is_learned": torch.ones(len(classes), dtype=torch.bool)}
-    return {"shape": tuple(outputs["centre"].shape), "names": None}
-
-
-def _classes(classes: Content) -> np.ndarray:
-    """They were a list, with dates as whole ticks, and the name of a dtype."""
+    """Classes were a list, with dates as whole ticks, and the name of a dtype."""
+    if "classes" not in outputs:
+        return {"shape": tuple(outputs["centre"].shape), "names": None}
+    name = outputs["classes"]["dtype"]
     # NumPy does not read back the name that it gives to text of varying width.
-    dtype = np.dtypes.StringDType() if classes["dtype"].startswith(("StringDType", "|T")) else classes["dtype"]
-    return np.fromiter(classes["values"], dtype=object).astype(dtype)
+    dtype = np.dtypes.StringDType() if name.startswith(("StringDType", "|T")) else name
+    classes = np.fromiter(outputs["classes"]["values"], dtype=object).astype(dtype)
+    return {"classes": classes, "is_learned": torch.ones(len(classes), dtype=torch.bool)}
 
 
-def _to_version_3(content: Content) -> Content:
+def from_version_2(content: Content) -> Content:
     """Up to version 2 the estimators had a kernel of their own. They are fitted again, and say so."""
     options = content["options"]
     if isinstance(options["static_kernel"], dict):
@@ -130,6 +122,3 @@ def with_recipe(description: Content) -> Content:
         }
 
     return {"recipe": recipe_of(description), "values": description["values"]}
-
-
-STEPS: list[Callable[[Content], Content]] = [_to_version_2, _to_version_3]

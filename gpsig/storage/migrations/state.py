@@ -34,19 +34,12 @@ GPYTORCHS_FLOOR = 1e-4
 
 
 class KernelForm(NamedTuple):
-    """How the default kernel in a state was built.
+    """How the default kernel in a state was built."""
 
-    Attributes:
-        options: Those of the model's that the state fixes, by name.
-        step_clock: Whether it adds one.
-        windows_term: Whether it has the exact model's term for windows.
-        clock_stops_early: The setting of its `Features`.
-    """
-
-    options: dict[str, Any]
-    step_clock: bool
-    windows_term: bool
-    clock_stops_early: bool
+    options: dict[str, Any]  # those of the model's that the state fixes, by name
+    step_clock: bool  # whether it adds one
+    windows_term: bool  # whether it has the exact model's term for windows
+    clock_stops_early: bool  # the setting of its `Features`
 
 
 def kernel_form(state: Mapping[str, Tensor], kernel: str, *, has_transform: bool) -> KernelForm | None:
@@ -84,9 +77,7 @@ def read_layout(entry: Tensor) -> dict[str, object]:
 def noises_on_log_scale(state: Mapping[str, Tensor], floors: Mapping[str, Tensor]) -> dict[str, Tensor]:
     """The entries to replace for noises that still have GPyTorch's default constraint, as they did up to 0.2.0.
 
-    Args:
-        state: A model's.
-        floors: The model's own, of each noise that it learns on a log scale, by that one's name in the likelihood.
+    `floors` are the model's own, of each noise that it learns on a log scale, by that one's name in the likelihood.
     """
     entries = {}
     for name, floor in floors.items():
