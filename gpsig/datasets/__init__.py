@@ -67,13 +67,13 @@ def load_japanese_vowels() -> LabelledPaths:
         >>> [path.shape for path in vowels.train_paths[:2]], vowels.train_labels[:2].tolist()
         ([(20, 12), (26, 12)], [0, 0])
     """
-    parts = []
     with np.load(_FOLDER / "japanese_vowels.npz") as stored:
-        for split in ("train", "test"):
-            points = stored[f"{split}_millionths"] / _MILLION
-            ends = stored[f"{split}_lengths"].cumsum()
-            parts += [np.split(points, ends[:-1]), stored[f"{split}_labels"]]
-    return LabelledPaths(*parts)
+        return LabelledPaths(
+            train_paths=_split_into_paths(stored["train_millionths"] / _MILLION, stored["train_lengths"]),
+            train_labels=stored["train_labels"],
+            test_paths=_split_into_paths(stored["test_millionths"] / _MILLION, stored["test_lengths"]),
+            test_labels=stored["test_labels"],
+        )
 
 
 def load_mauna_loa() -> TimeSeries:
@@ -95,6 +95,11 @@ def load_mauna_loa() -> TimeSeries:
     weeks = np.genfromtxt(_FOLDER / "mauna_loa_co2.csv", delimiter=",", skip_header=1, dtype=columns)
     measured = np.isfinite(weeks["co2"])
     return TimeSeries(_decimal_years(weeks["date"][measured]), weeks["co2"][measured])
+
+
+def _split_into_paths(points: np.ndarray, lengths: np.ndarray) -> list[np.ndarray]:
+    ends = np.cumsum(lengths)
+    return np.split(points, ends[:-1])
 
 
 def _decimal_years(dates: np.ndarray) -> np.ndarray:
