@@ -1,76 +1,140 @@
 """A path's true end, carried inside its row.
 
-Only a tensor travels through GPyTorch and BoTorch, and in a row the repeats of a last point are padding. So where a
-path really ends by standing still, the first channel of its last point is raised to the next floating-point number.
-That mark is the row's last move, and is taken off again before anything that could tell it from rounding.
+Only a tensor travels through GPyTorch and BoTorch, and a row does not say whether the repeats of its last point are
+padding or a rest. A *mark* does. It raises the first channel by a few floating-point numbers, from some point on:
+
+- by `END`, from the last point of a path that really ends by standing still. The models make this mark.
+- by `PADDING`, from the first point of padding. `pack` makes this one, when it is given a length.
+
+A mark is the row's last move, and is taken off again before anything that could tell it from rounding.
 """
 
 import torch
 from torch import Tensor
 
+from gpsig.data.gaps import may_have
 from gpsig.data.padded import PaddedPaths
 from gpsig.data.ragged import RaggedPaths
 
+END = 1
+PADDING = 37  # a curve that settles makes a last move of one or two numbers, and must not seem to be padded
+
+
+def with_marked_padding(paths: PaddedPaths) -> Tensor:
+    """The points, with a mark on any padding. Gradients pass unchanged, here and below."""
+    if paths.own_lengths is None:
+        return paths.points
+    is_padding = paths.steps() >= paths.own_lengths[..., None]
+    return _replaced(paths.points, _raised(paths.points[..., -1:, :], PADDING), is_padding[..., None])
+
 
 def with_marked_ends(paths: RaggedPaths) -> RaggedPaths:
-    """The paths with a mark on each last point that repeats the one before. Gradients pass unchanged."""
-    ends = paths.ends[paths.lengths > 1]
+    """The paths with a mark on each last point that repeats the one before, unless that is marked as padding."""
+    has_steps = paths.lengths > 1
+    ends = paths.ends[has_steps]
     last = paths.points.detach()[ends]
-    is_held = (last == paths.points.detach()[ends - 1]).all(-1, keepdim=True)
-    marks = (_marked(last) - last) * is_held
+    is_held = (last == paths.points.detach()[ends - 1]).all(-1)
+    if may_have(is_held):
+        is_held &= ~_are_padded(paths)[has_steps.nonzero()[:, 0]]
+    marks = (_raised(last, END) - last) * is_held[:, None]
     return paths.with_points(paths.points.index_add(0, ends.to(last.device), marks))
 
 
 def with_marked_last_points(points: Tensor) -> Tensor:
     """As `with_marked_ends`, for `(..., length, channels)` paths that all have that length."""
-    values = points.detach()
-    last = values[..., -1:, :]
-    is_held = (last == values[..., -2:-1, :]).all(-1, keepdim=True)
-    if values.is_cpu and not is_held.any():  # on a device, reading this answer would make the host wait
+    last = points[..., -1:, :]
+    is_held = (last == points[..., -2:-1, :]).all(-1, keepdim=True)
+    if not may_have(is_held):
         return points
-    marks = (_marked(last) - last) * is_held
-    return torch.cat([points[..., :-1, :], points[..., -1:, :] + marks], dim=-2)
+    is_held &= ~_LastMoves(points).are_marks(PADDING)
+    return torch.cat([points[..., :-1, :], _replaced(last, _raised(last, END), is_held)], dim=-2)
 
 
-def without_marks(points: Tensor) -> PaddedPaths:
-    """Padded `(..., length, channels)` paths with their own values again, and with their true lengths."""
-    paths = PaddedPaths.from_repeats(points)
-    ends = paths.lengths[..., None, None] - 1
-    values = points.detach()
-    last = values[..., -1:, :]
-    previous = values.take_along_dim((ends - 1).clamp_min(0), dim=-2)
-    is_marked = (last == _marked(previous)).all(-1, keepdim=True)
-    marks = (last - previous).where(is_marked & (paths.steps()[:, None] >= ends), 0)
-    return paths.with_points(points - marks)
+def has_plain_padding(paths: RaggedPaths) -> bool:
+    """Whether no path holds padding that is marked."""
+    return bool((~_are_padded(paths)).all())
 
 
-def with_same_marks(paths: RaggedPaths, converted: Tensor) -> RaggedPaths:
-    """The paths through their points in another dtype, where each mark has to be made again."""
-    ends = paths.ends[paths.lengths > 1]
-    before = paths.points.detach()
-    is_marked = (before[ends] == _marked(before[ends - 1])).all(-1, keepdim=True).to(converted.device)
-    ends = ends.to(converted.device)
-    last = converted[ends]
-    # The difference is 0, and carries the gradient.
-    marked = _marked(converted.detach()[ends - 1]) + (last - last.detach())
-    return paths.with_points(converted.index_put((ends,), marked.where(is_marked, last)))
+def without_marks(points: Tensor, least_length: int = 0) -> PaddedPaths:
+    """Padded `(..., length, channels)` paths with their own values again, and with their true lengths.
+
+    The first `least_length` points of a path are its own, unless they are marked as padding.
+    """
+    moves = _LastMoves(points)
+    is_padded = moves.are_marks(PADDING)
+    is_marked = is_padded | moves.are_marks(END)
+    if not (least_length or may_have(is_marked)):
+        return moves.paths
+    lengths = moves.paths.lengths
+    at_least = lengths.clamp_min(min(least_length, points.shape[-2]))
+    return PaddedPaths(moves.undone(is_marked), torch.where(is_padded[..., 0, 0], lengths - 1, at_least))
+
+
+def with_plain_padding(points: Tensor) -> Tensor:
+    """Padded paths with exact repeats in place of any marked padding, for whatever knows no marks."""
+    moves = _LastMoves(points)
+    return moves.undone(moves.are_marks(PADDING))
+
+
+def with_same_marks(paths: RaggedPaths, like: Tensor) -> RaggedPaths:
+    """The paths in the dtype and on the device of `like`, where each mark has to be made again."""
+    chunks = paths.chunks()
+    moved = [chunk.to(like.device).with_points(padded_with_same_marks(chunk.points, like)) for chunk in chunks]
+    return chunks.join_paths([RaggedPaths.from_padded(chunk) for chunk in moved])
 
 
 def padded_with_same_marks(points: Tensor, like: Tensor) -> Tensor:
-    """As `with_same_marks`, for padded `(..., length, channels)` paths, in the dtype and on the device of `like`."""
-    paths = RaggedPaths.from_padded(PaddedPaths.from_repeats(points.flatten(0, -3)))
-    return with_same_marks(paths, paths.points.to(like)).padded(points.shape[-2]).points.view(points.shape)
+    """As `with_same_marks`, for padded `(..., length, channels)` paths."""
+    moves = _LastMoves(points.to(like.device))
+    converted = points.to(like)
+    for size in END, PADDING:
+        converted = _replaced(converted, _raised(moves.origins.to(like), size), moves.are_marks(size) & moves.reach())
+    return converted
 
 
 def have_one_length(marked: RaggedPaths) -> bool:
     """Whether the paths have one length of several points. Rows that end in unmarked repeats may be shorter."""
     if not marked.equally_long or marked.longest == 1:
         return False
-    return bool((PaddedPaths.from_repeats(marked.padded().points).lengths == marked.longest).all())
+    return bool((without_marks(marked.padded().points).lengths == marked.longest).all())
 
 
-def _marked(points: Tensor) -> Tensor:
-    first = points[..., :1]
+class _LastMoves:
+    """The last move of each of some padded `(..., length, channels)` paths."""
+
+    def __init__(self, points: Tensor) -> None:
+        self.paths = PaddedPaths.from_repeats(points)
+        self._steps = self.paths.lengths[..., None, None] - 1  # at which they arrive
+        self.origins = points.detach().take_along_dim((self._steps - 1).clamp_min(0), dim=-2)  # (..., 1, channels)
+
+    def are_marks(self, size: int) -> Tensor:
+        """`(..., 1, 1)`: whether each is a mark of this size."""
+        return (self.paths.points[..., -1:, :] == _raised(self.origins, size)).all(-1, keepdim=True)
+
+    def reach(self) -> Tensor:
+        """`(..., length, 1)`: True from the point at which each arrives."""
+        return self.paths.steps()[:, None] >= self._steps
+
+    def undone(self, chosen: Tensor) -> Tensor:
+        """The points, without the `(..., 1, 1)` chosen moves."""
+        points = self.paths.points
+        return _replaced(points, self.origins, chosen & self.reach()) if may_have(chosen) else points
+
+
+def _are_padded(paths: RaggedPaths) -> Tensor:
+    """`(n,)`: whether each path holds padding that is marked."""
+    chunks = paths.chunks()
+    return chunks.join([_LastMoves(chunk.points).are_marks(PADDING).flatten() for chunk in chunks])
+
+
+def _raised(points: Tensor, size: int) -> Tensor:
+    first, others = points.detach().tensor_split([1], dim=-1)
+    spacing = first.nextafter(torch.full_like(first, torch.inf)) - first
     # The number next to 0 is subnormal, and a processor may take those for 0.
-    raised = first.nextafter(torch.full_like(first, torch.inf)).where(first != 0, torch.finfo(first.dtype).tiny)
-    return torch.cat([raised, points[..., 1:]], dim=-1)
+    spacing = spacing.where(first != 0, torch.finfo(first.dtype).tiny)
+    return torch.cat([first.add(spacing, alpha=size), others], dim=-1)
+
+
+def _replaced(points: Tensor, values: Tensor, chosen: Tensor) -> Tensor:
+    """The points with `values` where `chosen`. The difference is 0, and carries the gradient."""
+    return torch.where(chosen, values + (points - points.detach()), points)

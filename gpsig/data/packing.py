@@ -8,6 +8,7 @@ import numpy as np
 from torch import Tensor
 
 from gpsig.data.clean import on_default_card
+from gpsig.data.ends import with_marked_padding
 from gpsig.data.padded import pad_paths
 from gpsig.data.reading import read_paths
 from gpsig.data.typing import PathsLike, TimesLike
@@ -30,7 +31,9 @@ def pack(paths: PathsLike, *, times: TimesLike | None = None, length: int | None
             Polars or Arrow, and their columns are matched by name.
         times: One vector for all paths, one for each, or the name of a column, an index or a coordinate. It becomes
             channel 0. Numbers are kept, durations become seconds, and dates seconds since the path's own start.
-        length: The number of points to pad to. By default, the longest path's.
+        length: The number of points to pad to. By default, the longest path's. Given a length and no times, padding is
+            marked, so that no model takes it for a path that stands still: channel 0 is raised there by under 1e-14
+            of its value. Any arithmetic on the rows, or a change of their dtype, loses that mark.
 
     Returns:
         `(n, length * channels)` time-major rows in float64. Tensors keep their device and their gradient. All else goes
@@ -51,7 +54,9 @@ def pack(paths: PathsLike, *, times: TimesLike | None = None, length: int | None
     if length is not None and length < ragged.longest:
         longest = reading.ids.name(int(ragged.lengths.argmax()))
         raise ValueError(f"Path {longest} has {ragged.longest} points, more than length={length}.")
-    return ragged.padded(length).points.flatten(1)
+    padded = ragged.padded(length)
+    needs_marks = length is not None and times is None  # times stop where the padding starts
+    return (with_marked_padding(padded) if needs_marks else padded.points).flatten(1)
 
 
 def unpack(rows: Rows, channels: int) -> Rows:

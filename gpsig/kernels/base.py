@@ -14,6 +14,7 @@ from gpytorch.lazy import LazyEvaluatedKernelTensor
 from linear_operator import LinearOperator
 from torch import Tensor, nn
 
+from gpsig.data.ends import with_plain_padding
 from gpsig.data.packing import unpack
 from gpsig.data.padded import PaddedPaths
 from gpsig.data.typing import Index
@@ -28,6 +29,7 @@ from gpsig.runtime.hosting import eager
 from gpsig.runtime.options import check_integer
 from gpsig.runtime.precision import ProductsInFloat64, without_autocast
 from gpsig.solvers.backends import check_backend
+from gpsig.transforms.features import is_default_step
 
 TRANSFORMS = "gpsig.transforms."  # how the names of their modules begin
 
@@ -207,7 +209,10 @@ class PathKernel(Kernel):
             raise ValueError(f"active_dims reaches column {missing}, but rows are {rows.shape[-1]} wide.")
 
     def _unpacked(self, rows: Tensor) -> Tensor:
-        return unpack(rows.to(working_dtype(rows.dtype)), self.channels)
+        points = unpack(rows.to(working_dtype(rows.dtype)), self.channels)
+        # The mark on `pack`'s padding is rounding to a kernel, but a user's own code might compare exactly.
+        runs_own_code = self.transform is not None or not isinstance(self.static_kernel, Kernel | None)
+        return with_plain_padding(points) if runs_own_code and not is_default_step(self.transform) else points
 
     def _transformed(self, given: Tensor, find_padding: bool) -> PaddedPaths:
         """The paths after the transform. Trailing repeats count as padding unless they need a gradient."""

@@ -803,7 +803,8 @@ class PathGP(GPyTorchModel, FantasizeMixin):  # type: ignore[misc]
     def _read_rows(self, paths: PathsLike, covariates: CovariatesLike | None = None) -> tuple[Tensor, Ids]:
         """`(..., n, width)` rows on the model's device, and their ids. A tensor from a host is taken unread."""
         if isinstance(paths, Tensor) and covariates is None:
-            return self._format.tensor_as_rows(plain(paths).to(self.target_scale)), NO_IDS
+            tensor = plain(paths).to(self.target_scale.device)
+            return self._format.tensor_as_rows(tensor, self.target_scale.dtype), NO_IDS
         inputs = self._read(paths, covariates=covariates)
         return self._rows_of(inputs), inputs.ids
 

@@ -12,6 +12,7 @@ import torch
 from gpytorch.kernels import AdditiveKernel, Kernel, LinearKernel, RBFKernel, ScaleKernel
 from torch import Tensor, nn
 
+from gpsig.data.ends import has_plain_padding
 from gpsig.data.gaps import filled
 from gpsig.data.padded import PaddedPaths, pad_paths
 from gpsig.data.ragged import RaggedPaths
@@ -72,8 +73,8 @@ def default_kernel(
     view "path" is a normalised signature kernel under an RBF lift, with a lengthscale for each channel. All these have
     priors, and σ² starts at 1, which suits standardised targets. The time grows in proportion to the paths' length.
 
-    If the paths have one length, no row of that length is taken to be padded: its last repeats are a stretch in which
-    it stands still.
+    If the paths have one length, the last repeats in a row of that length are a stretch in which it stands still. So
+    pad a shorter path with `pack(paths, length=...)`, which marks its padding.
 
     Args:
         paths: The training paths, as anything that `pack` takes or, with `channels`, as packed rows.
@@ -98,7 +99,7 @@ def default_kernel(
         needs no input transform.
 
     Raises:
-        ValueError: If packed rows lack `channels`, or end in repeats, which may be padding or a rest.
+        ValueError: If packed rows lack `channels`, or end in unmarked repeats, which may be padding or a rest.
 
     Examples:
         >>> import gpsig, numpy as np, torch
@@ -126,7 +127,8 @@ def default_kernel(
     options = ModelOptions(
         static_kernel=static_kernel, transform=transform, add_time=add_time, order=order, depth=depth
     ).with_views(views, length)
-    has_one_length = training.paths.equally_long and not row_format.schema.timed
+    fills_rows = training.paths.equally_long and has_plain_padding(training.paths)
+    has_one_length = fills_rows and not row_format.schema.timed
     can_repeat = has_one_length and training.paths.longest > 1
     if can_repeat and row_format.has_step_clock and not row_format.ends_stand_still:
         raise ValueError(

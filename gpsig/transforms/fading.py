@@ -11,6 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from gpsig.data.clocks import step_clock
+from gpsig.data.ends import with_plain_padding
 from gpsig.data.padded import PaddedPaths
 from gpsig.data.typing import PathsLike
 from gpsig.runtime.options import check_integer, check_number
@@ -71,8 +72,9 @@ class Fade(nn.Module):
         points = read_points(paths)
         self._check_channels(points.shape[-1])
         if self.time_channel is None:
-            padded = PaddedPaths.from_repeats(points) if lengths is None else PaddedPaths(points, lengths)
-            times = step_clock(padded)[..., None]
+            if lengths is None:
+                lengths = PaddedPaths.from_repeats(with_plain_padding(points)).own_lengths
+            times = step_clock(PaddedPaths(points, lengths))[..., None]
         else:
             times = points[..., self.time_channel, None]
             self._check_times(times.detach())

@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
+from contextlib import contextmanager
 
 import torch
 from torch import Tensor, nn
 
 from gpsig.data.clocks import step_clock, with_clock
-from gpsig.data.ends import without_marks
+from gpsig.data.ends import with_plain_padding, without_marks
 from gpsig.data.gaps import GAP, is_gap
 from gpsig.data.padded import PaddedPaths
 from gpsig.data.ragged import RaggedPaths
@@ -79,20 +80,22 @@ class Thinning(nn.Module):
 class Features(nn.Sequential):
     """What a model's default kernel compares: any transform of the user's, any `StepClock`, and a `ChannelScaler`.
 
-    Its paths may have their true ends marked, as `data.ends` describes, and the clock then runs on to those.
+    Its paths may have marks, as `data.ends` describes, and the clock then runs on to their true ends.
     """
 
-    removes_marks = False  # whether the marks must come off, since a transform or a lift might see them
+    removes_marks = False  # whether even those of ends must come off, since a transform or a lift might see them
     clock_stops_early = False  # whether the clock stops at a path's last change all the same, and counts no final rest
-    least_length = 0  # for rows that have no marks: the first so many points are never padding
+    least_length = 0  # the first so many points are never padding, unless they are marked as that
+    padding_is_plain = False  # see `expecting_plain_padding`
 
     def forward(self, paths: Tensor) -> Tensor:  # type: ignore[override]
-        if not (self.removes_marks or self.clock_stops_early or self.least_length):
+        reads_ends = self.removes_marks or self.clock_stops_early or self.least_length
+        if not reads_ends and self.padding_is_plain:
             return super().forward(paths)
-        given = without_marks(paths)
+        if not reads_ends and not any(isinstance(part, StepClock) for part in self):
+            return super().forward(with_plain_padding(paths))
+        given = without_marks(paths, self.least_length)
         points = given.points
-        if self.least_length:
-            given = PaddedPaths(points, given.lengths.clamp_min(min(self.least_length, points.shape[-2])))
         applied: list[nn.Module] = []
         for part in _parts_around_fades(self):
             if isinstance(part, StepClock) and not self.clock_stops_early:
@@ -103,6 +106,25 @@ class Features(nn.Sequential):
                 points = part(points)
             applied.append(part)
         return points
+
+
+@contextmanager
+def expecting_plain_padding(features: nn.Module, is_plain: bool) -> Iterator[None]:
+    """If `is_plain`, a promise that no padding is marked inside, which spares each training step the search."""
+    if not isinstance(features, Features):
+        yield
+        return
+    features.padding_is_plain = is_plain
+    try:
+        yield
+    finally:
+        features.padding_is_plain = False
+
+
+def is_default_step(transform: object) -> bool:
+    """Whether a kernel's transform is a default kernel's. That reads any marks itself, or comes after they are off."""
+    parts = transform.modules() if isinstance(transform, nn.Module) else []
+    return any(isinstance(part, Features | Thinning) for part in parts)
 
 
 def _parts_around_fades(chain: nn.Sequential) -> Iterator[nn.Module]:

@@ -425,11 +425,11 @@ class ExactPathGP(PathGP, ExactGP):  # type: ignore[misc]
     # Calls that would go wrong
 
     def _as_training_rows(self, rows: Tensor) -> Tensor:
-        """The rows of a call in training mode. Those that `gpsig.pack` made lack the marks of the model's own."""
+        """The rows of a call in training mode. Those that `gpsig.pack` made have other marks than the model's own."""
         (own,) = self.train_inputs
         if rows is own or settings.debug.off() or torch.equal(rows, own):
             return rows
-        if torch.equal(rows, self._format.without_marks(own)):
+        if torch.equal(self._format.without_marks(rows), self._format.without_marks(own)):
             return own
         raise RuntimeError("In training mode the model takes only its training rows. Call eval() or predict().")
 

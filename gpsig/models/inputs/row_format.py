@@ -133,7 +133,7 @@ class RowFormat:
     ) -> Inputs:
         """Read later paths, or packed rows. `modules` are as in `check_lengths`."""
         if times is None and covariates is None and self._are_own_rows(paths):
-            return self.as_inputs(self.tensor_as_rows(cast(Tensor, paths)).to(dtype))
+            return self.as_inputs(self.tensor_as_rows(cast(Tensor, paths), dtype))
         check_mixed_width(self.schema, _matrix_width(paths))
         data = self.schema.read(paths, times, covariates, or_rows=True, allow_unknown=self.keeps_gaps)
         return self.inputs(data, dtype, *modules, are_rows=self._are_rows(paths, times))
@@ -144,7 +144,8 @@ class RowFormat:
             data = self.horizon.cut(data, self.keeps_gaps)
         check_lengths(data, *modules)
         # A mark is too small to survive a later change of dtype.
-        rounded = data.paths.with_points(self.paths_of(data).points.to(dtype))
+        given = Inputs(self.paths_of(data))
+        rounded = self.moved_inputs(given, given.map(lambda points: points.to(dtype))).paths
         return Inputs(self.marked(rounded, are_rows=are_rows), data.covariates, data.ids)
 
     def paths_of(self, data: PathData) -> RaggedPaths:
@@ -173,7 +174,7 @@ class RowFormat:
         is_padded = int(paths.lengths.min()) < length
         return length + 1 if is_padded and self._is_whole(length) else length
 
-    def tensor_as_rows(self, tensor: Tensor) -> Tensor:
+    def tensor_as_rows(self, tensor: Tensor, dtype: torch.dtype) -> Tensor:
         """A tensor from GPyTorch or BoTorch as `(..., n, width)` rows. It may also hold paths."""
         holds_paths = tensor.shape[-1] == self.schema.channels and self.schema.longest > 1
         if self.covariates is None:
@@ -182,6 +183,8 @@ class RowFormat:
         else:
             check_rows_with_covariates(tensor, self.schema, self.covariates, holds_paths=holds_paths)
             rows = tensor if tensor.ndim > 1 else tensor[None]
+        # `pack` makes its marks in float64.
+        rows = self.moved(rows, rows.to(dtype)) if rows.dtype == torch.float64 else rows.to(dtype)
         if self.horizon is None and not (holds_paths and self.has_step_clock):
             return self.marked_rows(rows)
         points, covariates = self.split(rows)
@@ -239,9 +242,9 @@ class RowFormat:
         return [self.padded(self.marked_rows(rows), width) for rows in sets]
 
     def without_marks(self, rows: Tensor) -> Tensor:
-        """Rows as `pack` would have made them."""
+        """Rows as `pack` would have made them, if it was given no length."""
         points, covariates = self.split(rows)
-        return joined(ends.without_marks(points).points, covariates) if self.has_step_clock else rows
+        return joined(ends.without_marks(points).points, covariates)
 
     def moved(self, before: Tensor, after: Tensor) -> Tensor:
         """The rows that `before` has become on another device or in another dtype, with marks of that dtype's size."""
@@ -254,7 +257,7 @@ class RowFormat:
         """As `moved`, for paths that are not padded."""
         if after.paths.points.dtype == before.paths.points.dtype or not self.has_step_clock:
             return after
-        return replace(after, paths=ends.with_same_marks(before.paths, after.paths.points))
+        return replace(after, paths=ends.with_same_marks(before.paths, like=after.paths.points))
 
     def to_stored(self) -> dict[str, Any]:
         """The format as part of a stored one. A change to these keys needs a migration."""

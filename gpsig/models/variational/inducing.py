@@ -60,7 +60,7 @@ def read_inducing(inducing: PathsLike, row_format: RowFormat, *modules: object) 
     if row_format.covariates is not None:
         raise ValueError("Inducing paths would need covariates of their own, so give inducing as a number.")
     if isinstance(inducing, Tensor):
-        rows = row_format.tensor_as_rows(inducing.double())
+        rows = row_format.tensor_as_rows(inducing, torch.float64)
         if rows.ndim != 2:
             raise ValueError(f"inducing must be one set of paths or packed rows, got shape {tuple(inducing.shape)}.")
         return row_format.as_inputs(rows)

@@ -14,6 +14,7 @@ from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 from tqdm.auto import tqdm
 
+from gpsig.data.ends import has_plain_padding
 from gpsig.errors import NumericalError
 from gpsig.gp.likelihoods.classes import MulticlassLikelihood
 from gpsig.kernels.base import is_gpsigs_own
@@ -40,6 +41,7 @@ from gpsig.runtime.distributed import (
 )
 from gpsig.runtime.options import check_integer
 from gpsig.runtime.postponing import StepRunner
+from gpsig.transforms.features import expecting_plain_padding
 
 if TYPE_CHECKING:
     from gpsig.models.variational.model import VariationalPathGP
@@ -190,7 +192,11 @@ class Trainer:
         self.shared_objective: nn.Module = self.objective
         if count_processes() > 1 and learned_parameters(self.model):
             self.shared_objective = DistributedDataParallel(self.objective, init_sync=False, static_graph=True)
-        with _progress_bar(self._paths_in_run, verbose, done=self.progress.paths) as bar:
+        is_plain = isinstance(self.batches, OwnBatches) and has_plain_padding(self.model._training.paths)
+        with (
+            _progress_bar(self._paths_in_run, verbose, done=self.progress.paths) as bar,
+            expecting_plain_padding(self.model.features, is_plain),
+        ):
             while self.progress.epoch < self.options.epochs:
                 self._run_epoch(bar)
 
