@@ -12,8 +12,7 @@ import torch
 from gpytorch.kernels import RBFKernel, ScaleKernel
 from torch import Tensor
 
-from gpsig.data.clocks import with_clock
-from gpsig.data.ragged import RaggedPaths
+from gpsig.data.paths import RaggedPaths, with_clock
 from gpsig.data.scaling import moments
 from gpsig.data.schema import Schema
 from gpsig.data.typing import PathsLike, TimesLike
@@ -110,7 +109,7 @@ def mmd_test(
         pooled = RaggedPaths.concatenate([first, second])
 
         # Whatever is fitted to the pooled paths sees them sorted. So not even rounding or a tie can depend on a label.
-        contents = [path.tobytes() for path in np.split(pooled.points.numpy(force=True), pooled.starts[1:].numpy())]
+        contents = [path.tobytes() for path in pooled.arrays()]
         ranking = torch.tensor(sorted(range(len(pooled)), key=contents.__getitem__), device="cpu")
         paths = pooled[ranking]
         if augment:
@@ -196,8 +195,7 @@ def _default_lift(paths: RaggedPaths) -> ScaleKernel:
 
 def _typical_positions(paths: RaggedPaths) -> Tensor:
     """A few paths, evenly spaced in the middle half by total variation. The largest would be slow to solve."""
-    distances = paths.increments().norm(dim=-1).cpu()
-    variations = distances.new_zeros(len(paths)).index_add_(0, paths.owners().cpu(), distances)
+    variations = paths.sums(paths.increments().norm(dim=-1).cpu())  # on a card, sums would round at random
     ranking = variations.argsort(stable=True)
     if variations.any():
         ranking = ranking[variations[ranking] > 0]  # a path that never moves says nothing of the amplitude

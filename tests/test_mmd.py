@@ -7,7 +7,7 @@ import torch
 from gpytorch.kernels import RBFKernel
 
 from gpsig import FractionalBrownianKernel, mmd, mmd_test, signature_gram, signature_kernel
-from gpsig.data.ragged import RaggedPaths
+from gpsig.data.paths import RaggedPaths
 from gpsig.processes import sample
 
 
@@ -161,7 +161,7 @@ def test_one_long_path_does_not_pad_the_others(monkeypatch):
         return result
 
     monkeypatch.setattr(RaggedPaths, "padded", recording_padded)
-    monkeypatch.setattr("gpsig.data.ragged.FREE_PADDING", 0)
+    monkeypatch.setattr("gpsig.data.paths.FREE_PADDING", 0)
     monkeypatch.setattr("gpsig.kernels.blocks.FREE_PADDING", 0)
     mmd_test(motion(0.5, 30, 0, length=8), [*motion(0.5, 30, 1, length=8), motion(0.5, 1, 2, length=400)[0]])
     assert max(sizes) <= 2 * (60 * 8 + 400)

@@ -5,7 +5,7 @@ from scipy.integrate import cumulative_trapezoid
 from torch.nn import Linear, Sequential, Tanh
 
 from gpsig import SignatureKernel, default_kernel, pack
-from gpsig.data.padded import pad_paths
+from gpsig.data.paths import pad_paths
 from gpsig.kernels.last_point import LastPointKernel
 from gpsig.models import ExactPathGP, VariationalPathGP
 from gpsig.transforms import Basepoint, Cumulative, Fade, Lags, LeadLag, Standardize, TimeGrid

@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 from gpsig.bo.reading.per_channel import PerChannel, read_limit, row_names
 from gpsig.bo.reading.step_times import labels_of_one, step_order
 from gpsig.data.arrays import as_array
-from gpsig.data.columns import are_text
+from gpsig.data.tables import are_text
 from gpsig.data.typing import Numbers
 from gpsig.runtime.options import check_integer, check_number
 

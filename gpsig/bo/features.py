@@ -6,7 +6,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import pad
 
-from gpsig.data.clocks import with_clock
+from gpsig.data.paths import with_clock
 
 MID_RANGE = 0.5
 

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from gpsig.bo.limits import Limits
 from gpsig.bo.region import Region
-from gpsig.data.padded import PaddedPaths
+from gpsig.data.paths import PaddedPaths
 from gpsig.data.resampling import resample
 
 # The kernel's cost is quadratic in points, and SLSQP's cubic in values; a few hundred trials resolve no more.

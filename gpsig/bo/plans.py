@@ -9,7 +9,7 @@ from gpsig.bo.reading.path_format import Batch, PathFormat
 from gpsig.bo.reading.records import RecordsLike
 from gpsig.bo.reading.step_columns import from_step_columns, has_step_columns, other_columns
 from gpsig.bo.settings import Settings
-from gpsig.data.containers import as_pandas
+from gpsig.data.arrays import as_pandas
 from gpsig.data.typing import Numbers, PathsLike
 
 

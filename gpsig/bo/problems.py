@@ -10,7 +10,7 @@ from gpsig.bo.settings import SettingArgument
 from gpsig.bo.simulators import battery, culture, machine, oscillators, reactors, wire
 from gpsig.bo.space import PathSpace
 from gpsig.data.arrays import as_array
-from gpsig.data.series import read_vector
+from gpsig.data.clean import read_vector
 from gpsig.data.typing import Numbers
 
 __all__ = [

@@ -20,7 +20,7 @@ from gpsig.bo.reading.sheets import read_sheet
 from gpsig.bo.reading.step_columns import from_step_columns, other_columns, to_step_columns
 from gpsig.bo.space import PathSpace
 from gpsig.bo.trials import FAILED, STATUSES, Trials
-from gpsig.data.containers import as_pandas, is_frame
+from gpsig.data.arrays import as_pandas, is_frame
 from gpsig.data.ids import NO_IDS, Ids
 from gpsig.runtime.options import check_integer
 

@@ -1,6 +1,6 @@
-"""The fast way in, for `signature_kernel` and `signature_gram`: paths with no gaps and no times.
+"""Input with no gaps and no times: the paths of `signature_kernel` and `signature_gram`, and the series of processes.
 
-Unlike `read_paths` it keeps batch dimensions and float32, and hands a tensor on without reading or copying it.
+Unlike `read_paths`, `read_clean` keeps batch dimensions and float32, and hands a tensor on without reading or copying.
 """
 
 from collections.abc import Hashable, Sequence
@@ -10,12 +10,21 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from gpsig.data.arrays import as_numbers, is_float32, on_one_device
-from gpsig.data.columns import in_channel_order, match_channels
-from gpsig.data.containers import as_pandas, coordinates, is_data_array, is_frame, is_pandas
-from gpsig.data.long_tables import is_long
-from gpsig.data.ragged import RaggedPaths
+from gpsig.data.arrays import (
+    as_array,
+    as_numbers,
+    as_pandas,
+    coordinates,
+    is_data_array,
+    is_float32,
+    is_frame,
+    is_pandas,
+    on_one_device,
+)
+from gpsig.data.paths import RaggedPaths
+from gpsig.data.tables import in_channel_order, is_long, match_channels
 from gpsig.data.times import check_index_order
+from gpsig.data.typing import Numbers
 from gpsig.runtime.devices import default_card
 
 PACK_FIRST = "For long tables, gaps and dates, pass gpsig.unpack(gpsig.pack(paths), channels)."
@@ -120,3 +129,48 @@ def _too_few_axes(points: Tensor, name: str, expected: str) -> ValueError:
         f"{name} has shape {tuple(points.shape)}, not {expected}. "
         "For one channel, add an axis: [..., None]. For packed rows, call gpsig.unpack."
     )
+
+
+# One series, or one set of points; and results in the form that it came in
+
+
+def read_points(points: Numbers, name: str) -> np.ndarray:
+    """`(n,)` or `(n, d)` finite numbers, as an `(n, d)` array. Dates are refused, as a kernel's unit is unknown."""
+    array = as_array(points, name)
+    if array.ndim not in (1, 2) or array.size == 0:
+        raise ValueError(f"{name} must be a sequence of at least one value, got shape {array.shape}.")
+    array = array.reshape(len(array), -1)
+    finite = np.isfinite(array).all(axis=1)
+    if not finite.all():
+        raise ValueError(f"{name} is not finite at position {finite.argmin()}. Fill or drop the missing values.")
+    return array
+
+
+def read_vector(values: Numbers, name: str) -> np.ndarray:
+    """Finite numbers in any order, as an `(n,)` array."""
+    points = read_points(values, name)
+    if points.shape[1] != 1:
+        raise ValueError(f"{name} must be one-dimensional, got shape {points.shape}. Pass one series at a time.")
+    return points[:, 0]
+
+
+def read_series(series: Numbers, name: str = "series") -> np.ndarray:
+    """As `read_vector`, for values whose order matters: an index of times must be sorted."""
+    table = as_pandas(series)
+    if is_pandas(table):
+        if table.index.nlevels > 1 and len(table.index.unique(0)) > 1:
+            raise ValueError(f"{name} has an index of several levels, as a table of several series does. Select one.")
+        check_index_order(table.index.get_level_values(-1), name)
+    return read_vector(table, name)
+
+
+def precision(values: Numbers) -> float:
+    """The relative rounding error of the numbers as they were given."""
+    return float(np.finfo(np.float32 if is_float32(values) else np.float64).eps)
+
+
+def like(result: np.ndarray, given: Any) -> Any:
+    """`result` as a tensor on the same device if a tensor was given, and in float32 if that was."""
+    if is_float32(given):
+        result = result.astype(np.float32)
+    return torch.from_numpy(result).to(given.device) if isinstance(given, Tensor) else result

@@ -13,13 +13,18 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from gpsig.data.arrays import as_numbers, on_one_device
-from gpsig.data.columns import check_step_order, in_channel_order, in_step_order, match_channels
-from gpsig.data.containers import as_pandas, coordinates, is_data_array, is_frame, is_pandas
+from gpsig.data.arrays import as_numbers, as_pandas, coordinates, is_data_array, is_frame, is_pandas, on_one_device
 from gpsig.data.ids import LONG_TABLE_HINT, NO_IDS, Ids
-from gpsig.data.long_tables import check_row_order, group_rows, is_long
-from gpsig.data.padded import PaddedPaths
-from gpsig.data.ragged import RaggedPaths
+from gpsig.data.paths import RaggedPaths
+from gpsig.data.tables import (
+    check_row_order,
+    check_step_order,
+    group_rows,
+    in_channel_order,
+    in_step_order,
+    is_long,
+    match_channels,
+)
 from gpsig.data.times import Times, as_seconds, check_even, check_index_order, join_times, read_times
 
 if TYPE_CHECKING:
@@ -129,7 +134,7 @@ def _from_block(points: Tensor) -> RaggedPaths:
         )
     _require_paths(len(points))
     _require_points(points, "Path 0")
-    return RaggedPaths.from_padded(PaddedPaths(points if points.ndim == 3 else points[..., None]))
+    return RaggedPaths.from_block(points if points.ndim == 3 else points[..., None])
 
 
 def _times_of_steps(steps: pd.Index | None, paths: RaggedPaths, ids: Ids, layout: Layout) -> Times | None:

@@ -13,13 +13,11 @@ import pandas as pd
 import torch
 from torch import Tensor
 
-from gpsig.data.arrays import as_array, as_numbers, as_objects
-from gpsig.data.columns import are_text, in_channel_order
-from gpsig.data.containers import as_pandas, is_frame, is_pandas
+from gpsig.data.arrays import as_array, as_numbers, as_objects, as_pandas, is_frame, is_pandas
 from gpsig.data.gaps import GAP, is_gap
 from gpsig.data.ids import NO_IDS, Ids
-from gpsig.data.long_tables import group_rows, is_long
 from gpsig.data.reading import PathData
+from gpsig.data.tables import are_text, group_rows, in_channel_order, is_long
 from gpsig.data.targets import CLASSES_SHOWN, as_values, find_classes
 from gpsig.data.times import holds_times
 from gpsig.data.typing import CovariatesLike
@@ -248,8 +246,7 @@ def split_channels(
     values = paths.points[paths.starts][:, chosen]
     gaps = reading.gaps
     if gaps is not None:
-        counts = torch.zeros_like(values).index_add(0, paths.owners(), (~gaps[:, chosen]).to(values))
-        values = values.where(counts > 0, torch.nan)
+        values = values.where(paths.sums(~gaps[:, chosen]) > 0, torch.nan)
         gaps = gaps[:, others]
     return replace(reading, paths=paths.with_points(paths.points[:, others]), gaps=gaps), values
 

@@ -13,8 +13,7 @@ import torch
 from torch import Tensor
 
 from gpsig.data.gaps import may_have
-from gpsig.data.padded import PaddedPaths
-from gpsig.data.ragged import RaggedPaths
+from gpsig.data.paths import PaddedPaths, RaggedPaths
 
 END = 1
 PADDING = 37  # a curve that settles makes a last move of one or two numbers, and must not seem to be padded

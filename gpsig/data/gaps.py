@@ -8,7 +8,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from gpsig.data.ragged import RaggedPaths
+from gpsig.data.paths import RaggedPaths
 
 GAP = -1.625 * 2.0**126  # which float32 holds exactly, and no instrument reports
 _LEEWAY = 1e-6  # relative; the mark of a path's end may have moved it to the next number

@@ -6,7 +6,7 @@ from collections.abc import Hashable
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, Literal
 
-from gpsig.data.containers import as_pandas, is_pandas
+from gpsig.data.arrays import as_pandas, is_pandas
 
 if TYPE_CHECKING:
     import pandas as pd

@@ -13,8 +13,8 @@ from scipy.sparse import coo_array
 from scipy.sparse.csgraph import connected_components
 from scipy.spatial.distance import cdist
 
-from gpsig.data.copies import each_path, first_occurrences
-from gpsig.data.ragged import RaggedPaths
+from gpsig.data.arrays import first_occurrences
+from gpsig.data.paths import RaggedPaths
 
 # Runs
 SYMBOLS = 2**16  # far finer than chance, and far coarser than float32's rounding
@@ -320,14 +320,14 @@ def _are_designed(paths: RaggedPaths, overlaps: Overlaps) -> bool:
     for family in tried:
         members = np.flatnonzero(families == family)
         members = members[np.unique(offsets[members], return_index=True)[1][:TRIED_WINDOWS]]
-        windows = [window.astype(np.float64) for window in each_path(paths[torch.from_numpy(members)])]
+        windows = [window.astype(np.float64) for window in paths[torch.from_numpy(members)].arrays()]
         are_shapes.append(_is_one_shape(windows, offsets[members]))
     return bool(np.average(are_shapes, weights=votes) > 1 / 2)
 
 
 def _continuations(paths: RaggedPaths, shift: int) -> Overlaps:
     """The pairs in which one path alone begins with the very values that another ends with. That is no proof."""
-    each = each_path(paths)
+    each = paths.arrays()
     keys = first_occurrences([path[shift:].tobytes() for path in each] + [path[:-shift].tobytes() for path in each])
     later = np.flatnonzero((keys[len(each) :] < len(each)) & (np.bincount(keys)[keys[len(each) :]] == 2))
     return Overlaps(keys[len(each) + later], later, np.full(len(later), shift))

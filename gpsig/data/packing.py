@@ -9,7 +9,7 @@ from torch import Tensor
 
 from gpsig.data.clean import on_default_card
 from gpsig.data.ends import with_marked_padding
-from gpsig.data.padded import pad_paths
+from gpsig.data.paths import pad_paths
 from gpsig.data.reading import read_paths
 from gpsig.data.typing import PathsLike, TimesLike
 from gpsig.runtime.options import check_integer

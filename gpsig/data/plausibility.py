@@ -3,7 +3,7 @@
 import math
 import warnings
 
-from gpsig.data.ragged import RaggedPaths
+from gpsig.data.paths import RaggedPaths
 from gpsig.data.reading import PathData
 
 LONGEST_WAIT = 4  # between two points, in upper quartiles of the paths' durations

@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor
 
-from gpsig.data.ragged import RaggedPaths
+from gpsig.data.paths import RaggedPaths
 from gpsig.data.reading import PathData, completed
 from gpsig.data.schema import TIME_FORMS
 from gpsig.data.times import as_seconds, holds_times
@@ -43,7 +43,7 @@ class Horizon:
         """The paths up to the horizon. Gaps are filled again, so that no later value shows through."""
         paths = reading.paths
         is_seen = _clock(reading) <= self.time
-        lengths = torch.bincount(paths.owners()[is_seen], minlength=len(paths)).cpu()
+        lengths = paths.sums(is_seen).cpu()
         if not lengths.all():
             late = reading.ids.name(int(lengths.argmin()))
             raise ValueError(f"Path {late} starts after the time that until was given. Give a later time.")

@@ -10,11 +10,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from gpsig.data.clocks import with_clock
 from gpsig.data.collecting import Collected, Layout, collect
 from gpsig.data.gaps import GAP, filled
 from gpsig.data.ids import Ids
-from gpsig.data.ragged import RaggedPaths
+from gpsig.data.paths import RaggedPaths, with_clock
 from gpsig.data.targets import Targets, read_groups, read_labels, read_targets, read_weights
 from gpsig.data.times import Times, read_times
 from gpsig.data.typing import LabelsLike, Numbers, PathsLike, TimesLike
@@ -164,9 +163,7 @@ def _check_values(paths: RaggedPaths, ids: Ids, channel_names: Sequence[Hashable
     """Refuse paths that cannot be filled."""
     infinite = paths.points.isinf()
     _refuse_first(infinite, paths, ids, "is infinite at point {}. Replace the value, with NaN if it is missing.")
-    present = ~paths.points.isnan()
-    owners = paths.owners()
-    counts = owners.new_zeros(len(paths), paths.channels).index_add_(0, owners, present.long())
+    counts = paths.sums(~paths.points.isnan())
     for path in (counts == 0).all(1).nonzero()[:1, 0].tolist():
         raise ValueError(f"Path {ids.name(path)} is empty: all its values are missing. Drop it.")
     if not (allow_unknown or counts.all()):

@@ -4,8 +4,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from gpsig.data.padded import PaddedPaths
-from gpsig.data.ragged import RaggedPaths
+from gpsig.data.paths import PaddedPaths, RaggedPaths
 
 
 def interpolate(points: Tensor, positions: Tensor) -> Tensor:

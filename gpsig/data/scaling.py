@@ -1,11 +1,13 @@
 """Standardising: the centre and the scale of columns of numbers in any unit."""
 
+from collections.abc import Iterable
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from gpsig.data.gaps import is_gap
+from gpsig.data.paths import RaggedPaths
 
 ROUNDING = 1e-14  # a column whose spread is under this fraction of its size is constant
 
@@ -96,6 +98,14 @@ def moments_without_wild_values(points: Tensor, owners: Tensor | None = None) ->
     for channel in is_wild.any(0).nonzero().flatten().tolist():
         found.mean[channel], found.spread[channel] = moments(points[~is_wild[:, channel], channel])
     return found
+
+
+def moments_of_channels(chunks: Iterable[Tensor]) -> Moments:
+    """Likewise for sets of `(n, length, channels)` paths. A point that is repeated, as in padding, counts once."""
+    paths = RaggedPaths.concatenate([RaggedPaths.from_block(chunk) for chunk in chunks])
+    is_new = paths.increments().any(-1)
+    is_new[paths.starts] = True
+    return moments_without_wild_values(paths.points[is_new], paths.owners()[is_new])
 
 
 def _usual_range(lowest: Tensor, highest: Tensor) -> tuple[Tensor, Tensor]:

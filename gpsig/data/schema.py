@@ -10,18 +10,15 @@ import numpy as np
 from scipy.sparse import issparse
 from torch import Tensor
 
-from gpsig.data.arrays import REAL_KINDS, as_numbers
+from gpsig.data.arrays import REAL_KINDS, as_numbers, as_pandas, dimensions_of, in_dimension_order, is_frame
 from gpsig.data.collecting import ids_of
-from gpsig.data.columns import in_step_order
-from gpsig.data.containers import as_pandas, dimensions_of, in_dimension_order, is_frame
 from gpsig.data.covariates import CovariateSchema, check_static_channels, split_channels, split_columns
 from gpsig.data.ids import LONG_TABLE_HINT
-from gpsig.data.long_tables import is_long
 from gpsig.data.packing import points_in_row, unpack
-from gpsig.data.padded import PaddedPaths
+from gpsig.data.paths import RaggedPaths
 from gpsig.data.plausibility import warn_of_swapped_axes
-from gpsig.data.ragged import RaggedPaths
 from gpsig.data.reading import PathData, read_paths
+from gpsig.data.tables import in_step_order, is_long
 from gpsig.data.typing import CovariatesLike, PathsLike, TimesLike
 from gpsig.runtime.options import check_integer
 
@@ -316,7 +313,7 @@ def _read_rows(table: Any, channels: int, step_names: list[Hashable] | None) -> 
     if not finite.all():
         first = int((~finite).nonzero()[0, 0])
         raise ValueError(f"Row {first} holds NaN or infinity. Make rows with gpsig.pack, which fills gaps.")
-    return PathData(RaggedPaths.from_padded(PaddedPaths(points)), ids_of(table), step_names=own_names)
+    return PathData(RaggedPaths.from_block(points), ids_of(table), step_names=own_names)
 
 
 def _time_channel(times: TimesLike | None, time_channel: Any) -> str | int | None:

@@ -10,10 +10,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from gpsig.data.arrays import NotNumbersError, as_array, as_numbers, as_objects
-from gpsig.data.columns import are_text, in_channel_order
-from gpsig.data.containers import is_frame
+from gpsig.data.arrays import NotNumbersError, as_array, as_numbers, as_objects, first_occurrences, is_frame
 from gpsig.data.ids import NO_IDS, Ids
+from gpsig.data.tables import are_text, in_channel_order
 from gpsig.data.typing import LabelsLike, Numbers
 
 CLASSES_SHOWN = 10  # in a message
@@ -155,10 +154,7 @@ def read_groups(groups: LabelsLike, count: int, ids: Ids = NO_IDS, *, scikit_lea
 
 def find_classes(labels: np.ndarray) -> np.ndarray:
     """The distinct labels: sorted if they can be, and otherwise in order of first appearance."""
-    first_of: dict[Hashable, int] = {}
-    for position, label in enumerate(as_values(labels)):
-        first_of.setdefault(label, position)
-    classes = labels[list(first_of.values())]
+    classes = labels[np.unique(first_occurrences(as_values(labels)))]
     try:
         return np.sort(classes)
     except TypeError:

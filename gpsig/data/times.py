@@ -9,10 +9,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from gpsig.data.arrays import as_numbers, as_objects, on_one_device
-from gpsig.data.containers import as_pandas, is_frame, is_pandas
+from gpsig.data.arrays import as_numbers, as_objects, as_pandas, is_frame, is_pandas, on_one_device
 from gpsig.data.ids import Ids
-from gpsig.data.ragged import RaggedPaths
+from gpsig.data.paths import RaggedPaths
 
 if TYPE_CHECKING:
     import pandas as pd

@@ -16,11 +16,11 @@ from sklearn.utils import Tags, check_random_state
 from sklearn.utils.validation import check_is_fitted
 from torch import Tensor
 
-from gpsig.data.columns import are_text
 from gpsig.data.plausibility import warn_of_identical_paths, warn_of_long_waits
 from gpsig.data.reading import PathData
 from gpsig.data.relatives import Relatives
 from gpsig.data.schema import Schema
+from gpsig.data.tables import are_text
 from gpsig.data.typing import CovariatesLike, PathsLike, TimesLike
 from gpsig.estimators import saving
 from gpsig.estimators.fitted import FittedGP, HeldOut, Settings

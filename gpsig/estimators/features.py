@@ -12,12 +12,10 @@ from sklearn.utils import Tags, check_random_state
 from sklearn.utils.validation import check_is_fitted
 from torch import Tensor
 
-from gpsig.data.clocks import step_clock, with_clock
-from gpsig.data.long_tables import group_rows, is_long
-from gpsig.data.padded import PaddedPaths, pad_paths
-from gpsig.data.ragged import RaggedPaths
+from gpsig.data.paths import PaddedPaths, RaggedPaths, pad_paths, step_clock, with_clock
 from gpsig.data.resampling import window_means
 from gpsig.data.schema import Schema
+from gpsig.data.tables import group_rows, is_long
 from gpsig.data.typing import PathsLike, TimesLike
 from gpsig.kernels.dense import dense_gram
 from gpsig.kernels.lifts import StaticKernel, check_static_kernel

@@ -21,8 +21,8 @@ from tqdm.auto import tqdm
 from gpsig.data.covariates import CovariateSchema
 from gpsig.data.gaps import filled
 from gpsig.data.packing import unpack
+from gpsig.data.paths import RaggedPaths
 from gpsig.data.plausibility import longest_believable_wait
-from gpsig.data.ragged import RaggedPaths
 from gpsig.data.relatives import Relatives
 from gpsig.data.scaling import evenly_spaced, moments
 from gpsig.data.schema import Schema

@@ -11,11 +11,11 @@ import torch
 from torch import Tensor
 from torch.nn.functional import one_hot
 
-from gpsig.data.copies import find_originals, first_occurrences
+from gpsig.data.arrays import first_occurrences
 from gpsig.data.gaps import filled
-from gpsig.data.ragged import RaggedPaths
+from gpsig.data.paths import RaggedPaths
 from gpsig.data.reading import PathData
-from gpsig.data.relatives import Relatives, find_relatives
+from gpsig.data.relatives import Relatives, find_originals, find_relatives
 from gpsig.data.typing import LabelsLike
 from gpsig.models.inputs.rows import Inputs
 

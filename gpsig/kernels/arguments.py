@@ -9,8 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from gpsig.data.clean import holds_tensors, read_clean
-from gpsig.data.padded import PaddedPaths
-from gpsig.data.ragged import RaggedPaths
+from gpsig.data.paths import PaddedPaths, RaggedPaths
 from gpsig.data.typing import PathsLike
 from gpsig.kernels import blocks
 from gpsig.kernels.covariance import Settings, worth_finding_padding

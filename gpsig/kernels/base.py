@@ -16,7 +16,7 @@ from torch import Tensor, nn
 
 from gpsig.data.ends import with_plain_padding
 from gpsig.data.packing import unpack
-from gpsig.data.padded import PaddedPaths
+from gpsig.data.paths import PaddedPaths
 from gpsig.data.typing import Index
 from gpsig.kernels.casting import widened
 from gpsig.kernels.checks import check_finite, column_outside

@@ -6,8 +6,7 @@ from typing import NamedTuple, TypeAlias
 import torch
 from torch import Tensor
 
-from gpsig.data.padded import PaddedPaths
-from gpsig.data.ragged import FREE_PADDING, RaggedPaths
+from gpsig.data.paths import FREE_PADDING, PaddedPaths, RaggedPaths
 from gpsig.kernels.checks import check_finite, check_ragged_finite, common_device, require_room_for_result, result_shape
 from gpsig.kernels.covariance import Settings, covariance
 from gpsig.kernels.problem import SIDE_NAMES

@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from gpsig.data.ragged import RaggedPaths
+from gpsig.data.paths import RaggedPaths
 from gpsig.runtime.devices import read_once
 from gpsig.runtime.memory import require_memory
 from gpsig.runtime.postponing import passes

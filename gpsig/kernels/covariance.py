@@ -6,7 +6,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from gpsig.data.padded import PaddedPaths
+from gpsig.data.paths import PaddedPaths
 from gpsig.errors import NumericalError
 from gpsig.kernels.checks import common_device, require_room_for_result, result_shape
 from gpsig.kernels.lifts import StaticKernel, check_static_kernel

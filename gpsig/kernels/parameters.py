@@ -6,7 +6,7 @@ import torch
 from gpytorch.kernels import Kernel
 from torch import Tensor
 
-from gpsig.data.padded import PaddedPaths
+from gpsig.data.paths import PaddedPaths
 from gpsig.errors import NumericalError
 from gpsig.kernels.blocks import as_sets
 from gpsig.kernels.covariance import check_order

@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 from torch.nn.functional import pad
 
-from gpsig.data.padded import PaddedPaths
+from gpsig.data.paths import PaddedPaths
 from gpsig.data.typing import PathsLike
 from gpsig.kernels import blocks
 from gpsig.kernels.arguments import Tensors, evaluate

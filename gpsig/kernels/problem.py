@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from gpsig.data.padded import PaddedPaths, pad_paths
+from gpsig.data.paths import PaddedPaths, pad_paths
 from gpsig.kernels.checks import check_finite
 from gpsig.kernels.layout import BatchLayout, X, Y
 from gpsig.kernels.lifts import StaticKernel, read_lift

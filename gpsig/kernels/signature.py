@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 
 from torch import Tensor
 
-from gpsig.data.padded import PaddedPaths
+from gpsig.data.paths import PaddedPaths
 from gpsig.kernels.base import PathKernel
 from gpsig.kernels.covariance import Settings, check_order, covariance
 from gpsig.kernels.lifts import StaticKernel

@@ -9,7 +9,7 @@ from gpytorch.constraints import Interval, Positive
 from gpytorch.priors import Prior
 from torch import Tensor
 
-from gpsig.data.padded import PaddedPaths
+from gpsig.data.paths import PaddedPaths
 from gpsig.gp.constraints import checked, register_prior, set_constrained
 from gpsig.kernels.base import PathKernel
 from gpsig.kernels.covariance import Settings, check_depth, check_order, covariance

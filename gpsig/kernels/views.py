@@ -16,7 +16,7 @@ from torch.nn.functional import pad
 from torch.utils.checkpoint import checkpoint
 
 from gpsig.data.gaps import may_have
-from gpsig.data.padded import PaddedPaths
+from gpsig.data.paths import PaddedPaths
 from gpsig.gp.constraints import register_prior
 from gpsig.kernels.base import PathKernel
 from gpsig.kernels.checks import check_finite

@@ -27,7 +27,7 @@ from linear_operator.utils.errors import NanError, NotPSDError
 from torch import Tensor, nn
 
 from gpsig.data.ids import NO_IDS, Ids
-from gpsig.data.ragged import Chunks, RaggedPaths
+from gpsig.data.paths import Chunks, RaggedPaths
 from gpsig.data.relatives import Relatives
 from gpsig.data.scaling import evenly_spaced
 from gpsig.data.schema import Schema

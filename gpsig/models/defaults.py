@@ -14,8 +14,7 @@ from torch import Tensor, nn
 
 from gpsig.data.ends import has_plain_padding
 from gpsig.data.gaps import filled
-from gpsig.data.padded import PaddedPaths, pad_paths
-from gpsig.data.ragged import RaggedPaths
+from gpsig.data.paths import PaddedPaths, RaggedPaths, pad_paths
 from gpsig.data.scaling import evenly_spaced
 from gpsig.data.typing import PathsLike, TimesLike
 from gpsig.gp.constraints import register_prior
@@ -33,7 +32,7 @@ from gpsig.models.options import Length, ModelOptions
 from gpsig.storage.migrations.state import kernel_form, under
 from gpsig.transforms.describing import Describing
 from gpsig.transforms.features import ChannelScaler, Features, StepClock, Thinning
-from gpsig.transforms.standardizing import learn_units
+from gpsig.transforms.maps import learn_units
 from gpsig.views.table import PATH
 
 SCALING_SAMPLE = 4096  # paths from which the channels are standardised

@@ -7,9 +7,8 @@ import torch
 from gpytorch.kernels import Kernel
 from torch import Tensor
 
-from gpsig.data.clocks import step_clock
 from gpsig.data.gaps import GAP, bridge, filled, is_gap
-from gpsig.data.ragged import RaggedPaths
+from gpsig.data.paths import RaggedPaths, step_clock
 from gpsig.data.resampling import interpolate, stretch
 from gpsig.data.scaling import evenly_spaced, without_wild_reach
 from gpsig.kernels.covariates import PathAndCovariateKernel

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from gpsig.data.ragged import RaggedPaths
+from gpsig.data.paths import RaggedPaths
 from gpsig.data.relatives import Relatives
 from gpsig.data.resampling import at_times
 from gpsig.data.scaling import evenly_spaced, without_wild_reach

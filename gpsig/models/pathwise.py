@@ -21,8 +21,7 @@ from linear_operator import to_dense
 from torch import Tensor
 
 from gpsig.data.gaps import is_gap
-from gpsig.data.padded import PaddedPaths
-from gpsig.data.ragged import RaggedPaths
+from gpsig.data.paths import PaddedPaths, RaggedPaths
 from gpsig.data.scaling import evenly_spaced
 from gpsig.gp.conditioning import Query
 from gpsig.gp.distributions import normal

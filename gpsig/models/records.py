@@ -14,10 +14,10 @@ import pandas as pd
 import torch
 from torch import Tensor, nn
 
-from gpsig.data.columns import are_text
 from gpsig.data.schema import TIME_FORMS
+from gpsig.data.tables import are_text
 from gpsig.gp.likelihoods.noise import CorrelatedGaussianLikelihood, log_scale_floors
-from gpsig.storage.checksums import Observed
+from gpsig.storage.fingerprints import Observed
 from gpsig.storage.migrations.state import (
     CLOCK_STOPS_EARLY,
     DATA,

@@ -14,7 +14,7 @@ from gpsig.models.inputs.row_format import RowFormat
 from gpsig.models.options import ModelOptions
 from gpsig.runtime.devices import default_card
 from gpsig.storage import files
-from gpsig.storage.printing import as_text
+from gpsig.storage.fingerprints import as_text
 from gpsig.storage.recipes import NoRecipeError, follow_recipe, write_recipe
 
 if TYPE_CHECKING:

@@ -10,8 +10,8 @@ from gpytorch.kernels import Kernel, LinearKernel, PeriodicKernel, RBFKernel, RQ
 from matplotlib.axes import Axes
 from matplotlib.collections import LineCollection
 
+from gpsig.data.clean import read_vector
 from gpsig.data.reading import read_paths
-from gpsig.data.series import read_vector
 from gpsig.data.typing import Numbers, PathsLike
 from gpsig.kernels import MaternKernel
 from gpsig.kernels.signature import SignatureKernel

@@ -9,7 +9,7 @@ from linear_operator import LinearOperator, to_dense
 from matplotlib.axes import Axes
 from matplotlib.colors import Normalize
 
-from gpsig.data.series import read_points, read_series, read_vector
+from gpsig.data.clean import read_points, read_series, read_vector
 from gpsig.data.typing import Numbers
 from gpsig.plots.axes import Panels, add_colour_bar, many_axes, one_axes
 from gpsig.processes import autocorrelation, sample

@@ -12,8 +12,8 @@ from gpytorch.kernels import Kernel
 from scipy import fft
 from torch import Tensor
 
+from gpsig.data.clean import like, read_series, read_vector
 from gpsig.data.scaling import moments
-from gpsig.data.series import like, read_series, read_vector
 from gpsig.data.typing import Numbers
 from gpsig.kernels.dense import dense_gram
 from gpsig.runtime.devices import cpu_by_default

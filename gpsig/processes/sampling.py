@@ -11,7 +11,7 @@ import torch
 from scipy.linalg.lapack import dpstrf
 from torch import Tensor
 
-from gpsig.data.series import like, precision, read_points
+from gpsig.data.clean import like, precision, read_points
 from gpsig.data.typing import Numbers
 from gpsig.kernels import FractionalBrownianKernel
 from gpsig.kernels.tree import Branch, Operation, leaves, reads_every_column

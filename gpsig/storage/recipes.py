@@ -1,7 +1,7 @@
 """The parts that a user gives a model, as names and plain values from which they can be built again.
 
 A recipe gives a module's structure, priors and constraints. Its learned values travel in the model's state, or
-beside it. Recipes are stored, so a change to their keys or to the names in `KINDS` needs a migration.
+beside it. Recipes are stored, so a change to their keys or to the names in `BLUEPRINTS` needs a migration.
 """
 
 import operator
@@ -36,7 +36,7 @@ class NoRecipeError(TypeError):
     """An object holds something that only its own code could build."""
 
 
-class Kind(NamedTuple):
+class Blueprint(NamedTuple):
     """How a class is built."""
 
     cls: type  # a subclass may compute anything, and has no recipe
@@ -47,66 +47,66 @@ class Kind(NamedTuple):
 
 KERNEL = "ard_num_dims active_dims batch_shape"
 PATH_KERNEL = "static_kernel channels order transform active_dims backend"
-KINDS = {
-    "scale": Kind(kernels.ScaleKernel, "base_kernel batch_shape", attributes="active_dims"),
-    "sum": Kind(kernels.AdditiveKernel, members="kernels", attributes="active_dims"),
-    "product": Kind(kernels.ProductKernel, members="kernels", attributes="active_dims"),
-    "constant": Kind(kernels.ConstantKernel, "active_dims batch_shape"),
-    "cosine": Kind(kernels.CosineKernel, KERNEL),
-    "half-integer matern": Kind(kernels.MaternKernel, f"nu {KERNEL}"),
-    "linear": Kind(kernels.LinearKernel, KERNEL),
-    "periodic": Kind(kernels.PeriodicKernel, KERNEL),
-    "polynomial": Kind(kernels.PolynomialKernel, f"power {KERNEL}"),
-    "rbf": Kind(kernels.RBFKernel, KERNEL),
-    "rq": Kind(kernels.RQKernel, KERNEL),
-    "matern": Kind(MaternKernel, f"nu learn_nu {KERNEL}"),
-    "fractional motion": Kind(FractionalBrownianKernel, "active_dims batch_shape"),
-    "fractional noise": Kind(FractionalNoiseKernel, "step active_dims batch_shape"),
-    "function": Kind(FunctionKernel, "function"),
-    "signature": Kind(SignatureKernel, f"normalize {PATH_KERNEL}"),
-    "truncated signature": Kind(TruncatedSignatureKernel, f"depth normalize {PATH_KERNEL}"),
-    "sum of views": Kind(SumOfViews, "names value_channels signature channels transform active_dims"),
-    "describing": Kind(Describing, "names channels time_channel timed length"),
-    "thinning": Kind(Thinning, "length"),
-    "sequence": Kind(nn.Sequential, members="self"),
-    "features": Kind(Features, members="self", attributes="removes_marks clock_stops_early least_length"),
-    "basepoint": Kind(transforms.Basepoint),
-    "channel scaler": Kind(ChannelScaler, "centre scale"),
-    "cumulative": Kind(transforms.Cumulative, "time_channel", attributes="grid"),
-    "fade": Kind(transforms.Fade, "half_life time_channel"),
-    "lags": Kind(transforms.Lags, "lags"),
-    "lead-lag": Kind(transforms.LeadLag),
-    "standardize": Kind(transforms.Standardize, attributes="centre scale"),
-    "step clock": Kind(StepClock),
-    "time grid": Kind(transforms.TimeGrid, "length duration"),
-    "constant mean": Kind(means.ConstantMean, "batch_shape"),
-    "zero mean": Kind(means.ZeroMean),
-    "bernoulli": Kind(likelihoods.BernoulliLikelihood),
-    "beta": Kind(likelihoods.BetaLikelihood),
-    "fixed noise": Kind(
+BLUEPRINTS = {
+    "scale": Blueprint(kernels.ScaleKernel, "base_kernel batch_shape", attributes="active_dims"),
+    "sum": Blueprint(kernels.AdditiveKernel, members="kernels", attributes="active_dims"),
+    "product": Blueprint(kernels.ProductKernel, members="kernels", attributes="active_dims"),
+    "constant": Blueprint(kernels.ConstantKernel, "active_dims batch_shape"),
+    "cosine": Blueprint(kernels.CosineKernel, KERNEL),
+    "half-integer matern": Blueprint(kernels.MaternKernel, f"nu {KERNEL}"),
+    "linear": Blueprint(kernels.LinearKernel, KERNEL),
+    "periodic": Blueprint(kernels.PeriodicKernel, KERNEL),
+    "polynomial": Blueprint(kernels.PolynomialKernel, f"power {KERNEL}"),
+    "rbf": Blueprint(kernels.RBFKernel, KERNEL),
+    "rq": Blueprint(kernels.RQKernel, KERNEL),
+    "matern": Blueprint(MaternKernel, f"nu learn_nu {KERNEL}"),
+    "fractional motion": Blueprint(FractionalBrownianKernel, "active_dims batch_shape"),
+    "fractional noise": Blueprint(FractionalNoiseKernel, "step active_dims batch_shape"),
+    "function": Blueprint(FunctionKernel, "function"),
+    "signature": Blueprint(SignatureKernel, f"normalize {PATH_KERNEL}"),
+    "truncated signature": Blueprint(TruncatedSignatureKernel, f"depth normalize {PATH_KERNEL}"),
+    "sum of views": Blueprint(SumOfViews, "names value_channels signature channels transform active_dims"),
+    "describing": Blueprint(Describing, "names channels time_channel timed length"),
+    "thinning": Blueprint(Thinning, "length"),
+    "sequence": Blueprint(nn.Sequential, members="self"),
+    "features": Blueprint(Features, members="self", attributes="removes_marks clock_stops_early least_length"),
+    "basepoint": Blueprint(transforms.Basepoint),
+    "channel scaler": Blueprint(ChannelScaler, "centre scale"),
+    "cumulative": Blueprint(transforms.Cumulative, "time_channel", attributes="grid"),
+    "fade": Blueprint(transforms.Fade, "half_life time_channel"),
+    "lags": Blueprint(transforms.Lags, "lags"),
+    "lead-lag": Blueprint(transforms.LeadLag),
+    "standardize": Blueprint(transforms.Standardize, attributes="centre scale"),
+    "step clock": Blueprint(StepClock),
+    "time grid": Blueprint(transforms.TimeGrid, "length duration"),
+    "constant mean": Blueprint(means.ConstantMean, "batch_shape"),
+    "zero mean": Blueprint(means.ZeroMean),
+    "bernoulli": Blueprint(likelihoods.BernoulliLikelihood),
+    "beta": Blueprint(likelihoods.BetaLikelihood),
+    "fixed noise": Blueprint(
         likelihoods.FixedNoiseGaussianLikelihood, "noise=noise_covar.noise", attributes="second_noise_covar"
     ),
-    "gaussian": Kind(likelihoods.GaussianLikelihood, attributes="noise_covar"),
-    "laplace": Kind(likelihoods.LaplaceLikelihood),
-    "multiclass": Kind(MulticlassLikelihood, "num_classes"),
-    "noise": Kind(likelihoods.noise_models.HomoskedasticNoise),
-    "scaled gaussian": Kind(ScaledGaussianLikelihood, "scale", attributes="noise_covar"),
-    "student": Kind(likelihoods.StudentTLikelihood),
-    "gamma prior": Kind(priors.GammaPrior, "concentration rate"),
-    "half-cauchy prior": Kind(priors.HalfCauchyPrior, "scale"),
-    "half-normal prior": Kind(priors.HalfNormalPrior, "scale"),
-    "log-normal prior": Kind(priors.LogNormalPrior, "loc scale"),
-    "movable log-normal prior": Kind(MovableLogNormalPrior, "loc scale"),
-    "normal prior": Kind(priors.NormalPrior, "loc scale"),
-    "smoothed box prior": Kind(priors.SmoothedBoxPrior, "a b sigma"),
-    "uniform prior": Kind(priors.UniformPrior, "a=low b=high"),
-    "greater than": Kind(constraints.GreaterThan, "lower_bound"),
-    "interval": Kind(constraints.Interval, "lower_bound upper_bound"),
-    "less than": Kind(constraints.LessThan, "upper_bound"),
-    "log interval": Kind(LogInterval, "lower_bound upper_bound"),
-    "positive": Kind(constraints.Positive),
+    "gaussian": Blueprint(likelihoods.GaussianLikelihood, attributes="noise_covar"),
+    "laplace": Blueprint(likelihoods.LaplaceLikelihood),
+    "multiclass": Blueprint(MulticlassLikelihood, "num_classes"),
+    "noise": Blueprint(likelihoods.noise_models.HomoskedasticNoise),
+    "scaled gaussian": Blueprint(ScaledGaussianLikelihood, "scale", attributes="noise_covar"),
+    "student": Blueprint(likelihoods.StudentTLikelihood),
+    "gamma prior": Blueprint(priors.GammaPrior, "concentration rate"),
+    "half-cauchy prior": Blueprint(priors.HalfCauchyPrior, "scale"),
+    "half-normal prior": Blueprint(priors.HalfNormalPrior, "scale"),
+    "log-normal prior": Blueprint(priors.LogNormalPrior, "loc scale"),
+    "movable log-normal prior": Blueprint(MovableLogNormalPrior, "loc scale"),
+    "normal prior": Blueprint(priors.NormalPrior, "loc scale"),
+    "smoothed box prior": Blueprint(priors.SmoothedBoxPrior, "a b sigma"),
+    "uniform prior": Blueprint(priors.UniformPrior, "a=low b=high"),
+    "greater than": Blueprint(constraints.GreaterThan, "lower_bound"),
+    "interval": Blueprint(constraints.Interval, "lower_bound upper_bound"),
+    "less than": Blueprint(constraints.LessThan, "upper_bound"),
+    "log interval": Blueprint(LogInterval, "lower_bound upper_bound"),
+    "positive": Blueprint(constraints.Positive),
 }
-NAMES = {kind.cls: name for name, kind in KINDS.items()}
+NAMES = {blueprint.cls: name for name, blueprint in BLUEPRINTS.items()}
 
 # The ways in which a constraint maps raw values, as its constructor's keywords.
 MAPPINGS: dict[str, dict[str, Any]] = {
@@ -118,7 +118,7 @@ RAW_VALUES_TRIED = (-1.0, 0.5, 2.0)
 
 
 def write_recipe(part: object) -> Any:
-    """A recipe for a module, or a `NoRecipeError` if anything in it is not in `KINDS`. A plain value is its own."""
+    """A recipe for a module, or a `NoRecipeError` if a part of it is not in `BLUEPRINTS`. A plain value is its own."""
     return _write(part, {})
 
 
@@ -163,16 +163,16 @@ def _write_module(module: Any, numbers: dict[int, int]) -> Recipe:
         pairs = (name.partition("=") for name in names.split())
         return {key: _write(operator.attrgetter(source or key)(module), numbers) for key, _, source in pairs}
 
-    kind = KINDS[NAMES[type(module)]]
+    blueprint = BLUEPRINTS[NAMES[type(module)]]
     members = []
-    if kind.members is not None:
-        members = list(module if kind.members == "self" else getattr(module, kind.members))
+    if blueprint.members is not None:
+        members = list(module if blueprint.members == "self" else getattr(module, blueprint.members))
     recipe = {
         "number": numbers[id(module)],
         "name": NAMES[type(module)],
         "members": _write(members, numbers),
-        "keywords": read(kind.keywords),
-        "attributes": read(kind.attributes),
+        "keywords": read(blueprint.keywords),
+        "attributes": read(blueprint.attributes),
     }
     if isinstance(module, constraints.Interval):
         recipe["mapping"] = _mapping_of(module, recipe["keywords"])
@@ -200,7 +200,7 @@ def _build(recipe: Any, built: dict[int, Any]) -> Any:
 
 
 def _build_module(recipe: Recipe, built: dict[int, Any]) -> Any:
-    kind = KINDS[recipe["name"]]
+    blueprint = BLUEPRINTS[recipe["name"]]
     members = _build(recipe["members"], built)
     keywords = {name: _build(value, built) for name, value in recipe["keywords"].items()}
     # Constructors expect these in other forms than their modules keep.
@@ -210,8 +210,8 @@ def _build_module(recipe: Recipe, built: dict[int, Any]) -> Any:
         keywords["batch_shape"] = torch.Size(keywords["batch_shape"])
     if keywords.get("active_dims") is not None:
         keywords["active_dims"] = keywords["active_dims"].tolist()
-    module = kind.cls(*members, **keywords, **MAPPINGS[recipe.get("mapping", "usual")])
-    for name in kind.attributes.split():
+    module = blueprint.cls(*members, **keywords, **MAPPINGS[recipe.get("mapping", "usual")])
+    for name in blueprint.attributes.split():
         setattr(module, name, _build(recipe["attributes"][name], built))
     for name, constraint in recipe.get("constraints", {}).items():
         module.register_constraint(name.removesuffix("_constraint"), _build(constraint, built))

@@ -4,8 +4,6 @@ None of them lets padding change a signature: a repeated last point stays a repe
 takes one fixed length and refuses any other. Each takes a tensor, an array or a list, and returns a tensor.
 """
 
-from gpsig.transforms.extending import Basepoint, Cumulative, Lags, LeadLag, TimeGrid
-from gpsig.transforms.fading import Fade
-from gpsig.transforms.standardizing import Standardize
+from gpsig.transforms.maps import Basepoint, Cumulative, Fade, Lags, LeadLag, Standardize, TimeGrid
 
 __all__ = ["Basepoint", "Cumulative", "Fade", "Lags", "LeadLag", "Standardize", "TimeGrid"]

@@ -11,10 +11,8 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import pad
 
-from gpsig.data.clocks import step_clock, with_clock
 from gpsig.data.gaps import is_gap, may_have
-from gpsig.data.padded import PaddedPaths
-from gpsig.data.ragged import RaggedPaths
+from gpsig.data.paths import PaddedPaths, RaggedPaths, step_clock, with_clock
 from gpsig.data.scaling import evenly_spaced, without_wild_reach
 from gpsig.runtime.constants import indices
 from gpsig.runtime.devices import cpu_by_default, read_once

@@ -8,13 +8,11 @@ from contextlib import contextmanager
 import torch
 from torch import Tensor, nn
 
-from gpsig.data.clocks import step_clock, with_clock
 from gpsig.data.ends import with_plain_padding, without_marks
 from gpsig.data.gaps import GAP, is_gap
-from gpsig.data.padded import PaddedPaths
-from gpsig.data.ragged import RaggedPaths
-from gpsig.data.scaling import moments_without_wild_values
-from gpsig.transforms.fading import Fade
+from gpsig.data.paths import PaddedPaths, step_clock, with_clock
+from gpsig.data.scaling import moments_of_channels
+from gpsig.transforms.maps import Fade
 from gpsig.views.curves import Curves
 
 
@@ -43,14 +41,8 @@ class ChannelScaler(nn.Module):
 
     @classmethod
     def of(cls, *chunks: Tensor, keeps_gaps: bool = False) -> ChannelScaler:
-        """The scaler that gives `(n, length, channels)` paths mean 0 and standard deviation 1, apart from wild values.
-
-        A point that is repeated, as in padding, counts once. A constant channel is divided by its own size.
-        """
-        paths = RaggedPaths.concatenate([RaggedPaths.from_padded(PaddedPaths(chunk)) for chunk in chunks])
-        is_new = paths.increments().any(-1)
-        is_new[paths.starts] = True
-        found = moments_without_wild_values(paths.points[is_new], paths.owners()[is_new])
+        """The scaler that gives `(n, length, channels)` paths mean 0 and standard deviation 1."""
+        found = moments_of_channels(chunks)
         return cls(found.mean, found.scale, keeps_gaps)
 
     def forward(self, paths: Tensor) -> Tensor:

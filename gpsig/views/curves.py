@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from gpsig.data.padded import pad_paths
+from gpsig.data.paths import pad_paths
 
 LAST_POINT = "last point"
 PROFILE_WINDOWS = 96

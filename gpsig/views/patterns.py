@@ -12,7 +12,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from gpsig.data.ragged import RaggedPaths
+from gpsig.data.paths import RaggedPaths
 from gpsig.data.scaling import WILD_FRACTION
 from gpsig.runtime.compiling import compiled
 from gpsig.views import loops

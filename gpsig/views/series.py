@@ -8,9 +8,8 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from gpsig.data.padded import PaddedPaths
+from gpsig.data.paths import PaddedPaths, RaggedPaths
 from gpsig.data.plausibility import longest_believable_wait
-from gpsig.data.ragged import RaggedPaths
 from gpsig.data.resampling import at_times, bin_means
 from gpsig.views.curves import Curves
 

@@ -8,7 +8,7 @@ import pytest
 import torch
 
 from gpsig.data.packing import pack, pad_rows, unpack
-from gpsig.data.padded import pad_paths
+from gpsig.data.paths import pad_paths
 from gpsig.data.reading import read_paths
 
 nan = np.nan

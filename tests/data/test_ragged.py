@@ -4,9 +4,7 @@ import torch
 from numpy.testing import assert_allclose, assert_array_equal
 
 import gpsig
-from gpsig.data import ragged
-from gpsig.data.padded import PaddedPaths
-from gpsig.data.ragged import RaggedPaths
+from gpsig.data.paths import PaddedPaths, RaggedPaths
 from gpsig.data.reading import read_paths
 from gpsig.data.resampling import at_times, resample, stretch, window_means
 from gpsig.data.scaling import moments
@@ -33,7 +31,7 @@ def test_selecting_and_padding_match_a_list(lengths, index):
 
 @pytest.mark.parametrize("seed", range(5))
 def test_chunks_at_most_double_the_points_and_join_in_order(seed, monkeypatch):
-    monkeypatch.setattr(ragged, "FREE_PADDING", 1)
+    monkeypatch.setattr("gpsig.data.paths.FREE_PADDING", 1)
     lengths = (10 ** np.random.default_rng(seed).uniform(0, 3, 60)).astype(int)
     paths = RaggedPaths.from_list(listed(lengths))
     chunks = paths.chunks(most_paths=9, most_numbers=1500)

@@ -109,7 +109,7 @@ def test_streamed_batches(are_there, assert_same_on_the_card):
 
 
 def test_paths_that_are_padded_in_several_groups(assert_same_on_the_card, monkeypatch):
-    monkeypatch.setattr("gpsig.data.ragged.FREE_PADDING", 0)
+    monkeypatch.setattr("gpsig.data.paths.FREE_PADDING", 0)
     monkeypatch.setattr("gpsig.kernels.blocks.FREE_PADDING", 0)
     rng = np.random.default_rng(0)
     paths = [rng.normal(size=(400 if k < 2 else 4, 2)).cumsum(0) / 20 for k in range(len(TARGETS))]

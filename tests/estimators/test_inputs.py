@@ -10,7 +10,7 @@ from gpytorch.kernels import RBFKernel
 from numpy.testing import assert_allclose
 from sklearn.exceptions import NotFittedError
 
-from gpsig.data.ragged import RaggedPaths
+from gpsig.data.paths import RaggedPaths
 from gpsig.models import ExactPathGP
 from tests.support.estimator_data import classifier, ramps, regressor, waves
 

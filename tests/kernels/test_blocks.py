@@ -6,8 +6,7 @@ import torch
 from gpytorch.kernels import LinearKernel, RBFKernel, ScaleKernel
 
 from gpsig import NumericalError, signature_gram, signature_kernel
-from gpsig.data.padded import pad_paths
-from gpsig.data.ragged import RaggedPaths
+from gpsig.data.paths import RaggedPaths, pad_paths
 from tests.support.oracles import assert_all_close, walks, with_gradients
 
 X_LENGTHS = [3, 2, 90, 1, 3, 2, 18, 2, 18, 2, 2, 18]
@@ -17,7 +16,7 @@ Y_LENGTHS = [60, 2, 2, 3, 1, 2, 2, 3, 2, 12, 2, 2]
 @pytest.fixture
 def small_blocks(monkeypatch):
     """Let even these few points be worth grouping."""
-    monkeypatch.setattr("gpsig.data.ragged.FREE_PADDING", 0)
+    monkeypatch.setattr("gpsig.data.paths.FREE_PADDING", 0)
     monkeypatch.setattr("gpsig.kernels.blocks.FREE_PADDING", 0)
     assert len(RaggedPaths.from_list(ragged(X_LENGTHS)).chunks()) == 3
 

@@ -11,8 +11,8 @@ from gpytorch.kernels import LinearKernel, PolynomialKernel, RBFKernel, ScaleKer
 from gpytorch.priors import LogNormalPrior
 
 import gpsig
+import gpsig.data.paths
 from gpsig import NumericalError, TruncatedSignatureKernel, signature_gram, signature_levels
-from gpsig.data import ragged
 from gpsig.kernels import blocks
 from gpsig.models import ExactPathGP, VariationalPathGP
 from gpsig.solvers import edges, planning, reference
@@ -71,7 +71,7 @@ def test_tiles_blocks_and_groups_change_nothing(monkeypatch, backend, lift):
 
     expected = run([path + 0 for path in x], "torch")
     monkeypatch.setattr(planning, "tile_budget", lambda device: 200)
-    for module in (ragged, blocks):
+    for module in (gpsig.data.paths, blocks):
         monkeypatch.setattr(module, "FREE_PADDING", 1)
     for module in (cpu, reference):
         monkeypatch.setattr(module, "BACKEND", module.BACKEND._replace(segment=lambda tile: 4))

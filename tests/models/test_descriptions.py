@@ -7,8 +7,8 @@ from gpytorch.constraints import Interval
 from torch.testing import assert_close
 
 from gpsig import MaternKernel
-from gpsig.storage.migrations.estimator import with_recipe
-from gpsig.storage.plain import from_plain, to_plain
+from gpsig.storage.files import from_plain, to_plain
+from gpsig.storage.migrations import with_recipe
 from gpsig.storage.recipes import restore_kernel, store_kernel
 
 POINTS = torch.linspace(-1, 2, 12, dtype=torch.float64).reshape(6, 2)

@@ -10,7 +10,7 @@ from torch.testing import assert_close
 
 from gpsig import pack
 from gpsig.data.ends import with_marked_ends, without_marks
-from gpsig.data.ragged import RaggedPaths
+from gpsig.data.paths import RaggedPaths
 from gpsig.models import ExactPathGP, VariationalPathGP
 from gpsig.transforms import Basepoint, Lags, LeadLag
 from gpsig.views.table import MODEL_VIEWS

@@ -38,8 +38,8 @@ class LargestTensor(TorchDispatchMode):
 
 @pytest.fixture
 def little_free_padding(monkeypatch):
-    monkeypatch.setattr("gpsig.data.ragged.FREE_PADDING", 100)
-    monkeypatch.setattr("gpsig.data.ragged.MOST_PADDING", 1.2)
+    monkeypatch.setattr("gpsig.data.paths.FREE_PADDING", 100)
+    monkeypatch.setattr("gpsig.data.paths.MOST_PADDING", 1.2)
 
 
 @pytest.mark.parametrize("kind", [ExactPathGP, VariationalPathGP])

@@ -5,7 +5,7 @@ import torch
 from gpytorch.kernels import LinearKernel, RBFKernel
 
 from gpsig import signature_gram, signature_kernel
-from gpsig.data.padded import pad_paths
+from gpsig.data.paths import pad_paths
 from gpsig.kernels.lifts import read_lift
 from gpsig.solvers import accuracy, conditioning, reference
 from gpsig.solvers.conditioning import Arithmetic, against_themselves, find_norms, judge, pass_screen, rounding_errors

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 import torch
 
-from gpsig.data.padded import pad_paths
+from gpsig.data.paths import pad_paths
 from gpsig.views.curves import CURVE_VIEWS, Curves, spans_between
 
 rng = np.random.default_rng(0)

@@ -9,7 +9,7 @@ from numpy.testing import assert_allclose
 from scipy.signal import periodogram
 from scipy.stats import zscore
 
-from gpsig.data.ragged import RaggedPaths
+from gpsig.data.paths import RaggedPaths
 from gpsig.views import loops, series
 from gpsig.views.loops import TAPS
 from gpsig.views.patterns import BANKS, COMPRESSION_OFFSET, PATTERN_VIEWS, Patterns

@@ -9,12 +9,10 @@ import pandas as pd
 from numpy.typing import NDArray
 
 from gpsig.bo.reading.step_times import labels_of_steps, step_order
-from gpsig.data.arrays import NotNumbersError
+from gpsig.data.arrays import NotNumbersError, as_pandas, is_frame
 from gpsig.data.collecting import Collected, Layout, collect
-from gpsig.data.columns import are_text
-from gpsig.data.containers import as_pandas, is_frame
 from gpsig.data.ids import NO_IDS, Ids
-from gpsig.data.long_tables import is_long
+from gpsig.data.tables import are_text, is_long
 from gpsig.data.times import holds_times
 from gpsig.data.typing import Numbers, PathsLike
 

@@ -8,9 +8,8 @@ import numpy as np
 import pandas as pd
 from numpy.typing import NDArray
 
-from gpsig.data.arrays import as_array
-from gpsig.data.columns import are_text, match_channels
-from gpsig.data.containers import as_pandas, is_pandas
+from gpsig.data.arrays import as_array, as_pandas, is_pandas
+from gpsig.data.tables import are_text, match_channels
 from gpsig.data.typing import SupportsArray
 
 # One number for all channels, or a number or None for each.

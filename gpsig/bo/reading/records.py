@@ -9,7 +9,7 @@ import numpy as np
 import pandas as pd
 from torch import Tensor
 
-from gpsig.data.containers import as_pandas, is_frame, is_pandas
+from gpsig.data.arrays import as_pandas, is_frame, is_pandas
 from gpsig.data.ids import Ids, holds_ids
 from gpsig.data.typing import SupportsArray
 

@@ -7,8 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from gpsig.bo.reading.records import Record
-from gpsig.data.arrays import as_array
-from gpsig.data.containers import is_frame
+from gpsig.data.arrays import as_array, is_frame
 from gpsig.data.ids import Ids
 
 

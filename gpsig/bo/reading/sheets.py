@@ -9,7 +9,7 @@ import pandas as pd
 
 from gpsig.bo.reading.records import is_blank
 from gpsig.bo.reading.step_columns import is_step
-from gpsig.data.containers import as_pandas
+from gpsig.data.arrays import as_pandas
 
 OTHER_SEPARATORS = {";": "semicolons", "\t": "tabs", "|": "bars"}
 NO_NUMBER = ("nan", "na", "n/a", "#n/a")

@@ -11,8 +11,7 @@ import pandas as pd
 from numpy.typing import NDArray
 
 from gpsig.bo.reading.path_format import Batch, PathFormat
-from gpsig.data.arrays import as_array
-from gpsig.data.containers import as_pandas, is_frame
+from gpsig.data.arrays import as_array, as_pandas, is_frame
 from gpsig.data.ids import Ids
 
 STEP_COLUMN = re.compile(r"(.*)\[(\d+)\]")

@@ -8,9 +8,9 @@ import numpy as np
 import pandas as pd
 from numpy.typing import NDArray
 
-from gpsig.data.containers import as_pandas, coordinates, is_data_array, is_frame, is_pandas
+from gpsig.data.arrays import as_pandas, coordinates, is_data_array, is_frame, is_pandas
 from gpsig.data.ids import holds_ids
-from gpsig.data.long_tables import check_row_order, group_rows, is_long
+from gpsig.data.tables import check_row_order, group_rows, is_long
 from gpsig.data.times import as_seconds, holds_times
 
 STEP = "step"  # the name of an index that counts the steps, whatever their length

@@ -5,7 +5,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, nn
 
-from gpsig.data.ragged import RaggedPaths
+from gpsig.data.paths import RaggedPaths
 from gpsig.runtime.memory import require_memory
 
 

@@ -18,8 +18,8 @@ from gpytorch.models import ExactGP
 from torch import Tensor, nn
 
 from gpsig.data.gaps import filled
+from gpsig.data.paths import RaggedPaths
 from gpsig.data.prefixes import gap_positions
-from gpsig.data.ragged import RaggedPaths
 from gpsig.data.relatives import Relatives, find_relatives
 from gpsig.data.scaling import evenly_spaced
 from gpsig.data.schema import Schema

@@ -16,7 +16,7 @@ from gpsig.runtime.distributed import (
     summed,
     take_first_state,
 )
-from gpsig.storage.checksums import are_same, checksum
+from gpsig.storage.fingerprints import are_same, checksum
 from gpsig.storage.migrations.state import LAYOUT
 
 

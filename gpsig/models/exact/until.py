@@ -8,9 +8,8 @@ from torch import Tensor
 
 from gpsig.data.ends import without_marks
 from gpsig.data.ids import NO_IDS
-from gpsig.data.padded import PaddedPaths
+from gpsig.data.paths import PaddedPaths, RaggedPaths
 from gpsig.data.prefixes import Horizon, with_gaps
-from gpsig.data.ragged import RaggedPaths
 from gpsig.data.reading import PathData
 from gpsig.models.base import PathGP
 from gpsig.models.inputs.checks import holds_time_grid

@@ -6,7 +6,7 @@ overlapping windows amount to only a few, and it would then forecast worse than 
 
 from gpytorch.kernels import AdditiveKernel, Kernel
 
-from gpsig.data.ragged import RaggedPaths
+from gpsig.data.paths import RaggedPaths
 from gpsig.data.relatives import are_windows
 from gpsig.data.scaling import moments_without_wild_values
 from gpsig.kernels.last_point import LastPointKernel

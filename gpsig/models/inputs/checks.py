@@ -14,8 +14,7 @@ from torch import Tensor, nn
 from gpsig.data import plausibility
 from gpsig.data.covariates import CovariateSchema
 from gpsig.data.gaps import is_gap
-from gpsig.data.padded import pad_paths
-from gpsig.data.ragged import RaggedPaths
+from gpsig.data.paths import RaggedPaths, pad_paths
 from gpsig.data.reading import PathData
 from gpsig.data.scaling import Moments, moments_without_wild_values
 from gpsig.data.schema import Schema
@@ -25,7 +24,7 @@ from gpsig.models.inputs.rows import Inputs
 from gpsig.models.options import ModelOptions
 from gpsig.runtime.postponing import passes
 from gpsig.transforms import Fade, TimeGrid
-from gpsig.transforms.standardizing import learn_units
+from gpsig.transforms.maps import learn_units
 
 Transform = Callable[[Tensor], Tensor]
 

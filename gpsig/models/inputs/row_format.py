@@ -10,18 +10,17 @@ from gpytorch.kernels import Kernel
 from torch import Tensor, nn
 
 from gpsig.data import ends
+from gpsig.data.arrays import as_pandas
 from gpsig.data.clean import on_default_card
-from gpsig.data.containers import as_pandas
 from gpsig.data.covariates import CovariateSchema
 from gpsig.data.gaps import filled, is_gap
 from gpsig.data.ids import NO_IDS
-from gpsig.data.long_tables import is_long
 from gpsig.data.packing import pad_rows, unpack
-from gpsig.data.padded import PaddedPaths
+from gpsig.data.paths import PaddedPaths, RaggedPaths
 from gpsig.data.prefixes import Horizon
-from gpsig.data.ragged import RaggedPaths
 from gpsig.data.reading import PathData
 from gpsig.data.schema import Schema
+from gpsig.data.tables import is_long
 from gpsig.data.typing import CovariatesLike, PathsLike, TimesLike
 from gpsig.kernels.base import PathKernel
 from gpsig.kernels.dense import takes_any_width
@@ -33,7 +32,7 @@ from gpsig.models.inputs.checks import (
     warn_of_slips,
 )
 from gpsig.models.inputs.rows import Inputs, joined
-from gpsig.transforms.extending import adds_time
+from gpsig.transforms.maps import adds_time
 
 
 @dataclass(frozen=True)

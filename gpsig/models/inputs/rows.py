@@ -9,8 +9,7 @@ import torch
 from torch import Tensor
 
 from gpsig.data.ids import NO_IDS, Ids
-from gpsig.data.padded import pad_paths
-from gpsig.data.ragged import Chunks, RaggedPaths
+from gpsig.data.paths import Chunks, RaggedPaths, pad_paths
 
 PATHS_AT_ONCE = 1024
 

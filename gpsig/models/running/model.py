@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from gpsig.data.covariates import CovariateSchema
-from gpsig.data.ragged import RaggedPaths
+from gpsig.data.paths import RaggedPaths
 from gpsig.data.relatives import Relatives
 from gpsig.data.scaling import moments
 from gpsig.data.typing import CovariatesLike, LabelsLike, Numbers, PathsLike, TimesLike

@@ -8,11 +8,11 @@ import pandas as pd
 import torch
 from torch import Tensor
 
+from gpsig.data.arrays import as_pandas
 from gpsig.data.collecting import Layout, collect
-from gpsig.data.containers import as_pandas
-from gpsig.data.long_tables import is_long
-from gpsig.data.ragged import RaggedPaths
+from gpsig.data.paths import RaggedPaths
 from gpsig.data.reading import PathData
+from gpsig.data.tables import is_long
 from gpsig.data.typing import Numbers, PathsLike
 
 GOLDEN = (math.sqrt(5) - 1) / 2  # whose multiples spread evenly between 0 and 1

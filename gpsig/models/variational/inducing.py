@@ -11,8 +11,7 @@ from gpytorch.kernels import Kernel
 from torch import Tensor, nn
 
 from gpsig.data.packing import unpack
-from gpsig.data.padded import PaddedPaths
-from gpsig.data.ragged import RaggedPaths
+from gpsig.data.paths import PaddedPaths, RaggedPaths
 from gpsig.data.resampling import resample
 from gpsig.data.typing import PathsLike
 from gpsig.gp.inducing import pivots

@@ -16,7 +16,7 @@ from gpytorch.means import Mean
 from gpytorch.models import ApproximateGP
 from torch import Tensor, nn
 
-from gpsig.data.ragged import RaggedPaths
+from gpsig.data.paths import RaggedPaths
 from gpsig.data.relatives import Relatives
 from gpsig.data.typing import CovariatesLike, LabelsLike, Numbers, PathsLike, TimesLike
 from gpsig.gp.covariances import Covariance, Deferred, deferred
@@ -70,8 +70,8 @@ from gpsig.models.variational.training import (
 from gpsig.runtime.distributed import alone, require_group
 from gpsig.runtime.hosting import eager
 from gpsig.runtime.options import check_integer, check_number
-from gpsig.storage.checksums import path_checksums
 from gpsig.storage.files import FileName
+from gpsig.storage.fingerprints import path_checksums
 from gpsig.transforms.describing import Describing
 
 

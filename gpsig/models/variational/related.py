@@ -12,7 +12,7 @@ from gpytorch.likelihoods import FixedNoiseGaussianLikelihood
 from torch import Tensor
 
 from gpsig.data.gaps import filled
-from gpsig.data.ragged import RaggedPaths
+from gpsig.data.paths import RaggedPaths
 from gpsig.data.relatives import Fold, Relatives, are_windows, find_relatives
 from gpsig.gp.inducing import NormalEquations, Projected, some_folds
 from gpsig.models.variational.projections import Projections, row_groups

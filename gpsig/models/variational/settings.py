@@ -8,9 +8,8 @@ import pandas as pd
 from torch import nn
 
 from gpsig.models.variational.batches import Batches, OwnBatches
-from gpsig.storage.checksums import absolute_sum, are_same, checksum, path_checksums
+from gpsig.storage.fingerprints import absolute_sum, are_same, as_text, checksum, path_checksums
 from gpsig.storage.migrations.state import RECORD
-from gpsig.storage.printing import as_text
 
 if TYPE_CHECKING:
     from gpsig.models.variational.model import VariationalPathGP

@@ -67,7 +67,7 @@ def train_together(folder, rank):
         else regressor().fit_posterior(batch_size=7),
     }
     # The number of groups in a batch then differs between steps, and between the processes.
-    with mock.patch.multiple("gpsig.data.ragged", FREE_PADDING=0, MOST_PADDING=1.1):
+    with mock.patch.multiple("gpsig.data.paths", FREE_PADDING=0, MOST_PADDING=1.1):
         models["grouped by length"] = classifier().fit(**SETTINGS)
     torch.save({name: model.state_dict() for name, model in models.items()}, folder / f"{rank}.pt")
     dist.destroy_process_group()

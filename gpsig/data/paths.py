@@ -1,4 +1,7 @@
-"""Paths of any lengths, held end to end so that they take memory in proportion to their points."""
+"""The two forms in which a set of paths is held: padded to one length, or end to end.
+
+Padding repeats a path's last point, which leaves its signature exactly as it was.
+"""
 
 from __future__ import annotations
 
@@ -10,7 +13,6 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from gpsig.data.padded import PaddedPaths
 from gpsig.runtime.memory import require_memory
 
 MOST_PADDING = 2  # a group of paths may grow to this many times its size by being padded
@@ -18,18 +20,89 @@ FREE_PADDING = 2**20  # or to this many numbers, below which another group would
 
 
 @dataclass(frozen=True)
+class PaddedPaths:
+    """Paths side by side in one tensor."""
+
+    points: Tensor  # (..., n, length, channels)
+    own_lengths: Tensor | None = None  # (..., n), the points before each path's padding; None if no path is padded
+
+    @classmethod
+    def from_repeats(cls, points: Tensor) -> PaddedPaths:
+        """Paths whose lengths were not kept, as in packed rows. Every repeat of a last point counts as padding."""
+        length = points.shape[-2]
+        if length == 1:
+            return cls(points)
+        values = points.detach()
+        # On a device, reading this answer would make the host wait.
+        if values.is_cpu and (values[..., -1, :] != values[..., -2, :]).any(-1).all():
+            return cls(points)
+        moved = (values[..., 1:, :] != values[..., :-1, :]).any(-1)
+        last_move = (moved * torch.arange(1, length, device=points.device)).amax(-1)
+        return cls(points, last_move + 1)
+
+    def __len__(self) -> int:
+        return self.points.shape[-3]
+
+    def __getitem__(self, index: slice | Tensor) -> PaddedPaths:
+        """Some of `(n, length, channels)` paths, with no more padding than they need."""
+        if self.own_lengths is None:
+            return PaddedPaths(self.points[index])
+        lengths = self.own_lengths[index]
+        return PaddedPaths(self.points[index, : int(lengths.max())], lengths)
+
+    @property
+    def channels(self) -> int:
+        return self.points.shape[-1]
+
+    @property
+    def lengths(self) -> Tensor:
+        """`(..., n)`: each path's number of points before its padding."""
+        if self.own_lengths is not None:
+            return self.own_lengths
+        return torch.full(self.points.shape[:-2], self.points.shape[-2], device=self.points.device)
+
+    def steps(self) -> Tensor:
+        """`(length,)`: 0, 1, 2 and so on, in the points' dtype."""
+        return torch.arange(self.points.shape[-2], dtype=self.points.dtype, device=self.points.device)
+
+    def with_points(self, points: Tensor) -> PaddedPaths:
+        """Paths of the same lengths through other points."""
+        return PaddedPaths(points, self.own_lengths)
+
+    def to(self, device: torch.device) -> PaddedPaths:
+        lengths = None if self.own_lengths is None else self.own_lengths.to(device)
+        return PaddedPaths(self.points.to(device), lengths)
+
+
+def pad_paths(paths: Tensor, length: int) -> Tensor:
+    """Lengthen `(..., L, C)` paths to `length` points by repeating the last."""
+    extra = length - paths.shape[-2]
+    if extra < 0:
+        raise ValueError(f"Cannot pad paths of {paths.shape[-2]} points to {length}.")
+    if extra == 0:
+        return paths
+    padding = paths[..., -1:, :].expand(*paths.shape[:-2], extra, -1)
+    return torch.cat([paths, padding], dim=-2)
+
+
+@dataclass(frozen=True)
 class RaggedPaths:
-    """Paths one after another in one tensor."""
+    """Paths one after another in one tensor, so that they take memory in proportion to their points."""
 
     points: Tensor  # (all points, channels), on any device
     lengths: Tensor  # (n,), each at least 1; on the CPU, so that reading them never waits for a device
 
     @classmethod
+    def from_block(cls, points: Tensor) -> RaggedPaths:
+        """`(n, length, channels)` paths with all their points."""
+        count, length, _ = points.shape
+        return cls(points.flatten(0, 1), torch.full((count,), length, device="cpu"))
+
+    @classmethod
     def from_padded(cls, paths: PaddedPaths) -> RaggedPaths:
         """`(n, length, channels)` paths without their padding."""
-        count, length, _ = paths.points.shape
         if paths.own_lengths is None:
-            return cls(paths.points.flatten(0, 1), torch.full((count,), length, device="cpu"))
+            return cls.from_block(paths.points)
         is_own = paths.steps() < paths.own_lengths[:, None]
         return cls(paths.points[is_own], paths.own_lengths.cpu())
 
@@ -89,6 +162,15 @@ class RaggedPaths:
         """`(all points, channels)`: the change from the point before, and 0 at each path's first point."""
         changes = self.points.diff(dim=0, prepend=self.points[:1])
         return changes.index_fill(0, self.starts.to(changes.device), 0)
+
+    def sums(self, values: Tensor) -> Tensor:
+        """`(n, ...)`: each path's sum of `(all points, ...)` values. True counts as 1."""
+        values = values.long() if values.dtype == torch.bool else values
+        return values.new_zeros(len(self), *values.shape[1:]).index_add_(0, self.owners().to(values.device), values)
+
+    def arrays(self) -> list[np.ndarray]:
+        """Each path as a new array, whose bytes are the same if its values are."""
+        return np.split(self.points.numpy(force=True) + 0.0, self.starts[1:].numpy())  # -0.0 has other bytes
 
     def own_order(self, timed: bool) -> Tensor:
         """`(n,)` positions in an order that the values decide, and not their units, their times or their own order."""
@@ -192,3 +274,19 @@ class Chunks:
 
     def _ranks(self) -> Tensor:
         return torch.cat(self.positions).argsort()
+
+
+# Time as a channel. Without one, a signature sees neither a path's pace nor a stretch that it retraces
+
+
+def with_clock(points: Tensor, clock: Tensor, *, first: bool) -> Tensor:
+    """`(..., channels)` points with their times as a new first or last channel. `clock` broadcasts to `(...)`."""
+    channel = clock.to(points).expand(points.shape[:-1])[..., None]
+    return torch.cat([channel, points] if first else [points, channel], dim=-1)
+
+
+def step_clock(paths: PaddedPaths) -> Tensor:
+    """Each point's step number, as a clock that stops where the padding starts. It broadcasts to `(..., n, length)`."""
+    if paths.own_lengths is None:
+        return paths.steps()
+    return paths.steps().minimum(paths.own_lengths[..., None] - 1)
