@@ -13,6 +13,7 @@ from gpytorch.kernels import RBFKernel, ScaleKernel
 from torch import Tensor
 
 from gpsig.data.paths import RaggedPaths, with_clock
+from gpsig.data.reading import PathData
 from gpsig.data.scaling import moments
 from gpsig.data.schema import Schema
 from gpsig.data.typing import PathsLike, TimesLike
@@ -104,7 +105,7 @@ def mmd_test(
     """
     permutations = check_integer("permutations", permutations, least=1)
     with torch.no_grad():
-        first, second = _read_both(x, y, times)
+        first, second = (each.without_marked_padding().paths for each in _read_both(x, y, times))
         second = second.with_points(second.points.to(first.points.device))
         pooled = RaggedPaths.concatenate([first, second])
 
@@ -119,7 +120,7 @@ def mmd_test(
     return _permutation_test(gram.cpu().numpy(), len(first), permutations, np.random.default_rng(seed))
 
 
-def _read_both(x: PathsLike, y: PathsLike, times: TimesLike | None) -> tuple[RaggedPaths, RaggedPaths]:
+def _read_both(x: PathsLike, y: PathsLike, times: TimesLike | None) -> tuple[PathData, PathData]:
     """Read y with the columns and the kind of time that x has."""
     with _blaming("x"):
         schema, first = Schema.learn(x, times)
@@ -133,10 +134,10 @@ def _read_both(x: PathsLike, y: PathsLike, times: TimesLike | None) -> tuple[Rag
             with suppress(ValueError):
                 schema, second = Schema.learn(y, times)
                 _check_set(second.paths, "y")
-                return schema.read(x, times).paths, second.paths
+                return schema.read(x, times), second
         raise
     _check_set(second.paths, "y")
-    return first.paths, second.paths
+    return first, second
 
 
 @contextmanager

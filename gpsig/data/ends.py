@@ -54,6 +54,13 @@ def has_plain_padding(paths: RaggedPaths) -> bool:
     return bool((~_are_padded(paths)).all())
 
 
+def lengths_before_marked_padding(paths: RaggedPaths) -> Tensor:
+    """`(n,)`, on the CPU. A path that has no such padding keeps its length."""
+    chunks = paths.chunks()
+    true_lengths = chunks.join([without_marks(chunk.points).lengths for chunk in chunks])
+    return true_lengths.cpu().where(_are_padded(paths).cpu(), paths.lengths)
+
+
 def without_marks(points: Tensor, least_length: int = 0) -> PaddedPaths:
     """Padded `(..., length, channels)` paths with their own values again, and with their true lengths.
 

@@ -52,7 +52,8 @@ class Horizon:
             seen = completed(replace(reading, paths=RaggedPaths(points[is_seen], lengths)), allow_unknown=allow_unknown)
         except ValueError as error:
             raise ValueError(f"Only the points up to the time that until was given count here. {error}") from None
-        ends = _clock(seen)[seen.paths.ends]
+        own = seen.without_marked_padding()
+        ends = _clock(own)[own.paths.ends]
         if ends.min() < self.least_end:
             end = f"{float(ends.min()):g}"
             where = {None: f"step {end}, counting from 0", False: f"time {end}", True: f"{end} seconds"}[seen.dated]

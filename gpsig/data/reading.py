@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from gpsig.data.collecting import Collected, Layout, collect
+from gpsig.data.ends import has_plain_padding, lengths_before_marked_padding
 from gpsig.data.gaps import GAP, filled
 from gpsig.data.ids import Ids
 from gpsig.data.paths import RaggedPaths, with_clock
@@ -40,6 +41,14 @@ class PathData:
         if self.gaps is None:
             return self
         return replace(self, paths=self.paths.with_points(self.paths.points.masked_fill(self.gaps, GAP)))
+
+    def without_marked_padding(self) -> "PathData":
+        """The paths as they were before `pack` padded any of them to a given length."""
+        if has_plain_padding(self.paths):
+            return self
+        lengths = lengths_before_marked_padding(self.paths)
+        gaps = None if self.gaps is None else self.paths.with_points(self.gaps).prefixes(lengths).points
+        return replace(self, paths=self.paths.prefixes(lengths), gaps=gaps)
 
     def targets(self, targets: Numbers, names: list[Hashable] | None = None, *, allow_missing: bool = True) -> Targets:
         """The arguments are as in `read_targets`."""

@@ -257,6 +257,7 @@ class Schema:
             self.covariates.check_known(covariates, data.ids)
         if not self.scikit_learn:
             return replace(data, covariates=covariates)
+        data = data.without_marked_padding()
         paths = data.paths.with_points(data.paths.points.detach().cpu())
         gaps, covariates = (None if part is None else part.detach().cpu() for part in (data.gaps, covariates))
         return replace(data, paths=paths, gaps=gaps, covariates=covariates, scikit_learn=True)

@@ -210,9 +210,11 @@ class PathKernel(Kernel):
 
     def _unpacked(self, rows: Tensor) -> Tensor:
         points = unpack(rows.to(working_dtype(rows.dtype)), self.channels)
-        # The mark on `pack`'s padding is rounding to a kernel, but a user's own code might compare exactly.
-        runs_own_code = self.transform is not None or not isinstance(self.static_kernel, Kernel | None)
-        return with_plain_padding(points) if runs_own_code and not is_default_step(self.transform) else points
+        return with_plain_padding(points) if self._may_see_marks() and not is_default_step(self.transform) else points
+
+    def _may_see_marks(self) -> bool:
+        """Whether the mark on `pack`'s padding may be more than rounding, as to a function that compares exactly."""
+        return self.transform is not None or not isinstance(self.static_kernel, Kernel | None)
 
     def _transformed(self, given: Tensor, find_padding: bool) -> PaddedPaths:
         """The paths after the transform. Trailing repeats count as padding unless they need a gradient."""

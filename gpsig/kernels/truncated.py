@@ -104,6 +104,9 @@ class TruncatedSignatureKernel(PathKernel):
             )
         set_constrained(self, "weights", weights)
 
+    def _may_see_marks(self) -> bool:
+        return True  # normalised levels would magnify the only move of a constant path
+
     def _covariance(self, x: PaddedPaths, y: PaddedPaths | None, *, paired: bool) -> Tensor:
         settings = Settings(
             self.static_kernel, self.order, self.normalize, self.backend, depth=self.depth, fade_hidden=True

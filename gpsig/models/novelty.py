@@ -61,15 +61,12 @@ class Sensors:
 
     def read(self, paths: RaggedPaths) -> Tensor:
         """`(n, numbers, channels)`, without any time."""
-        *steps, describing = self._features
+        standardised, describing = self._features[:-1], self._features[-1]
         assert isinstance(describing, Describing)
         chunks = paths.chunks(most_numbers=NUMBERS_AT_ONCE)
         each = []
         for chunk in chunks:
-            points = chunk.points
-            for step in steps:
-                points = step(points)
-            curves = describing.see(points).curves
+            curves = describing.see(standardised(chunk.points)).curves
             each.append(torch.cat([view.read(curves) for view in VIEWS.values()], 1))
         return chunks.join(each)
 

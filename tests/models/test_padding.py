@@ -9,8 +9,16 @@ from botorch.models import SingleTaskGP
 from torch import nn
 from torch.testing import assert_close
 
-from gpsig import SignatureKernel, default_kernel, pack, unpack
-from gpsig.models import ExactPathGP, VariationalPathGP
+from gpsig import (
+    SignatureGPRegressor,
+    SignatureKernel,
+    TruncatedSignatureKernel,
+    default_kernel,
+    mmd_test,
+    pack,
+    unpack,
+)
+from gpsig.models import ExactPathGP, RunningPathGP, VariationalPathGP
 from gpsig.transforms import Fade, Lags
 
 LENGTH = 6
@@ -113,6 +121,26 @@ def equal_points(first, second):
 def test_a_plain_kernel_sees_no_mark(lift, transform):
     kernel = SignatureKernel(lift, channels=2, transform=transform).double()
     assert_close(kernel(pack(SHORT, length=LENGTH)).to_dense(), kernel(pack(SHORT)).to_dense(), rtol=0, atol=1e-12)
+
+
+def test_normalised_levels_see_no_mark():
+    kernel = TruncatedSignatureKernel(None, channels=2).double()
+    assert_close(kernel(pack(SHORT, length=LENGTH)).to_dense(), kernel(pack(SHORT)).to_dense())
+
+
+def test_all_that_reads_paths_drops_marked_padding():
+    paths = [*SHORT, *PLANS[6:]]
+    padded = unpack(pack(paths, length=LENGTH), 2)
+    model = trained(ExactPathGP, PLANS)
+    assert_close(model.novelty(padded), model.novelty(paths))
+    assert_close(model.explain(padded), model.explain(paths))
+    with pytest.raises(ValueError, match="has reached only step 2"):
+        model.until(4).predict(padded[:1])
+    assert mmd_test(padded[:6], padded[6:], permutations=9) == mmd_test(paths[:6], paths[6:], permutations=9)
+    running = [RunningPathGP(each, TOTALS, views=["ending"]).predict(each)[0] for each in (padded, paths)]
+    assert_close(*running, equal_nan=True)
+    regressor = SignatureGPRegressor(views=["totals"], steps=0, random_state=0)
+    assert_close(*(regressor.fit(each, TOTALS).predict(each) for each in (padded, paths)))
 
 
 def test_only_padding_to_a_given_length_is_marked_and_only_by_rounding():

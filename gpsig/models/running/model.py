@@ -93,6 +93,7 @@ class RunningPathGP:
             paths, times, covariates, channels=None, transform=None, add_time=None, keeps_gaps=True
         )
         training = row_format.unmarked(training.map(lambda each: each.detach().to(training.paths.points)))
+        reading = reading.without_marked_padding()
         values = read_running_targets(targets, reading, row_format.schema.time_name(times)).detach()
         ends = choose_prefixes(training.paths, values, prefixes)
         given = reading.groups(groups)
@@ -342,7 +343,7 @@ class RunningPathGP:
     ) -> tuple[Inputs, Tensor]:
         """The paths, and the positions among all their points of the steps from `start` on."""
         start = check_integer("start", start, least=-sys.maxsize)
-        data = self.schema.read(paths, times, covariates, allow_unknown=True)
+        data = self.schema.read(paths, times, covariates, allow_unknown=True).without_marked_padding()
         inputs = Inputs(self._format.paths_of(data), data.covariates).map(lambda each: each.to(self._targets))
         first = start if start >= 0 else (data.paths.lengths + start).repeat_interleave(data.paths.lengths)
         ends = (data.paths.steps().cpu() >= first).nonzero()[:, 0]
