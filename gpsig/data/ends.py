@@ -56,9 +56,7 @@ def has_plain_padding(paths: RaggedPaths) -> bool:
 
 def lengths_before_marked_padding(paths: RaggedPaths) -> Tensor:
     """`(n,)`, on the CPU. A path that has no such padding keeps its length."""
-    chunks = paths.chunks()
-    true_lengths = chunks.join([without_marks(chunk.points).lengths for chunk in chunks])
-    return true_lengths.cpu().where(_are_padded(paths).cpu(), paths.lengths)
+    return (_last_moves(paths).cpu() - paths.starts).where(_are_padded(paths).cpu(), paths.lengths)
 
 
 def without_marks(points: Tensor, least_length: int = 0) -> PaddedPaths:
@@ -129,8 +127,16 @@ class _LastMoves:
 
 def _are_padded(paths: RaggedPaths) -> Tensor:
     """`(n,)`: whether each path holds padding that is marked."""
-    chunks = paths.chunks()
-    return chunks.join([_LastMoves(chunk.points).are_marks(PADDING).flatten() for chunk in chunks])
+    arrivals = _last_moves(paths)
+    has_moved = paths.steps()[arrivals] > 0
+    return has_moved & (paths.points[arrivals] == _raised(paths.points[arrivals - 1], PADDING)).all(-1)
+
+
+def _last_moves(paths: RaggedPaths) -> Tensor:
+    """`(n,)`: where among all the points each path's last move arrives, or else where the path starts."""
+    is_new = (paths.points != paths.points.roll(1, 0)).any(-1) | (paths.steps() == 0)
+    positions = torch.arange(len(is_new), device=is_new.device)
+    return positions.where(is_new, 0).cummax(0).values[paths.ends]
 
 
 def _raised(points: Tensor, size: int) -> Tensor:
