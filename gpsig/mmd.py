@@ -5,7 +5,6 @@ from __future__ import annotations
 import math
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from itertools import pairwise
 from typing import NamedTuple
 
 import numpy as np
@@ -13,8 +12,8 @@ import torch
 from gpytorch.kernels import RBFKernel, ScaleKernel
 from torch import Tensor
 
-from gpsig.data.clocks import with_clock
-from gpsig.data.ragged import RaggedPaths
+from gpsig.data.paths import RaggedPaths, with_clock
+from gpsig.data.reading import PathData
 from gpsig.data.scaling import moments
 from gpsig.data.schema import Schema
 from gpsig.data.typing import PathsLike, TimesLike
@@ -106,12 +105,13 @@ def mmd_test(
     """
     permutations = check_integer("permutations", permutations, least=1)
     with torch.no_grad():
-        first, second = _read_both(x, y, times)
+        first, second = (each.without_marked_padding().paths for each in _read_both(x, y, times))
         second = second.with_points(second.points.to(first.points.device))
         pooled = RaggedPaths.concatenate([first, second])
 
         # Whatever is fitted to the pooled paths sees them sorted. So not even rounding or a tie can depend on a label.
-        ranking = _ranking_by_content(pooled)
+        contents = [path.tobytes() for path in pooled.arrays()]
+        ranking = torch.tensor(sorted(range(len(pooled)), key=contents.__getitem__), device="cpu")
         paths = pooled[ranking]
         if augment:
             paths = _augmented(paths, timed=times is not None)
@@ -120,7 +120,7 @@ def mmd_test(
     return _permutation_test(gram.cpu().numpy(), len(first), permutations, np.random.default_rng(seed))
 
 
-def _read_both(x: PathsLike, y: PathsLike, times: TimesLike | None) -> tuple[RaggedPaths, RaggedPaths]:
+def _read_both(x: PathsLike, y: PathsLike, times: TimesLike | None) -> tuple[PathData, PathData]:
     """Read y with the columns and the kind of time that x has."""
     with _blaming("x"):
         schema, first = Schema.learn(x, times)
@@ -132,16 +132,12 @@ def _read_both(x: PathsLike, y: PathsLike, times: TimesLike | None) -> tuple[Rag
         if schema.step_names is not None:
             # A wide table may lack the last columns of the one that it follows, but not add any. So a longer y leads.
             with suppress(ValueError):
-                return _read_longer_y_first(x, y, times)
+                schema, second = Schema.learn(y, times)
+                _check_set(second.paths, "y")
+                return schema.read(x, times), second
         raise
     _check_set(second.paths, "y")
-    return first.paths, second.paths
-
-
-def _read_longer_y_first(x: PathsLike, y: PathsLike, times: TimesLike | None) -> tuple[RaggedPaths, RaggedPaths]:
-    schema, second = Schema.learn(y, times)
-    _check_set(second.paths, "y")
-    return schema.read(x, times).paths, second.paths
+    return first, second
 
 
 @contextmanager
@@ -157,14 +153,6 @@ def _check_set(paths: RaggedPaths, name: str) -> None:
         raise ValueError(f"{name} has one path, and the test needs at least two in each set.")
     if paths.longest == 1:
         raise ValueError(f"In {name}: Every path has one point, and so no signature. Each path is (length, channels).")
-
-
-def _ranking_by_content(paths: RaggedPaths) -> Tensor:
-    """A permutation that puts the same paths in the same sequence, however they came."""
-    points = paths.points.numpy(force=True)
-    bounds = [*paths.starts.tolist(), len(points)]
-    contents = [points[start:stop].tobytes() for start, stop in pairwise(bounds)]
-    return torch.tensor(sorted(range(len(paths)), key=contents.__getitem__), device="cpu")
 
 
 def _augmented(paths: RaggedPaths, *, timed: bool) -> RaggedPaths:
@@ -208,8 +196,7 @@ def _default_lift(paths: RaggedPaths) -> ScaleKernel:
 
 def _typical_positions(paths: RaggedPaths) -> Tensor:
     """A few paths, evenly spaced in the middle half by total variation. The largest would be slow to solve."""
-    distances = paths.increments().norm(dim=-1).cpu()
-    variations = distances.new_zeros(len(paths)).index_add_(0, paths.owners().cpu(), distances)
+    variations = paths.sums(paths.increments().norm(dim=-1).cpu())  # on a card, sums would round at random
     ranking = variations.argsort(stable=True)
     if variations.any():
         ranking = ranking[variations[ranking] > 0]  # a path that never moves says nothing of the amplitude

@@ -13,7 +13,7 @@ from torch.quasirandom import SobolEngine
 from gpsig.bo.limits import Limits
 from gpsig.bo.region import Region, in_stretches
 from gpsig.bo.settings import SettingCodes
-from gpsig.data.padded import PaddedPaths
+from gpsig.data.paths import PaddedPaths
 from gpsig.data.resampling import interpolate, resample
 
 # The kernel's cost is quadratic in points, and SLSQP's cubic in values; a few hundred trials resolve no more.

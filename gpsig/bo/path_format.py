@@ -10,12 +10,10 @@ import numpy as np
 import pandas as pd
 from numpy.typing import NDArray
 
-from gpsig.data.arrays import NotNumbersError
+from gpsig.data.arrays import NotNumbersError, as_pandas, coordinates, is_data_array, is_frame, is_pandas
 from gpsig.data.collecting import Collected, Layout, collect
-from gpsig.data.columns import are_text
-from gpsig.data.containers import as_pandas, coordinates, is_data_array, is_frame, is_pandas
 from gpsig.data.ids import NO_IDS, Ids, holds_ids
-from gpsig.data.long_tables import check_row_order, group_rows, is_long
+from gpsig.data.tables import are_text, check_row_order, group_rows, is_long
 from gpsig.data.times import as_seconds, holds_times
 from gpsig.data.typing import Numbers
 

@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 from gpsig.bo.path_format import ParsedPaths, PathFormat
 from gpsig.bo.settings import SettingCodes
 from gpsig.bo.tables import RecordsLike, from_step_columns, has_step_columns, other_columns
-from gpsig.data.containers import as_pandas
+from gpsig.data.arrays import as_pandas
 from gpsig.data.typing import Numbers, PathsLike
 
 

@@ -16,7 +16,7 @@ from gpsig.bo.problem import Problem
 from gpsig.bo.settings import SettingArgument
 from gpsig.bo.space import PathSpace
 from gpsig.data.arrays import as_array
-from gpsig.data.series import read_vector
+from gpsig.data.clean import read_vector
 from gpsig.data.typing import Numbers
 
 __all__ = [

@@ -17,9 +17,8 @@ from gpsig.bo.path_format import PathFormat, labels_of_one, step_order
 from gpsig.bo.plans import Plan, Trial, as_plans, is_plan
 from gpsig.bo.settings import SettingArgument, SettingCodes
 from gpsig.bo.tables import RecordsLike
-from gpsig.data.arrays import as_array
-from gpsig.data.columns import are_text, match_channels
-from gpsig.data.containers import as_pandas, is_pandas
+from gpsig.data.arrays import as_array, as_pandas, is_pandas
+from gpsig.data.tables import are_text, match_channels
 from gpsig.data.typing import Numbers, SupportsArray
 from gpsig.runtime.devices import cpu_by_default
 from gpsig.runtime.options import check_integer, check_number

@@ -16,8 +16,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from gpsig.bo.path_format import ParsedPaths, PathFormat
-from gpsig.data.arrays import as_array
-from gpsig.data.containers import as_pandas, is_frame, is_pandas
+from gpsig.data.arrays import as_array, as_pandas, is_frame, is_pandas
 from gpsig.data.ids import Ids, holds_ids
 from gpsig.data.typing import SupportsArray
 

@@ -31,8 +31,7 @@ from gpsig.bo.tables import (
     refuse_unknown,
 )
 from gpsig.bo.trials import CANCELLED, CLOSE, DONE, FAILED, PENDING, SAME, STATUSES, Entry, Trials, distances
-from gpsig.data.arrays import as_array
-from gpsig.data.containers import as_pandas, is_frame
+from gpsig.data.arrays import as_array, as_pandas, is_frame
 from gpsig.data.ids import NO_IDS, Ids
 from gpsig.runtime.options import check_integer
 

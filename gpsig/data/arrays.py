@@ -1,16 +1,19 @@
-"""Real numbers out of any rectangular container."""
+"""Real numbers out of any rectangular container.
+
+Labelled containers from any library become pandas objects, so that one set of rules reads them all. pandas and narwhals
+are imported only when a table is met, since arrays and lists need neither.
+"""
 
 from __future__ import annotations
 
 import datetime as dt
-from collections.abc import Hashable, Sequence
+import sys
+from collections.abc import Hashable, Iterable, Sequence
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import torch
 from torch import Tensor
-
-from gpsig.data.containers import as_pandas, is_frame, is_pandas
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -19,26 +22,25 @@ REAL_KINDS = "biuf"  # NumPy's letters for booleans, integers and floats
 _TEXT_TYPES = (str, bytes)
 _TIME_TYPES = (dt.date, dt.time, dt.timedelta, np.datetime64, np.timedelta64)
 
+# Errors are raised as sentences that lack their subject, which `as_numbers` supplies.
+_RAGGED = "is not a rectangular array of real numbers: its rows differ in length."
+_DATES = "holds dates or durations, not real numbers. Convert them to numbers in a unit that suits."
+_COMPLEX = "is complex. Complex data not supported: give the real and imaginary parts as two columns of real numbers."
+
+STORED_ROW_LABELS = "__index_level_0__"  # the column in which pandas writes an unnamed index to Parquet and Arrow
+
 
 class NotNumbersError(TypeError, ValueError):
-    """A container does not hold real numbers. NumPy and scikit-learn raise either parent for that.
+    """A container does not hold real numbers. NumPy and scikit-learn raise either parent for that."""
 
-    Attributes:
-        text: A piece of text that it holds, if that is the fault.
-        column: The column at fault, if it is a table.
-    """
-
-    text: str | None = None
-    column: Hashable | None = None
+    text: str | None = None  # a piece of text that it holds, if that is the fault
+    column: Hashable | None = None  # the one at fault, if it is a table
 
 
 def as_numbers(data: Any, name: str, *, hint: str = "") -> Tensor:
     """`data` in float64, with NaN for whatever is missing or masked. Text is never parsed.
 
-    Args:
-        data: A tensor, which keeps its device and its gradient, or anything else, which is copied.
-        name: What errors call it.
-        hint: A further cure for errors to offer.
+    A tensor keeps its device and its gradient, and anything else is copied. Errors begin with `name` and end in `hint`.
     """
     try:
         return _to_tensor(data)
@@ -75,21 +77,29 @@ def on_one_device(tensors: Sequence[Tensor]) -> list[Tensor]:
     return list(tensors) if device is None else [tensor.to(device) for tensor in tensors]
 
 
+def first_occurrences(keys: Iterable[Hashable]) -> np.ndarray:
+    """For each key, the position of the first that equals it."""
+    first_of: dict[Hashable, int] = {}
+    return np.array([first_of.setdefault(key, position) for position, key in enumerate(keys)], dtype=np.int64)
+
+
 def _to_tensor(data: Any) -> Tensor:
-    """Errors raised from here on are sentences that lack their subject."""
     if isinstance(data, Tensor):
         if data.is_complex():
-            raise _complex_error()
+            raise NotNumbersError(_COMPLEX)
         return data.double()
     if isinstance(data, list | tuple) and _holds_containers(data):
-        return _stack(data)
+        tensors = [_to_tensor(item) for item in data]
+        if len({tensor.shape for tensor in tensors}) > 1:
+            raise NotNumbersError(_RAGGED)
+        return torch.stack(on_one_device(tensors))
     data = as_pandas(data)
     if is_pandas(data):
         return torch.from_numpy(_pandas_floats(data))
     try:
         array = np.asanyarray(data)
     except ValueError as error:
-        raise _ragged_error() from error
+        raise NotNumbersError(_RAGGED) from error
     return torch.from_numpy(_array_floats(array))
 
 
@@ -97,13 +107,6 @@ def _holds_containers(items: Sequence[Any]) -> bool:
     """Whether NumPy, given this list, would lose a mask, a gradient or a table's missing values."""
     shaped = [kind for kind in set(map(type, items)) if hasattr(kind, "shape")]
     return any(kind is not np.ndarray and not issubclass(kind, np.generic) for kind in shaped)
-
-
-def _stack(items: Sequence[Any]) -> Tensor:
-    tensors = [_to_tensor(item) for item in items]
-    if len({tensor.shape for tensor in tensors}) > 1:
-        raise _ragged_error()
-    return torch.stack(on_one_device(tensors))
 
 
 def _pandas_floats(data: pd.DataFrame | pd.Series) -> np.ndarray:
@@ -123,19 +126,18 @@ def _column_floats(column: pd.Series, name: Hashable) -> np.ndarray:
         as_time = f"name it where times are taken: times={name!r}, or for an estimator time_channel={name!r}"
         first = column.dropna().iloc[0] if column.notna().any() else None
         if error.text is not None:
-            error.args = (
+            complaint = (
                 f"has text, such as {error.text!r}, in column {name!r}. Drop that column, or make numbers of it with "
-                f"pd.to_numeric or pd.get_dummies. If it is the time, convert it with pd.to_datetime and {as_time}.",
+                f"pd.to_numeric or pd.get_dummies. If it is the time, convert it with pd.to_datetime and {as_time}."
             )
         elif first is not None and np.ndim(first) > 0:
-            error.args = (
-                f"has whole series in the cells of column {name!r}. Pass a list of (length, channels) paths.",
-            )
+            complaint = f"has whole series in the cells of column {name!r}. Pass a list of (length, channels) paths."
         else:
-            error.args = (
+            complaint = (
                 f"has {column.dtype} values, not real numbers, in column {name!r}. "
-                f"Drop that column, or convert it to numbers. If it is the time, you can also {as_time}.",
+                f"Drop that column, or convert it to numbers. If it is the time, you can also {as_time}."
             )
+        error.args = (complaint,)
         raise
 
 
@@ -143,9 +145,9 @@ def _array_floats(array: np.ndarray) -> np.ndarray:
     values = np.ma.getdata(array, subok=False)
     kind = array.dtype.kind
     if kind == "c":
-        raise _complex_error()
+        raise NotNumbersError(_COMPLEX)
     if kind in "mM":
-        raise _time_error()
+        raise NotNumbersError(_DATES)
     if kind == "V":
         raise NotNumbersError("holds records, not real numbers. Make a DataFrame of it.")
     if kind not in REAL_KINDS:
@@ -170,24 +172,105 @@ def _object_floats(objects: np.ndarray) -> np.ndarray:
         error.text = text
         raise error
     if any(issubclass(kind, (*_TIME_TYPES, pd.Period)) for kind in kinds):
-        raise _time_error()
+        raise NotNumbersError(_DATES)
     if any(issubclass(kind, complex | np.complexfloating) for kind in kinds):
-        raise _complex_error()
+        raise NotNumbersError(_COMPLEX)
     try:
         return objects.astype(np.float64, order="C")
     except (TypeError, ValueError, OverflowError) as cause:
         raise NotNumbersError(f"is not a rectangular array of real numbers: {cause}.") from cause
 
 
-def _ragged_error() -> NotNumbersError:
-    return NotNumbersError("is not a rectangular array of real numbers: its rows differ in length.")
+# Labelled containers
 
 
-def _time_error() -> NotNumbersError:
-    return NotNumbersError("holds dates or durations, not real numbers. Convert them to numbers in a unit that suits.")
+def is_frame(data: object) -> bool:
+    """Whether this is a pandas DataFrame."""
+    return _is_instance(data, "pandas", "DataFrame")
 
 
-def _complex_error() -> NotNumbersError:
-    return NotNumbersError(
-        "is complex. Complex data not supported: give the real and imaginary parts as two columns of real numbers."
-    )
+def is_pandas(data: object) -> bool:
+    """Whether this is a pandas DataFrame or Series."""
+    return is_frame(data) or _is_instance(data, "pandas", "Series")
+
+
+def is_data_array(data: object) -> bool:
+    """Whether this is an xarray DataArray."""
+    return _is_instance(data, "xarray", "DataArray")
+
+
+def as_pandas(data: Any) -> Any:
+    """A table or a labelled vector as a DataFrame or a Series. Anything else is returned as it is."""
+    if isinstance(data, Tensor | np.ndarray | list | tuple) or np.isscalar(data) or is_pandas(data):
+        return data
+    if is_data_array(data):
+        return _from_data_array(data)
+    if _is_instance(data, "xarray", "Dataset"):
+        # A column for each variable, indexed by the variables' dimensions in their own order.
+        dimensions = dimensions_of(data) or []
+        table = data[list(data.data_vars)].reset_coords(drop=True).to_dataframe(dim_order=dimensions)
+        return table.rename_axis([name if name in data.indexes else None for name in dimensions])
+    if _is_instance(data, "pyarrow", "Table") and data.schema.pandas_metadata:
+        return data.to_pandas()  # which knows the columns that were pandas' index
+    return _from_other_library(data)
+
+
+def dimensions_of(data: Any) -> list[Hashable] | None:
+    """The names of the axes of an xarray object, or None for anything else."""
+    if _is_instance(data, "xarray", "Dataset"):
+        return list(max((variable.dims for variable in data.data_vars.values()), key=len, default=()))
+    return list(data.dims) if is_data_array(data) else None
+
+
+def in_dimension_order(data: Any, expected: Sequence[Hashable] | None) -> Any:
+    """An xarray object with its axes in an earlier one's order. An axis with a new name stands for the absent one."""
+    own = dimensions_of(data)
+    if own is None or expected is None or len(own) != len(expected):
+        return data
+    renamed = iter([name for name in own if name not in expected])
+    return data.transpose(*(name if name in own else next(renamed) for name in expected), ...)
+
+
+def coordinates(array: Any, axis: int) -> pd.Index | None:
+    """The labels along one axis of a DataArray, if it has any."""
+    return array.indexes.get(array.dims[axis])
+
+
+def _is_instance(data: object, library: str, name: str) -> bool:
+    """An object cannot come from a library that nobody has imported."""
+    return isinstance(data, getattr(sys.modules.get(library), name, ()))
+
+
+def _from_data_array(array: Any) -> Any:
+    """xarray's own conversion would make ids of the positions along a dimension with no coordinates."""
+    import pandas as pd
+
+    if array.ndim == 1:
+        return pd.Series(array.to_numpy(), index=coordinates(array, 0))
+    if array.ndim == 2:
+        return pd.DataFrame(array.to_numpy(), index=coordinates(array, 0), columns=coordinates(array, 1))
+    return array
+
+
+def _from_other_library(data: Any) -> Any:
+    """Polars, Arrow and whatever else narwhals knows."""
+    import narwhals as nw
+
+    table = nw.from_native(data, allow_series=True, pass_through=True)
+    if isinstance(table, nw.LazyFrame):
+        table = table.collect()
+    if not isinstance(table, nw.DataFrame | nw.Series):
+        return data
+
+    import pandas as pd
+
+    def to_series(column: nw.Series[Any]) -> pd.Series:
+        # `to_pandas` would need Arrow, and `to_numpy` loses the nulls of other dtypes.
+        if column.dtype.is_numeric() or column.dtype.is_temporal():
+            return pd.Series(column.to_numpy())
+        return pd.Series(column.to_list())
+
+    if isinstance(table, nw.Series):
+        return to_series(table)
+    frame = pd.DataFrame({column.name: to_series(column) for column in table.iter_columns()})
+    return frame.set_index(STORED_ROW_LABELS).rename_axis(None) if STORED_ROW_LABELS in frame else frame

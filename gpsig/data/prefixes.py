@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor
 
-from gpsig.data.ragged import RaggedPaths
+from gpsig.data.paths import RaggedPaths
 from gpsig.data.reading import PathData, completed
 from gpsig.data.schema import TIME_FORMS
 from gpsig.data.times import as_seconds, holds_times
@@ -19,15 +19,10 @@ NEARLY_ALL = 0.85  # of the training paths
 
 @dataclass(frozen=True)
 class Horizon:
-    """The time up to which paths are seen.
+    """The time up to which paths are seen."""
 
-    Attributes:
-        time: The latest time, or step number, of a point that is kept.
-        least_end: The time that a path must reach, to be like the training paths.
-    """
-
-    time: float
-    least_end: float = -torch.inf
+    time: float  # the latest time, or step number, of a point that is kept
+    least_end: float = -torch.inf  # the time that a path must reach, to be like the training paths
 
     @classmethod
     def learn(cls, time: object, training: PathData, allow_unknown: bool) -> tuple[Horizon, PathData]:
@@ -48,7 +43,7 @@ class Horizon:
         """The paths up to the horizon. Gaps are filled again, so that no later value shows through."""
         paths = reading.paths
         is_seen = _clock(reading) <= self.time
-        lengths = torch.bincount(paths.owners()[is_seen], minlength=len(paths)).cpu()
+        lengths = paths.sums(is_seen).cpu()
         if not lengths.all():
             late = reading.ids.name(int(lengths.argmin()))
             raise ValueError(f"Path {late} starts after the time that until was given. Give a later time.")
@@ -57,11 +52,8 @@ class Horizon:
             seen = completed(replace(reading, paths=RaggedPaths(points[is_seen], lengths)), allow_unknown=allow_unknown)
         except ValueError as error:
             raise ValueError(f"Only the points up to the time that until was given count here. {error}") from None
-        self._check_reach(seen)
-        return seen
-
-    def _check_reach(self, seen: PathData) -> None:
-        ends = _clock(seen)[seen.paths.ends]
+        own = seen.without_marked_padding()
+        ends = _clock(own)[own.paths.ends]
         if ends.min() < self.least_end:
             end = f"{float(ends.min()):g}"
             where = {None: f"step {end}, counting from 0", False: f"time {end}", True: f"{end} seconds"}[seen.dated]
@@ -69,6 +61,7 @@ class Horizon:
                 f"Path {seen.ids.name(int(ends.argmin()))} has reached only {where}, and this model has learned "
                 "from paths that went further. Call the full model's until with that time."
             )
+        return seen
 
 
 def gap_positions(reading: PathData) -> Tensor | None:

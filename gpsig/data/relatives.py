@@ -6,22 +6,20 @@ well one predicts another takes their shared noise for signal.
 
 from __future__ import annotations
 
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import Literal, NamedTuple
 
 import numpy as np
 import torch
-from scipy.sparse import coo_array
-from scipy.sparse.csgraph import connected_components
+from scipy.spatial.distance import cdist
 from torch import Tensor
 
-from gpsig.data.copies import are_crowded, each_path, find_near_copies, find_originals, first_occurrences
-from gpsig.data.overlaps import Overlaps, find_continuations, find_overlaps
-from gpsig.data.ragged import RaggedPaths
-from gpsig.data.shapes import is_one_shape
-from gpsig.data.strides import find_strided_overlaps
+from gpsig.data.arrays import first_occurrences
+from gpsig.data.overlaps import Overlaps, find_overlaps
+from gpsig.data.paths import RaggedPaths
 
-Kind = Literal["groups", "windows", "prefixes", "copies"]
+Relation = Literal["groups", "windows", "prefixes", "copies"]
 
 # Paths that are merely alike are a cluster, which new paths will be in too, if they are more than these shares.
 LARGEST_ALIKE = 1 / 8  # of the paths
@@ -29,20 +27,24 @@ LARGEST_ALIKE_IN_CLASS = 1 / 2  # of a class
 LONGEST_GAP = 1 / 6  # of the paths, on each side of a window, so that most are left to predict it from
 TARGET_JITTER = 0.1  # standard deviations; near-copies whose targets differ by more are replicates
 BLOCKS_IN_GAP = 3  # a chain is predicted in blocks this much shorter than the gaps beside them
-TRIED_SERIES = 16  # of which most must be more than a shape
-TRIED_WINDOWS = 256  # of each
+
+# Copies
+MOST_SHARED_HALVES = 0.1  # of the distinct paths; with more, whole paths too are equal by chance
+SKETCH_POINTS = 64  # of a path, by which it is compared
+SKETCH_WIDTH = 64  # numbers, onto which those are projected
+LEAF = 512  # paths that are all compared with each other
+TREES = 3  # each is another chance for two near paths to share a leaf
+MOST_COPIES = 32  # of one path, that can be told from a cluster of different paths
+GAPS = (0.4, 0.2, 0.1)  # tried in turn: the distance to a path's last copy, over that to the next path
+CONTRAST = 4  # how many times more paths must have such a gap than one of half its width
+LEAST_COPIED = 8  # paths
 
 
 class Fold(NamedTuple):
-    """Positions of paths, on the CPU.
+    """Positions of paths, on the CPU."""
 
-    Attributes:
-        removed: Those that are held out together.
-        scored: The part of `removed` that has no relative outside it.
-    """
-
-    removed: Tensor
-    scored: slice
+    removed: Tensor  # those that are held out together
+    scored: slice  # the part of `removed` that has no relative outside it
 
 
 @dataclass(frozen=True, repr=False)
@@ -59,7 +61,7 @@ class Relatives:
     """
 
     spans: Tensor
-    kind: Kind = "groups"
+    kind: Relation = "groups"
     are_windows: bool = False
 
     @property
@@ -137,14 +139,10 @@ def find_relatives(
 ) -> Relatives | None:
     """The relatives among training paths, in about linear time and memory, or None if the paths are independent.
 
-    Copies stay in the training set, where k of them count as one with the noise divided by k. Those whose targets
-    differ are replicates, which show the noise, and are not relatives.
-
-    Args:
-        paths: The training paths.
-        targets: `(n,)` or `(n, outputs)` real targets, of which NaN are missing.
-        classes: In place of targets, `(n,)` integers from 0.
-        groups: What `read_groups` gave. These are then the relatives, and no others are sought.
+    Copies stay in the training set, where k of them count as one with the noise divided by k. Those whose outcomes
+    differ are replicates, which show the noise, and are not relatives. Outcomes are `(n,)` or `(n, outputs)` real
+    `targets`, of which NaN are missing, or `(n,)` `classes` from 0. Any `groups`, from `read_groups`, are the
+    relatives, and no others are sought.
     """
     if groups is not None:
         given = Relatives.of_first_groups(groups, len(paths))
@@ -156,7 +154,7 @@ def find_relatives(
     distinct = paths if len(kept) == count else paths[torch.from_numpy(kept)]
     lengths = paths.lengths.numpy()
 
-    earlier, later, shift = _overlaps(distinct)
+    earlier, later, shift = find_overlaps(distinct)
     overlaps = Overlaps(kept[earlier], kept[later], shift)
     is_whole = (shift == 0) & (lengths[overlaps.earlier] == lengths[overlaps.later])
     alike = [outcomes.equal_pairs(np.stack(overlaps.at(is_whole)[:2]))]
@@ -165,53 +163,25 @@ def find_relatives(
     # Any copy of a window lies where that window does.
     is_window = np.isin(originals, np.concatenate(overlaps[:2]))
     proved = [np.stack([originals, positions])[:, is_window]]
-    if not is_window.all() and (len(kept) == count or not are_crowded(distinct)):
+    if not is_window.all() and (len(kept) == count or not _are_crowded(distinct)):
         # Paths on which nothing happens are equal without being copies.
         moves = np.logical_or.reduceat(paths.increments().any(1).numpy(force=True), paths.starts.numpy())
         proved.append(np.stack([outcomes.first_equal(originals), positions])[:, moves])
-        near = kept[find_near_copies(distinct)]
+        near = kept[_find_near_copies(distinct)]
         alike.append(outcomes.near_pairs(near[:, ~is_window[near].all(0)]))
 
     # Paths of one cluster are alike in their outcomes too. Only a copy has the very same real target.
     similar = np.concatenate(alike, axis=1)
     if outcomes.are_real:
         proved.append(outcomes.equal_pairs(similar))
-    sizes = _sizes(_families(_linked(overlaps, *proved, similar), count))
+    sizes = _sizes(_linked(overlaps, *proved, similar).families(count))
     is_small = sizes <= np.minimum(LARGEST_ALIKE * count, LARGEST_ALIKE_IN_CLASS * _sizes(outcomes.classes))
     return _laid_out(_linked(overlaps, *proved, similar[:, is_small[similar].all(0)]), lengths, outcomes.classes)
 
 
 def are_windows(paths: RaggedPaths) -> bool:
     """`Relatives.are_windows`, for a caller that has no relatives yet."""
-    return bool(_overlaps(paths).shift.any())
-
-
-def _overlaps(paths: RaggedPaths) -> Overlaps:
-    """Those that equal runs prove, and those that a stride proves if the runs have missed most of them."""
-    found = find_overlaps(paths)
-    strided = find_strided_overlaps(paths)
-    missed = strided.at(~np.isin(strided.earlier, found.earlier))
-    if len(missed.shift) > len(strided.shift) / 2:
-        found = found.and_also(missed)
-    return found.at(found.shift == 0) if found.shift.any() and _are_designed(paths, found) else found
-
-
-def _are_designed(paths: RaggedPaths, overlaps: Overlaps) -> bool:
-    """Whether most of the paths that overlap at a shift are mere runs of one shape or another."""
-    # Of a coarse series only short pieces are proved, and each of those may be as simple as a shape.
-    guessed = find_continuations(paths, int(overlaps.shift[overlaps.shift > 0].min()))
-    links = overlaps.and_also(guessed)
-    families = _families(links, len(paths))
-    offsets = _offsets(links, len(paths))
-    shifted = np.sort(families[overlaps.later[overlaps.shift > 0]])
-    tried, votes = np.unique(shifted[np.linspace(0, len(shifted) - 1, TRIED_SERIES).astype(int)], return_counts=True)
-    are_shapes = []
-    for family in tried:
-        members = np.flatnonzero(families == family)
-        members = members[np.unique(offsets[members], return_index=True)[1][:TRIED_WINDOWS]]
-        windows = [window.astype(np.float64) for window in each_path(paths[torch.from_numpy(members)])]
-        are_shapes.append(is_one_shape(windows, offsets[members]))
-    return bool(np.average(are_shapes, weights=votes) > 1 / 2)
+    return bool(find_overlaps(paths).shift.any())
 
 
 class _Outcomes:
@@ -248,12 +218,6 @@ def _linked(overlaps: Overlaps, *pairs: np.ndarray) -> Overlaps:
     return links.at(links.earlier != links.later)
 
 
-def _families(links: Overlaps, count: int) -> np.ndarray:
-    """For each path, a number that it shares with all that links lead to."""
-    graph = coo_array((np.ones(len(links.shift)), (links.earlier, links.later)), shape=(count, count))
-    return connected_components(graph, directed=False)[1].astype(np.int64)
-
-
 def _sizes(labels: np.ndarray) -> np.ndarray:
     """For each path, how many have its label."""
     _, positions, counts = np.unique(labels, return_inverse=True, return_counts=True)
@@ -263,7 +227,7 @@ def _sizes(labels: np.ndarray) -> np.ndarray:
 def _laid_out(links: Overlaps, lengths: np.ndarray, classes: np.ndarray) -> Relatives | None:
     """Each family of linked paths on its own stretch of the line, or None if no path has a relative."""
     count = len(lengths)
-    families = _families(links, count)
+    families = links.families(count)
     is_chain = np.isin(families, families[links.earlier[links.shift > 0]])
     # A family that holds all the paths, or all of a class, leaves nothing to predict them from. A chain is cut short.
     leaves_some = _sizes(families * (classes.max() + 1) + classes) < _sizes(classes)
@@ -271,7 +235,7 @@ def _laid_out(links: Overlaps, lengths: np.ndarray, classes: np.ndarray) -> Rela
     if not is_related.any():
         return None
 
-    offsets = _offsets(links, count)
+    offsets = links.offsets(count)
     families = first_occurrences(np.where(is_related, families, -1 - np.arange(count)).tolist())
     stretch = np.ptp(offsets) + lengths.max()
     starts = families * stretch + offsets - offsets.min()
@@ -279,22 +243,91 @@ def _laid_out(links: Overlaps, lengths: np.ndarray, classes: np.ndarray) -> Rela
     beyond_gap = np.searchsorted(in_order, starts, side="right") + int(LONGEST_GAP * count)
     ends = np.minimum(starts + lengths, in_order[beyond_gap.clip(max=count)])
     has_prefixes = (is_related[links.later] & (lengths[links.earlier] != lengths[links.later])).any()
-    kind: Kind = "windows" if is_chain.any() else "prefixes" if has_prefixes else "copies"
+    kind: Relation = "windows" if is_chain.any() else "prefixes" if has_prefixes else "copies"
     return Relatives(torch.from_numpy(np.stack([starts, ends], axis=1)), kind, kind == "windows")
 
 
-def _offsets(links: Overlaps, count: int) -> np.ndarray:
-    """Where each path starts in its series, counted from the start of its family's first path."""
-    neighbours: list[list[tuple[int, int]]] = [[] for _ in range(count)]
-    for earlier, later, shift in zip(*(part.tolist() for part in links), strict=True):
-        neighbours[earlier].append((later, shift))
-        neighbours[later].append((earlier, -shift))
-    offsets: dict[int, int] = {}
-    for root in range(count):
-        reached = [(root, 0)]
-        while reached:
-            path, offset = reached.pop()
-            if path not in offsets:
-                offsets[path] = offset
-                reached += [(other, offset + shift) for other, shift in neighbours[path]]
-    return np.array([offsets[path] for path in range(count)])
+# Copies: exact ones, and those whose jitter is far below the distances between other paths
+
+
+def find_originals(paths: RaggedPaths) -> np.ndarray:
+    """For each path, the position of the first that equals it."""
+    return first_occurrences(path.tobytes() for path in paths.arrays())
+
+
+def _are_crowded(distinct: RaggedPaths) -> bool:
+    """Whether paths are so short and coarse that equal ones come by chance, as equal halves of different ones show."""
+    each = distinct.arrays()
+    first_halves = {path[: (len(path) + 1) // 2].tobytes() for path in each}
+    second_halves = {path[len(path) // 2 :].tobytes() for path in each}
+    return max(len(first_halves), len(second_halves)) < (1 - MOST_SHARED_HALVES) * len(distinct)
+
+
+def _find_near_copies(distinct: RaggedPaths) -> np.ndarray:
+    """`(2, pairs)` positions of paths that are far nearer to each other than to the rest.
+
+    Along a curve of paths, a gap of any width comes by chance, and a narrow one more often than a wide one. Copies
+    are found only where wide gaps are by far the more common.
+    """
+    none = np.zeros((2, 0), dtype=np.int64)
+    if len(distinct) < LEAST_COPIED:
+        return none
+    generator = np.random.default_rng(0)
+    sketches = _sketches(distinct, generator)
+    trees = 1 if len(distinct) <= LEAF else TREES
+    found = [none]
+    for _ in range(trees):
+        neighbours, ratios = _neighbours(sketches, generator)
+        widest = ratios.min(1)
+        for gap in GAPS:
+            has_gap = widest < gap
+            has_half_gap = ~has_gap & (widest < 2 * gap)
+            if has_gap.sum() >= LEAST_COPIED + CONTRAST * has_half_gap.sum():
+                is_copy = has_gap[:, None] & (np.arange(ratios.shape[1]) <= ratios.argmin(1)[:, None])
+                paths, ranks = np.nonzero(is_copy & has_gap[neighbours])
+                found.append(np.stack([paths, neighbours[paths, ranks]]))
+                break
+        else:
+            break
+    return np.concatenate(found, axis=1)
+
+
+def _sketches(paths: RaggedPaths, generator: np.random.Generator) -> np.ndarray:
+    """`(n, numbers)`, whose distances are about those between the paths, with their channels standardised."""
+    lengths = paths.lengths.numpy()
+    fractions = np.linspace(0, 1, min(paths.longest, SKETCH_POINTS))
+    sampled = paths.starts.numpy()[:, None] + np.rint(fractions * (lengths[:, None] - 1)).astype(np.int64)
+    sketches = np.zeros((len(paths), SKETCH_WIDTH))
+    # Paths that differ in length are different, even if one is the other at another speed.
+    for values in (lengths[:, None], *(channel[sampled] for channel in paths.points.numpy(force=True).T)):
+        deviations = values - np.median(values, axis=0)
+        spread = np.abs(deviations).mean()
+        if spread > 0:
+            directions, _ = np.linalg.qr(generator.normal(size=(SKETCH_WIDTH, values.shape[1])))
+            sketches += deviations / spread @ directions.T
+    return sketches
+
+
+def _neighbours(sketches: np.ndarray, generator: np.random.Generator) -> tuple[np.ndarray, np.ndarray]:
+    """`(n, ranks)`: each path's nearest others in its leaf, and the distance to each over that to the next."""
+    ranks = min(MOST_COPIES, len(sketches) // 2)
+    neighbours = np.empty((len(sketches), ranks), dtype=np.int64)
+    ratios = np.empty((len(sketches), ranks))
+    for leaf in _leaves(sketches, np.arange(len(sketches)), generator):
+        distances = cdist(sketches[leaf], sketches[leaf]) + np.finfo(float).tiny
+        np.fill_diagonal(distances, np.inf)
+        nearest = distances.argsort(1)[:, : ranks + 1]
+        distances = np.take_along_axis(distances, nearest, 1)
+        neighbours[leaf] = leaf[nearest[:, :-1]]
+        ratios[leaf] = distances[:, :-1] / distances[:, 1:]
+    return neighbours, ratios
+
+
+def _leaves(sketches: np.ndarray, positions: np.ndarray, generator: np.random.Generator) -> Iterator[np.ndarray]:
+    """The positions in small sets of near paths, from halving them again and again along random directions."""
+    if len(positions) <= LEAF:
+        yield positions
+        return
+    heights = sketches[positions] @ generator.normal(size=SKETCH_WIDTH)
+    for half in np.array_split(positions[heights.argsort()], 2):
+        yield from _leaves(sketches, half, generator)

@@ -13,8 +13,9 @@ from gpytorch.kernels import Kernel
 from linear_operator import LinearOperator
 from torch import Tensor, nn
 
+from gpsig.data.ends import with_plain_padding
 from gpsig.data.packing import unpack
-from gpsig.data.padded import PaddedPaths
+from gpsig.data.paths import PaddedPaths
 from gpsig.data.typing import Index
 from gpsig.kernels.checks import check_finite, column_outside
 from gpsig.kernels.cholesky import CholeskyGram, CholeskyStrategy, working_dtype
@@ -26,6 +27,7 @@ from gpsig.runtime.hosting import eager
 from gpsig.runtime.options import check_integer
 from gpsig.runtime.precision import ProductsInFloat64, widened, without_autocast
 from gpsig.solvers.backends import check_backend
+from gpsig.transforms.features import is_default_step
 
 TRANSFORMS = "gpsig.transforms."  # how the names of their modules begin
 
@@ -181,7 +183,12 @@ class PathKernel(Kernel):
             raise ValueError(f"active_dims reaches column {missing}, but rows are {rows.shape[-1]} wide.")
 
     def _unpacked(self, rows: Tensor) -> Tensor:
-        return unpack(rows.to(working_dtype(rows.dtype)), self.channels)
+        points = unpack(rows.to(working_dtype(rows.dtype)), self.channels)
+        return with_plain_padding(points) if self._may_see_marks() and not is_default_step(self.transform) else points
+
+    def _may_see_marks(self) -> bool:
+        """Whether the mark on `pack`'s padding may be more than rounding, as to a function that compares exactly."""
+        return self.transform is not None or not isinstance(self.static_kernel, Kernel | None)
 
     def _transformed(self, given: Tensor, find_padding: bool) -> PaddedPaths:
         """The paths after the transform. Trailing repeats count as padding unless they need a gradient."""

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from gpsig.data.padded import PaddedPaths, pad_paths
+from gpsig.data.paths import PaddedPaths, pad_paths
 from gpsig.errors import NumericalError
 from gpsig.kernels.checks import check_finite, common_device, require_room_for_result, result_shape
 from gpsig.kernels.lifts import StaticKernel, check_static_kernel, read_lift

@@ -14,8 +14,7 @@ from torch import Tensor, nn
 from torch.nn.functional import pad
 
 from gpsig.data.clean import holds_tensors, read_clean
-from gpsig.data.padded import PaddedPaths
-from gpsig.data.ragged import RaggedPaths
+from gpsig.data.paths import PaddedPaths, RaggedPaths
 from gpsig.data.typing import PathsLike
 from gpsig.kernels import blocks
 from gpsig.kernels.checks import common_device, result_shape

@@ -9,7 +9,7 @@ from gpytorch.constraints import Interval, Positive
 from gpytorch.priors import Prior
 from torch import Tensor
 
-from gpsig.data.padded import PaddedPaths
+from gpsig.data.paths import PaddedPaths
 from gpsig.gp.constraints import checked, register_prior, set_constrained
 from gpsig.kernels.base import PathKernel
 from gpsig.kernels.covariance import KernelSpec, check_depth, check_order, covariance
@@ -178,6 +178,9 @@ class TruncatedSignatureKernel(PathKernel):
                 f"weights needs one for each of levels 0 to {self.depth}, got shape {tuple(weights.shape)}."
             )
         set_constrained(self, "weights", weights)
+
+    def _may_see_marks(self) -> bool:
+        return True  # normalised levels would magnify the only move of a constant path
 
     def _covariance(self, x: PaddedPaths, y: PaddedPaths | None, *, paired: bool) -> Tensor:
         spec = KernelSpec(

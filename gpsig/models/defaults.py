@@ -14,9 +14,9 @@ from gpytorch.kernels import AdditiveKernel, Kernel, LinearKernel, RBFKernel, Sc
 from torch import Tensor, nn
 
 from gpsig.data.covariates import CovariateSchema
+from gpsig.data.ends import has_plain_padding
 from gpsig.data.gaps import filled
-from gpsig.data.padded import PaddedPaths, pad_paths
-from gpsig.data.ragged import RaggedPaths
+from gpsig.data.paths import PaddedPaths, RaggedPaths, pad_paths
 from gpsig.data.relatives import are_windows
 from gpsig.data.scaling import evenly_spaced, moments_without_wild_values
 from gpsig.data.typing import PathsLike, TimesLike
@@ -41,7 +41,7 @@ from gpsig.storage.migrations.state import kernel_form, under
 from gpsig.transforms import Fade
 from gpsig.transforms.describing import Describing
 from gpsig.transforms.features import ChannelScaler, Features, StepClock, Thinning
-from gpsig.transforms.standardizing import learn_units
+from gpsig.transforms.maps import learn_units
 from gpsig.views.table import PATH
 
 SCALING_SAMPLE = 4096  # paths from which the channels are standardised
@@ -86,8 +86,8 @@ def default_kernel(
     view "path" is a normalised signature kernel under an RBF lift, with a lengthscale for each channel. All these have
     priors, and σ² starts at 1, which suits standardised targets. The time grows in proportion to the paths' length.
 
-    If the paths have one length, no row of that length is taken to be padded: its last repeats are a stretch in which
-    it stands still.
+    If the paths have one length, the last repeats in a row of that length are a stretch in which it stands still. So
+    pad a shorter path with `pack(paths, length=...)`, which marks its padding.
 
     Args:
         paths: The training paths, as anything that `pack` takes or, with `channels`, as packed rows.
@@ -112,7 +112,7 @@ def default_kernel(
         needs no input transform.
 
     Raises:
-        ValueError: If packed rows lack `channels`, or end in repeats, which may be padding or a rest.
+        ValueError: If packed rows lack `channels`, or end in unmarked repeats, which may be padding or a rest.
 
     Examples:
         >>> import gpsig, numpy as np, torch
@@ -138,7 +138,8 @@ def default_kernel(
     # The views come after the reading, since the rows that `pack` makes for a stock model keep no gaps.
     row_format, _, training = RowFormat.learn(paths, times, None, options, channels)
     options = options.with_views(views, length)
-    has_one_length = training.paths.equally_long and not row_format.schema.timed
+    fills_rows = training.paths.equally_long and has_plain_padding(training.paths)
+    has_one_length = fills_rows and not row_format.schema.timed
     can_repeat = has_one_length and training.paths.longest > 1
     if can_repeat and row_format.has_step_clock and not row_format.ends_stand_still:
         raise ValueError(

@@ -9,10 +9,10 @@ among those that the training paths get when they are held out.
 from __future__ import annotations
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 from torch.nn.functional import pad
 
-from gpsig.data.ragged import RaggedPaths
+from gpsig.data.paths import RaggedPaths
 from gpsig.data.relatives import Relatives
 from gpsig.data.resampling import at_times
 from gpsig.data.scaling import evenly_spaced, without_wild_reach
@@ -56,9 +56,8 @@ class Sensors:
 
     def read(self, paths: RaggedPaths) -> Tensor:
         """`(n, numbers, channels)`, without any time."""
-        *steps, describing = self._features
+        standardised, describing = self._features[:-1], self._features[-1]
         assert isinstance(describing, Describing)
-        standardised = nn.Sequential(*steps)
         chunks = paths.chunks(most_numbers=NUMBERS_AT_ONCE)
         each = []
         for chunk in chunks:

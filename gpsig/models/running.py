@@ -16,15 +16,15 @@ from gpytorch.kernels import Kernel
 from torch import Tensor, nn
 from torch.nn.functional import pad
 
+from gpsig.data.arrays import as_pandas
 from gpsig.data.collecting import Layout, collect
-from gpsig.data.containers import as_pandas
 from gpsig.data.covariates import CovariateSchema
-from gpsig.data.long_tables import is_long
-from gpsig.data.ragged import RaggedPaths
+from gpsig.data.paths import RaggedPaths
 from gpsig.data.reading import PathData
 from gpsig.data.relatives import Relatives
 from gpsig.data.resampling import interpolate
 from gpsig.data.scaling import moments
+from gpsig.data.tables import is_long
 from gpsig.data.typing import CovariatesLike, LabelsLike, Numbers, PathsLike, TimesLike
 from gpsig.gp.held_out import design_effect, optimism
 from gpsig.gp.priors import register_normal_prior
@@ -108,6 +108,7 @@ class RunningPathGP:
         prefixes = check_integer("prefixes", prefixes, least=1)
         row_format, reading, training = RowFormat.learn(paths, times, covariates, options)
         training = row_format.unmarked(training.map(lambda each: each.detach().to(training.paths.points)))
+        reading = reading.without_marked_padding()
         values = _read_targets(targets, reading, row_format.schema.time_name(times)).detach()
         ends = _choose_prefixes(training.paths, values, prefixes)
         given = reading.groups(groups)
@@ -352,7 +353,7 @@ class RunningPathGP:
     ) -> tuple[Inputs, Tensor]:
         """The paths, and the positions among all their points of the steps from `start` on."""
         start = check_integer("start", start, least=-sys.maxsize)
-        data = self.schema.read(paths, times, covariates, allow_unknown=True)
+        data = self.schema.read(paths, times, covariates, allow_unknown=True).without_marked_padding()
         inputs = Inputs(self._format.paths_of(data), data.covariates).map(lambda each: each.to(self._targets))
         first = start if start >= 0 else (data.paths.lengths + start).repeat_interleave(data.paths.lengths)
         ends = (data.paths.steps().cpu() >= first).nonzero()[:, 0]

@@ -16,15 +16,15 @@ import pandas as pd
 import torch
 from torch import Tensor, nn
 
-from gpsig.data.columns import are_text
 from gpsig.data.schema import TIME_FORMS
+from gpsig.data.tables import are_text
 from gpsig.gp.constraints import parameter_values
 from gpsig.gp.likelihoods.noise import CorrelatedGaussianLikelihood, log_scale_floors
 from gpsig.models.inputs.row_format import RowFormat
 from gpsig.models.options import ModelOptions
 from gpsig.runtime.devices import default_card
 from gpsig.storage import files
-from gpsig.storage.checksums import Observed
+from gpsig.storage.fingerprints import Observed, as_text
 from gpsig.storage.migrations.state import (
     CLOCK_STOPS_EARLY,
     DATA,
@@ -38,7 +38,6 @@ from gpsig.storage.migrations.state import (
     separated_outputs,
     under,
 )
-from gpsig.storage.printing import as_text
 from gpsig.storage.recipes import NoRecipeError, follow_recipe, write_recipe
 from gpsig.views.table import PATH
 

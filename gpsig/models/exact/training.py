@@ -45,7 +45,7 @@ from gpsig.runtime.distributed import (
     take_first_state,
 )
 from gpsig.runtime.memory import require_memory
-from gpsig.storage.checksums import are_same, checksum
+from gpsig.storage.fingerprints import are_same, checksum
 from gpsig.storage.migrations.state import LAYOUT
 
 if TYPE_CHECKING:

@@ -11,24 +11,23 @@ from gpytorch.kernels import Kernel
 from torch import Tensor
 
 from gpsig.data import ends
+from gpsig.data.arrays import as_pandas
 from gpsig.data.clean import on_default_card
-from gpsig.data.containers import as_pandas
 from gpsig.data.covariates import CovariateSchema
 from gpsig.data.gaps import filled, is_gap
 from gpsig.data.ids import NO_IDS, Ids
-from gpsig.data.long_tables import is_long
 from gpsig.data.packing import pad_rows, unpack
-from gpsig.data.padded import PaddedPaths, pad_paths
+from gpsig.data.paths import Chunks, PaddedPaths, RaggedPaths, pad_paths
 from gpsig.data.prefixes import Horizon, with_gaps
-from gpsig.data.ragged import Chunks, RaggedPaths
 from gpsig.data.reading import PathData
 from gpsig.data.schema import Schema
+from gpsig.data.tables import is_long
 from gpsig.data.typing import CovariatesLike, PathsLike, TimesLike
 from gpsig.kernels.base import PathKernel
 from gpsig.kernels.tree import takes_any_width
 from gpsig.models.inputs import checks
 from gpsig.models.options import ModelOptions
-from gpsig.transforms.extending import adds_time
+from gpsig.transforms.maps import adds_time
 
 PATHS_AT_ONCE = 1024
 STORED_FLAGS = ("has_step_clock", "matrices_are_rows", "ends_stand_still", "keeps_gaps")
@@ -167,7 +166,7 @@ class RowFormat:
     ) -> Inputs:
         """Read later paths, or packed rows. `modules` are as in `check_lengths`."""
         if times is None and covariates is None and self._are_own_rows(paths):
-            return self.as_inputs(self.tensor_as_rows(cast(Tensor, paths)).to(dtype))
+            return self.as_inputs(self.tensor_as_rows(cast(Tensor, paths), dtype))
         checks.check_mixed_width(self.schema, _matrix_width(paths))
         data = self.schema.read(paths, times, covariates, or_rows=True, allow_unknown=self.keeps_gaps)
         return self.inputs(data, dtype, *modules, are_rows=self._are_rows(paths, times))
@@ -178,7 +177,8 @@ class RowFormat:
             data = self.horizon.cut(data, self.keeps_gaps)
         checks.check_lengths(data, *modules)
         # A mark is too small to survive a later change of dtype.
-        rounded = data.paths.with_points(self.paths_of(data).points.to(dtype))
+        given = Inputs(self.paths_of(data))
+        rounded = self.moved_inputs(given, given.map(lambda points: points.to(dtype))).paths
         return Inputs(self.marked(rounded, are_rows=are_rows), data.covariates, data.ids)
 
     def paths_of(self, data: PathData) -> RaggedPaths:
@@ -207,7 +207,7 @@ class RowFormat:
         is_padded = int(paths.lengths.min()) < length
         return length + 1 if is_padded and self._is_whole(length) else length
 
-    def tensor_as_rows(self, tensor: Tensor) -> Tensor:
+    def tensor_as_rows(self, tensor: Tensor, dtype: torch.dtype) -> Tensor:
         """A tensor from GPyTorch or BoTorch as `(..., n, width)` rows. It may also hold paths."""
         holds_paths = tensor.shape[-1] == self.schema.channels and self.schema.longest > 1
         if self.covariates is None:
@@ -216,6 +216,8 @@ class RowFormat:
         else:
             checks.check_rows_with_covariates(tensor, self.schema, self.covariates, holds_paths=holds_paths)
             rows = tensor if tensor.ndim > 1 else tensor[None]
+        # `pack` makes its marks in float64.
+        rows = self.moved(rows, rows.to(dtype)) if rows.dtype == torch.float64 else rows.to(dtype)
         if self.horizon is None and not (holds_paths and self.has_step_clock):
             return self.marked_rows(rows)
         points, covariates = self.split(rows)
@@ -273,9 +275,9 @@ class RowFormat:
         return [self.padded(self.marked_rows(rows), width) for rows in sets]
 
     def without_marks(self, rows: Tensor) -> Tensor:
-        """Rows as `pack` would have made them."""
+        """Rows as `pack` would have made them, if it was given no length."""
         points, covariates = self.split(rows)
-        return joined(ends.without_marks(points).points, covariates) if self.has_step_clock else rows
+        return joined(ends.without_marks(points).points, covariates)
 
     def moved(self, before: Tensor, after: Tensor) -> Tensor:
         """The rows that `before` has become on another device or in another dtype, with marks of that dtype's size."""
@@ -288,7 +290,7 @@ class RowFormat:
         """As `moved`, for paths that are not padded."""
         if after.paths.points.dtype == before.paths.points.dtype or not self.has_step_clock:
             return after
-        return replace(after, paths=ends.with_same_marks(before.paths, after.paths.points))
+        return replace(after, paths=ends.with_same_marks(before.paths, like=after.paths.points))
 
     def to_stored(self) -> dict[str, Any]:
         """The format as part of a stored one. A change to these keys needs a migration."""

@@ -15,7 +15,7 @@ from torch.distributions import Normal
 from torch.nn.functional import cross_entropy
 
 from gpsig.data.gaps import filled
-from gpsig.data.ragged import RaggedPaths
+from gpsig.data.paths import RaggedPaths
 from gpsig.data.relatives import Fold, Relatives, are_windows, find_relatives
 from gpsig.gp.inducing import NormalEquations, Projected, some_folds
 from gpsig.gp.likelihoods.classes import POINTS_AT_ONCE

@@ -13,9 +13,8 @@ from gpsig.models.saving import match_kernel
 from gpsig.models.variational.batches import Batches, OwnBatches
 from gpsig.runtime.distributed import on_first_process
 from gpsig.storage import files
-from gpsig.storage.checksums import absolute_sum, are_same, checksum, path_checksums
+from gpsig.storage.fingerprints import absolute_sum, are_same, as_text, checksum, path_checksums
 from gpsig.storage.migrations.state import RECORD
-from gpsig.storage.printing import as_text
 
 if TYPE_CHECKING:
     from gpsig.models.variational.model import VariationalPathGP

@@ -15,8 +15,7 @@ from linear_operator.utils.errors import NotPSDError
 from torch import Tensor, nn
 
 from gpsig.data.packing import unpack
-from gpsig.data.padded import PaddedPaths
-from gpsig.data.ragged import RaggedPaths
+from gpsig.data.paths import PaddedPaths, RaggedPaths
 from gpsig.data.resampling import resample
 from gpsig.data.typing import PathsLike
 from gpsig.gp.correlations import correlation_of
@@ -66,7 +65,7 @@ def read_inducing(inducing: PathsLike, row_format: RowFormat, *modules: object) 
     if row_format.covariates is not None:
         raise ValueError("Inducing paths would need covariates of their own, so give inducing as a number.")
     if isinstance(inducing, Tensor):
-        rows = row_format.tensor_as_rows(inducing.double())
+        rows = row_format.tensor_as_rows(inducing, torch.float64)
         if rows.ndim != 2:
             raise ValueError(f"inducing must be one set of paths or packed rows, got shape {tuple(inducing.shape)}.")
         return row_format.as_inputs(rows)

@@ -15,6 +15,7 @@ from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 from tqdm.auto import tqdm
 
+from gpsig.data.ends import has_plain_padding
 from gpsig.errors import NumericalError
 from gpsig.gp import entries
 from gpsig.gp.correlations import covariance_of
@@ -51,6 +52,7 @@ from gpsig.runtime.distributed import (
 )
 from gpsig.runtime.options import check_integer
 from gpsig.runtime.postponing import StepRunner
+from gpsig.transforms.features import expecting_plain_padding
 
 if TYPE_CHECKING:
     from gpsig.models.variational.model import VariationalPathGP
@@ -203,7 +205,11 @@ class Trainer:
         self.shared_objective: nn.Module = self.objective
         if count_processes() > 1 and learned_parameters(self.model):
             self.shared_objective = DistributedDataParallel(self.objective, init_sync=False, static_graph=True)
-        with _progress_bar(self._paths_in_run, verbose, done=self.progress.paths) as bar:
+        is_plain = isinstance(self.batches, OwnBatches) and has_plain_padding(self.model._training.paths)
+        with (
+            _progress_bar(self._paths_in_run, verbose, done=self.progress.paths) as bar,
+            expecting_plain_padding(self.model.features, is_plain),
+        ):
             while self.progress.epoch < self.options.epochs:
                 self._run_epoch(bar)
 
