@@ -2,6 +2,7 @@
 
 from copy import deepcopy
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import NamedTuple, Self
 
 import torch
@@ -12,7 +13,7 @@ from torch.nn.functional import pad
 
 from gpsig.bo.kernel import PlanKernel, WithRounds
 from gpsig.bo.warp import Warp
-from gpsig.gp.conditioning import Block, Pairs, Query
+from gpsig.gp.conditioning import Block, Pairs, Query, SolvedRows
 from gpsig.gp.priors import on_log_scale
 from gpsig.models import ExactPathGP
 
@@ -34,7 +35,7 @@ class Belief:
         warp: The map between the outcome and its scores.
         observed: The `(n, width)` rows at which it has been observed, and their factorised covariance.
         scores: `(n,)`: those observed.
-        rounds: `(n,)`: the same number from 0 for those of one round.
+        rounds: `(n,)`: the same number from 0 for those of one round, and NaN for any that were only `told`.
         noise: The variance of a measurement in a new round.
         round_share: The part of that which a round's trials have in common.
     """
@@ -59,7 +60,10 @@ class Belief:
     def told(self, rows: Tensor, scores: Tensor, noise: Tensor | float) -> Self:
         """The belief once it has also seen these scores, with this variance of noise."""
         later = self._query(rows).observe(scores[:, None], noise * torch.ones_like(scores))
-        return replace(self, observed=_joined(self.observed, later), scores=torch.cat([self.scores, scores]))
+        rounds = pad(self.rounds, (0, len(rows)), value=torch.nan)
+        return replace(
+            self, observed=_joined(self.observed, later), scores=torch.cat([self.scores, scores]), rounds=rounds
+        )
 
     def to(self, device: torch.device) -> Self:
         """This belief if it is on `device`, and otherwise a copy there."""
@@ -92,7 +96,19 @@ class Belief:
         return model.eval()
 
     def _query(self, rows: Tensor) -> Query:
-        return Query(Pairs(self._gram, rows), [self.observed], prior_mean=rows.new_zeros(len(rows), 1))
+        # Each proposal asks about all the trials, whose pairs would otherwise be solved again.
+        pairs = Pairs(self._gram, rows, None if rows.requires_grad else self._solved)
+        return Query(pairs, [self.observed], prior_mean=rows.new_zeros(len(rows), 1))
+
+    @cached_property
+    def _solved(self) -> SolvedRows:
+        return SolvedRows(self._gram, self.rows, self._gram_columns)
+
+    def _gram_columns(self, positions: list[int]) -> Tensor:
+        """Read back from the factor, which also holds the noise that a round shares."""
+        is_shared = self.rounds[:, None] == self.rounds[positions]
+        is_shared[positions, range(len(positions))] = False
+        return self.observed.gram_columns(positions) - self.noise * self.round_share * is_shared.double()
 
     def _gram(self, rows: Tensor, others: Tensor | None = None, *, diag: bool = False) -> Tensor:
         return self.kernel.forward(rows, rows if others is None else others, diag=diag)

@@ -273,10 +273,15 @@ class SumOfViews(PathKernel):
             return path_weight, [_on_scales(position, *family, scales) for position, family in families]
 
         raw = (self.raw_effects, self.raw_scales, self.line_share, self.worth)
-        if (torch.is_grad_enabled() and any(each.requires_grad for each in raw)) or not self.raw_scales.is_cpu:
+        return self._recalled("learned", raw, compute)
+
+    def _recalled(self, key: Hashable, sources: tuple[Tensor, ...], compute: Callable[[], Kept]) -> Kept:
+        """Kept from one prediction to the next, while its sources stay equal. Comparing them would hold up a card."""
+        is_differentiated = torch.is_grad_enabled() and any(each.requires_grad for each in sources)
+        if is_differentiated or not self.raw_scales.is_cpu:
             return compute()
         settings = (self.raw_scales.dtype, torch.is_inference_mode_enabled())
-        return self._memo.recall(None, settings, tuple(each.clone() for each in raw), compute)
+        return self._memo.recall(key, settings, sources, compute)
 
     def _weights(self) -> tuple[Tensor, list[Tensor]]:
         """That of the signature kernel, `(..., 1, 1)`, and each family's `(..., KINDS, views, members)`."""
@@ -316,12 +321,16 @@ class SumOfViews(PathKernel):
         family = self._families[position]
         gains, shares, rates, weights, _ = learned
 
-        def side(numbers: Tensor) -> _Side:
+        def scaled(numbers: Tensor) -> _Side:
             numbers = numbers if gains is None else numbers * gains
             return _Side(numbers, numbers.square() @ _owners(family, like=x))
 
+        def side(numbers: Tensor) -> _Side:
+            compute = partial(scaled, numbers)
+            return compute() if gains is None else self._recalled(position, (gains, numbers), compute)
+
         def tile(u: _Side, v: _Side, place: str) -> Tensor:
-            products = partial(_products, u.numbers, v.numbers, family, paired=paired)
+            products = partial(_products, u, v, family, paired=paired)
             squares = (u.squares.movedim(-1, -3)[..., None], v.squares.movedim(-1, -3).unsqueeze(-1 if paired else -2))
             parts = self.once(
                 (position, place), lambda: _parts(self.once((position, place, 0), products), *squares, shares, rates)
@@ -439,11 +448,12 @@ def _in_tiles(
     return torch.cat([part(u, half, place + name) for half, name in zip(v.halves(), "ab", strict=True)], -1)
 
 
-def _products(u: Tensor, v: Tensor, family: Family, *, paired: bool) -> Tensor:
+def _products(u: _Side, v: _Side, family: Family, *, paired: bool) -> Tensor:
     """`(..., views, groups, n, m)`: the inner products of each view's numbers."""
     if paired:
-        return ((u * v) @ _owners(family, like=u)).movedim(-1, -3)[..., None]
-    views = zip(u.split(family.sizes, -1), v.mT.split(family.sizes, -2), strict=True)
+        sums = u.squares if v is u else (u.numbers * v.numbers) @ _owners(family, like=u.numbers)
+        return sums.movedim(-1, -3)[..., None]
+    views = zip(u.numbers.split(family.sizes, -1), v.numbers.mT.split(family.sizes, -2), strict=True)
     return torch.stack([first @ second for first, second in views], -4)
 
 

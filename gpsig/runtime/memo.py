@@ -30,13 +30,12 @@ class Memo(dict[Hashable, list[_Remembered]]):
         entries = self.get(key, [])
         for entry in entries:
             if entry.settings == settings and all(map(torch.equal, entry.tensors, tensors)):
-                report = entry.report
                 break
         else:
-            report = inspect()
-        others = [entry for entry in entries if entry.report is not report]
-        self[key] = [_Remembered(settings, tensors, report), *others][:_ENTRIES_KEPT]
-        return report
+            # Copies, since the caller's own may be changed in place.
+            entry = _Remembered(settings, tuple(each.detach().clone() for each in tensors), inspect())
+        self[key] = [entry, *(other for other in entries if other is not entry)][:_ENTRIES_KEPT]
+        return entry.report
 
     def __reduce__(self) -> tuple[type, tuple[()]]:
         return Memo, ()
