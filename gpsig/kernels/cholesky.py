@@ -92,10 +92,18 @@ class LazyGram(LazyEvaluatedKernelTensor):
         return torch.promote_types(working_dtype(self.x1.dtype), working_dtype(self.x2.dtype))
 
     def __add__(self, other: Operand) -> LinearOperator:
+        if isinstance(other, LazyEvaluatedKernelTensor):  # a model's `forward` adds two kernels' Grams
+            return self.evaluate_kernel() + other
         return NoisyLazyGram(self, other) if isinstance(other, DiagLinearOperator) else super().__add__(other)
 
+    def __radd__(self, other: Operand) -> LinearOperator:
+        return self + other
+
     def mul(self, other: Operand) -> LinearOperator:
-        return self.evaluate_kernel().mul(other) if isinstance(other, LinearOperator) else super().mul(other)
+        return self.evaluate_kernel().mul(other)
+
+    def __rmul__(self, other: Operand) -> LinearOperator:
+        return self.mul(other)
 
     def root_decomposition(self, method: str | None = None) -> LinearOperator:
         return self.evaluate_kernel().root_decomposition(method)

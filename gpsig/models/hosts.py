@@ -68,7 +68,10 @@ class JoinableRows(Tensor):
         result = super().__torch_function__(func, types, args, kwargs)  # type: ignore[no-untyped-call]
 
         def passed_on(value: Any) -> Any:
-            return cls.of(value, source.row_format) if isinstance(value, cls) and source is not None else value
+            if source is None or not isinstance(value, cls):
+                return value
+            are_rows = func is torch.cat or value.shape[-1:] == source.shape[-1:]
+            return cls.of(value, source.row_format) if are_rows else plain(value)
 
         return tuple(map(passed_on, result)) if type(result) is tuple else passed_on(result)
 

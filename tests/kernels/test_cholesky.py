@@ -315,6 +315,22 @@ def test_a_gram_times_that_of_the_tasks_is_solved_by_cholesky(low_limits):
     assert model.likelihood(prior).log_prob(targets).item() == pytest.approx(expected, rel=1e-6)
 
 
+@pytest.mark.parametrize("combine", [lambda k, o: k + o, lambda k, o: o + k, lambda k, o: o * k, lambda k, o: 2.0 * k])
+@torch.no_grad()
+def test_grams_that_a_models_forward_combines_are_solved_by_cholesky(combine, low_limits):
+    model, rows, targets = problem(ScaleKernel, FEW)
+    second = other().double()
+    model.forward = lambda x: MultivariateNormal(x.new_zeros(len(x)), combine(model.kernel(x), second(x)))
+    gram = combine(dense_gram(model.kernel, rows), dense_gram(second, rows))
+    observed = gram[:FEW, :FEW] + NOISE * torch.eye(FEW)
+    density = model.likelihood(model(rows[:FEW])).log_prob(targets[:FEW])
+    assert density.item() == pytest.approx(multivariate_normal(cov=observed).logpdf(targets[:FEW]), rel=1e-6)
+    weights = torch.linalg.solve(observed, gram[:FEW, FEW:])
+    expected = [weights.T @ targets[:FEW], gram[FEW:, FEW:] - gram[FEW:, :FEW] @ weights]
+    posterior = model.eval()(rows[FEW:])
+    assert_all_close([posterior.mean, posterior.covariance_matrix], expected, 1e-6)
+
+
 @torch.no_grad()
 def test_botorch_still_finds_a_multitask_grams_factors():
     rows = pack(walks(12, 4, 2))

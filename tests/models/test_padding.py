@@ -157,3 +157,13 @@ def test_a_curve_that_settles_is_not_taken_for_padding():
     model = trained(ExactPathGP, curves)
     still_moving = curves + 1e-9 * np.eye(50)[:, -1:]
     assert_close(model.predict(curves), model.predict(still_moving), rtol=1e-5, atol=1e-5)
+
+
+def test_a_models_kernel_takes_the_rows_that_the_model_packs():
+    paths = np.random.default_rng(0).normal(size=(12, 8, 2))
+    model = ExactPathGP(paths, paths[:, -1, 0])
+    rows = model.pack([paths[0, :5], paths[1]])
+    assert torch.equal(
+        model.covar_module(rows).to_dense(),
+        model.covar_module(torch.tensor(rows.tolist(), dtype=rows.dtype)).to_dense(),
+    )
