@@ -46,7 +46,7 @@ class Optimizer:
         notes: The names of your own columns, such as a batch id. They are kept with each trial, and not modelled.
         seed: Fixes every random choice. Global random states are left alone.
         first_trials: How many smooth random paths come before the model is used. Earlier data counts towards them.
-        device: A card scores more candidates, and takes over the model once the trials are many.
+        device: A GPU scores more candidates, and takes over the model once the trials are many.
 
     Examples:
         >>> from gpsig.bo import Optimizer, PathSpace

@@ -24,6 +24,7 @@ from gpsig.data.tables import (
     in_step_order,
     is_long,
     match_channels,
+    without_text,
 )
 from gpsig.data.times import Times, as_seconds, check_even, check_index_order, join_times, read_times
 
@@ -162,7 +163,7 @@ def _from_long_table(table: pd.DataFrame | pd.Series, layout: Layout) -> Collect
     if not layout.timed:
         labels = table.index.get_level_values(time_level)
         check_row_order(labels, owners, lambda path: f"Path {ids.name(path)}")
-        check_even([labels], owners)
+        check_even([without_text(labels)], owners)
 
     _refuse_tags(table)
     first_path = f"Path {ids.name(0)}"

@@ -3,8 +3,10 @@
 Only a tensor travels through GPyTorch and BoTorch, and a row does not say whether the repeats of its last point are
 padding or a rest. A *mark* does. It raises the first channel by a few floating-point numbers, from some point on:
 
-- by `END`, from the last point of a path that really ends by standing still. The models make this mark.
-- by `PADDING`, from the first point of padding. `pack` makes this one, when it is given a length.
+- by `END`, from the last point of a path that really ends by standing still.
+- by `PADDING`, from the first point of padding.
+
+The models make the first. `pack` makes both, when it is given a length.
 
 A mark is the row's last move, and is taken off again before anything that could tell it from rounding.
 """
@@ -20,11 +22,10 @@ PADDING = 37  # a curve that settles makes a last move of one or two numbers, an
 
 
 def with_marked_padding(paths: PaddedPaths) -> Tensor:
-    """The points, with a mark on any padding. Gradients pass unchanged, here and below."""
-    if paths.own_lengths is None:
-        return paths.points
-    is_padding = paths.steps() >= paths.own_lengths[..., None]
-    return _replaced(paths.points, _raised(paths.points[..., -1:, :], PADDING), is_padding[..., None])
+    """The points, with a mark on any padding, or else on a still end. Gradients pass unchanged, here and below."""
+    is_padding = paths.steps() >= paths.lengths[..., None]
+    points = _replaced(paths.points, _raised(paths.points[..., -1:, :], PADDING), is_padding[..., None])
+    return with_marked_last_points(points) if points.shape[-2] > 1 else points
 
 
 def with_marked_ends(paths: RaggedPaths) -> RaggedPaths:

@@ -116,7 +116,9 @@ def group_rows(index: pd.MultiIndex, time_name: str | None) -> Grouping:
 
 def check_row_order(times: pd.Index, owners: np.ndarray, name: Callable[[int], str]) -> None:
     """Refuse a path whose rows its time level puts out of order. The rows are grouped by `owners` already."""
-    ranks = _comparable(times)
+    times = without_text(times)
+    first_known = np.full(len(times), times.notna().argmax())
+    ranks = as_seconds(times, "The time level of this table's index", first_known).values.numpy()
     unsorted = ~(ranks[1:] >= ranks[:-1]) & (owners[1:] == owners[:-1])
     if unsorted.any():
         raise ValueError(
@@ -125,19 +127,18 @@ def check_row_order(times: pd.Index, owners: np.ndarray, name: Callable[[int], s
         )
 
 
-def _comparable(times: pd.Index) -> np.ndarray:
-    """Numbers in the order of the times. Text has such an order only as ordered categories or as ISO dates."""
+def without_text(times: pd.Index) -> pd.Index:
+    """The time level of an index. Text has the order of times only as ordered categories or as ISO dates."""
     import pandas as pd
 
     if isinstance(times, pd.CategoricalIndex) and times.ordered:
-        return times.codes
+        return pd.Index(times.codes)
     if pd.api.types.infer_dtype(np.asarray(times)) == "string":
         try:
-            times = pd.to_datetime(np.asarray(times), format="ISO8601", utc=True)
+            return pd.to_datetime(np.asarray(times), format="ISO8601", utc=True).rename(times.name)
         except ValueError:
             raise ValueError(
                 f"The second level of this table's index should be the time, but is text, such as {times[0]!r}. "
                 "Convert it with pd.to_datetime or pd.to_numeric. If it is the id, pass table.swaplevel()."
             ) from None
-    first_known = np.full(len(times), times.notna().argmax())
-    return as_seconds(times, "The time level of this table's index", first_known).values.numpy()
+    return times

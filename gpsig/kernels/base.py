@@ -13,7 +13,7 @@ from gpytorch.kernels import Kernel
 from linear_operator import LinearOperator
 from torch import Tensor, nn
 
-from gpsig.data.ends import with_plain_padding
+from gpsig.data.ends import without_marks
 from gpsig.data.packing import unpack
 from gpsig.data.paths import PaddedPaths
 from gpsig.data.typing import Index
@@ -184,10 +184,10 @@ class PathKernel(Kernel):
 
     def _unpacked(self, rows: Tensor) -> Tensor:
         points = unpack(rows.to(working_dtype(rows.dtype)), self.channels)
-        return with_plain_padding(points) if self._may_see_marks() and not is_default_step(self.transform) else points
+        return without_marks(points).points if self._may_see_marks() and not is_default_step(self.transform) else points
 
     def _may_see_marks(self) -> bool:
-        """Whether the mark on `pack`'s padding may be more than rounding, as to a function that compares exactly."""
+        """Whether the marks in `pack`'s rows may be more than rounding, as to a function that compares exactly."""
         return self.transform is not None or not isinstance(self.static_kernel, Kernel | None)
 
     def _transformed(self, given: Tensor, find_padding: bool) -> PaddedPaths:

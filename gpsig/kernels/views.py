@@ -24,7 +24,7 @@ from gpsig.kernels.checks import check_finite
 from gpsig.runtime.devices import indices
 from gpsig.runtime.memo import Memo
 from gpsig.runtime.postponing import checking_at_once
-from gpsig.views.curves import LAST_POINT
+from gpsig.views.curves import LAST_POINT, QUARTERS
 from gpsig.views.table import PATH, Family, families_of, header_widths, points_in_header
 
 KINDS = 2  # of part: linear and smooth
@@ -73,6 +73,7 @@ class _Described(NamedTuple):
 
     beyond: Tensor  # (..., n, 1 + views): the shortfall and each view's excess
     unknown: Tensor  # (..., n, 1 + parts): the unknown share of the path, and of each view of each group of channels
+    quarters: Tensor  # (..., n, QUARTERS, groups): that of each quarter of each such group
     numbers: Tensor  # (..., n, width): those of all the views
     by_family: list[Tensor]  # the same, as each family's (..., groups, n, numbers in a group)
     paths: Tensor  # (..., n, width): the rows for the signature kernel
@@ -94,7 +95,9 @@ class SumOfViews(PathKernel):
 
     line_share: Tensor
     worth: Tensor  # the variance that each of `sources` brings to the predictions, or -1 until that is measured
+    emphasis: Tensor  # (QUARTERS,): how many more times a gap in each quarter counts, as predictions depend on it
     _hidden: int | None = None  # see `without`
+    _stand_ins: Tensor | None = None  # see `standing_in`
     _is_path_alone = False
     _kept: dict[Hashable, Any] | None = None  # see `fitting`
 
@@ -115,10 +118,12 @@ class SumOfViews(PathKernel):
         self.value_channels = value_channels
         self.signature = signature
         self.transform = transform  # last among the submodules, as when a default kernel is given it later
-        self._families = [family for family in families_of(names, value_channels) if family.names]
+        self._layout = families_of(names, value_channels)  # of a description's header
+        self._families = [family for family in self._layout if family.names]
 
         self.register_buffer("line_share", torch.tensor(0.0))
         self.register_buffer("worth", -torch.ones(len(self.sources)))
+        self.register_buffer("emphasis", torch.zeros(QUARTERS))
         self._memo = Memo()
 
         self._effect_shapes: dict[tuple[str, int], tuple[int, ...]] = {("path", 0): (1, 1), ("kind", 0): (KINDS, 1, 1)}
@@ -166,9 +171,22 @@ class SumOfViews(PathKernel):
         finally:
             self._hidden = None
 
+    @contextmanager
+    def standing_in(self, descriptions: Tensor) -> Iterator[None]:
+        """Inside, these take the place of the second set of paths, of which there must be as many."""
+        self._stand_ins = descriptions
+        try:
+            yield
+        finally:
+            self._stand_ins = None
+
+    def unknown_variance(self, descriptions: Tensor, emphasis: Tensor) -> Tensor:
+        """`(..., n, 1)`: what the gaps of described paths add to their variance, under a `(..., QUARTERS)` emphasis."""
+        return self._unknown_variance(self._unpacked_views(descriptions), emphasis, *self._learned())
+
     def header_of(self, rows: Tensor) -> Tensor:
         """The first columns of descriptions' rows, which do not depend on their padding."""
-        return rows[..., : sum(header_widths(self._families))]
+        return rows[..., : sum(header_widths(self._layout))]
 
     def expect_windows(self) -> None:
         """Start with nearly all the weight on the line in the last point.
@@ -221,7 +239,7 @@ class SumOfViews(PathKernel):
 
     def _covariance(self, x: PaddedPaths, y: PaddedPaths | None, *, paired: bool) -> Tensor:
         u = self._unpacked_views(x.points)
-        v = u if y is None else self._unpacked_views(y.points)
+        v = u if y is None else self._unpacked_views(y.points if self._stand_ins is None else self._stand_ins)
         if self._hidden is not None:
             position, groups = self.sources[self._hidden]
             v.by_family[position] = v.by_family[position].clone()
@@ -234,12 +252,8 @@ class SumOfViews(PathKernel):
         weighted = u.beyond * pad(of_views, (1, 0), value=SHORTFALL_REACH**-2)[..., None, :]
         total = (weighted * v.beyond).sum(-1, keepdim=True) if paired else weighted @ v.beyond.mT
         if may_have(u.unknown > 0) and may_have(v.unknown > 0):
-            # The patterns and the signature kernel read all channels, and are as unknown as those that count.
-            of_parts = learned[0].variances.flatten(-2)[..., : u.unknown.shape[-1] - 1]
-            shares = pad(of_parts, (1, 0), value=_NEXT_TO_NOTHING)
-            whole = of_views.sum(-1, keepdim=True) + path_weight[..., 0] * (self.signature is not None)
-            worth = (whole * shares / shares.sum(-1, keepdim=True))[..., None]
-            total = total + own_variance(u.numbers, v.numbers, u.unknown @ worth, v.unknown @ worth, paired=paired)
+            variances = (self._unknown_variance(each, self.emphasis, path_weight, learned) for each in (u, v))
+            total = total + own_variance(u.numbers, v.numbers, *variances, paired=paired)
         if self.signature is not None:
             total = total.addcmul(path_weight, self._path_part(u.paths, other_paths, paired=paired))
         for position, own in enumerate(learned):
@@ -247,18 +261,32 @@ class SumOfViews(PathKernel):
             total = total + self._family_sum(position, u.by_family[position], others, own, paired=paired)
         return (total[..., 0] if paired else total).to(x.points.dtype)
 
+    def _unknown_variance(
+        self, paths: _Described, emphasis: Tensor, path_weight: Tensor, learned: list[_Learned]
+    ) -> Tensor:
+        # The patterns and the signature kernel read all channels, and are as unknown as those that count.
+        of_parts = learned[0].variances.flatten(-2)[..., : paths.unknown.shape[-1] - 1]
+        shares = pad(of_parts, (1, 0), value=_NEXT_TO_NOTHING)
+        whole = torch.cat([each.variances.sum(-1) for each in learned], -1).sum(-1, keepdim=True)
+        whole = whole + path_weight[..., 0] * (self.signature is not None)
+        worth = (whole * shares / shares.sum(-1, keepdim=True))[..., None]
+        # A view's unknown share is that of its level. A target that is a contrast, or a peak, loses far more by a gap.
+        known = (1 - paths.quarters.detach()).clamp_min(0).pow(emphasis[..., None, :, None]).prod(-2)
+        known = torch.cat([known.mean(-1, keepdim=True), known.tile(of_parts.shape[-1] // known.shape[-1])], -1)
+        return (1 - (1 - paths.unknown) * known) @ worth
+
     def _unpacked_views(self, descriptions: Tensor) -> _Described:
         channels = descriptions.shape[-1]
         rows = descriptions.flatten(-2)
-        paths = rows[..., points_in_header(self._families, channels) * channels :]
+        paths = rows[..., points_in_header(self._layout, channels) * channels :]
         check_finite(paths.unflatten(-1, (-1, channels)), "x")
-        beyond, unknown, numbers = self.header_of(rows).double().split(header_widths(self._families), -1)
+        beyond, unknown, quarters, numbers = self.header_of(rows).double().split(header_widths(self._layout), -1)
         parts = numbers.split([family.width for family in self._families], -1)
         by_family = [
             part.unflatten(-1, (family.groups, -1)).transpose(-3, -2)
             for part, family in zip(parts, self._families, strict=True)
         ]
-        return _Described(beyond, unknown, numbers, by_family, paths)
+        return _Described(beyond, unknown, quarters.unflatten(-1, (QUARTERS, -1)), numbers, by_family, paths)
 
     def _learned(self) -> tuple[Tensor, list[_Learned]]:
         """The signature kernel's weight, and the rest for each family."""

@@ -329,8 +329,8 @@ class PathGP(GPyTorchModel, FantasizeMixin):  # type: ignore[misc]
     def channel_relevance(self) -> Tensor:
         """`(channels,)`, without any time: how much the predictions owe to each. The values sum to 1.
 
-        Each is the channel's share of the squared change in predictions when pairs of training paths swap it. They
-        are measured at each reading. Channels that repeat each other divide the credit.
+        Each is the channel's share of the squared change in predictions when pairs of training paths swap it. Channels
+        that repeat each other divide the credit. They are computed anew each time that you ask for them.
 
         Examples:
             >>> import numpy as np
@@ -404,12 +404,13 @@ class PathGP(GPyTorchModel, FantasizeMixin):  # type: ignore[misc]
         """A p-value for how unlike the training paths each path is. About 5 % of paths like those fall under 0.05.
 
         It does not depend on the targets, the covariates or the kernel, so it finds a dead or drifting sensor whether
-        or not that matters to the prediction. It needs no fit.
+        or not that matters to the prediction. It needs no fit. A training path is compared with the others, so this
+        also screens the training set.
 
         Args:
             paths: Paths of any lengths.
             times: As in `predict`.
-            covariates: As in `predict`. They are only checked.
+            covariates: As in `predict`. They are only checked, and may be left out.
             by_channel: Whether to give one for each channel. The least names the channel, and is the path's own.
 
         Returns:
@@ -431,6 +432,8 @@ class PathGP(GPyTorchModel, FantasizeMixin):  # type: ignore[misc]
         training = row_format.marked(self._unmarked_training().paths)
         relatives = self.relatives
         novelty = Novelty(Sensors(training, row_format), training[: len(relatives or training)], relatives)
+        if covariates is None and not isinstance(paths, Tensor):
+            row_format = replace(row_format, schema=replace(self.schema, covariates=None))
         given = row_format.read(paths, times, covariates, self.target_scale.dtype).paths
         values = novelty.p_values(given.with_points(given.points.to(self.target_scale))).to(self.target_scale)
         return values if by_channel else values.amin(1)

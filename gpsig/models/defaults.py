@@ -61,6 +61,11 @@ COVARIATE_LENGTHSCALE = 2.0  # for one standardised covariate; that of several g
 TOTALS_SAMPLE = 512  # paths from which the totals are standardised
 WEIGHT_PRIOR_STD = 3.0  # of the weight's logit, wide enough for either part to take over
 
+# The paths on which the harm of a gap is measured, and the numbers that they may hold.
+MOST_PROBED = 96
+FEWEST_PROBED = 16
+PROBED_NUMBERS = 2**18
+
 
 def default_kernel(
     paths: PathsLike,
@@ -220,6 +225,7 @@ class DefaultParts:
     kernel: PathKernel  # on those
     time_channel: int | None  # where the time is among them, if that is known
     given_channels: int  # of the paths before `features`
+    probes: RaggedPaths | None = None  # some standardised training paths, if the kernel is to see gaps
     whole: Kernel | None = None  # all that a model has made of these; the user may since have wrapped or replaced it
 
     @property
@@ -274,7 +280,9 @@ def default_parts(paths: RaggedPaths, row_format: RowFormat, options: ModelOptio
         if kernel is not None:
             kernel.transform = None  # a description's path is short already
         kernel = SumOfViews(options.views, describing.value_channels, kernel, channels=channels).to(paths.points)
-    return DefaultParts(features, kernel, time_channel, paths.channels)
+    affordable = max(FEWEST_PROBED, PROBED_NUMBERS // (scaled.longest * channels))
+    probes = scaled[evenly_spaced(len(scaled), min(MOST_PROBED, affordable))] if options.keeps_gaps else None
+    return DefaultParts(features, kernel, time_channel, paths.channels, probes)
 
 
 def _of_all_sizes(paths: RaggedPaths, count: int, length: int | None) -> Tensor:

@@ -44,6 +44,7 @@ RIDGE = 0.1  # of the numbers' variance
 FITTED_DEVIATIONS = 3.0  # beyond which a number pulls no harder on the mixture, and so on the other channels
 USUAL_ENERGY = 0.1  # added to a mean square, so that one near 0 does not magnify a small change
 LEAST_SCORE_SPREAD = 0.02
+SAME_KEY = 1e-9  # well above rounding
 NUMBERS_AT_ONCE = 2**16
 
 
@@ -89,15 +90,30 @@ class Novelty:
             spreads, means = _spreads_and_means(scores[folds != fold])
             worst[folds == fold] = _worst((scores[folds == fold] - means) / spreads)
         self._ranked = worst.amax(1).sort().values
+        self._keys, order = _keys(numbers).sort()
+        self._held_out = worst[order]
 
     def p_values(self, paths: RaggedPaths) -> Tensor:
         """`(n, channels)`. A path's own is the least of its channels'."""
-        scores = self._fit.scores(self._sensors.read(paths))
-        worst = _worst((scores - self._means) / self._spreads)
-        count = len(self._ranked)
-        as_bad = count - torch.searchsorted(self._ranked, worst.contiguous())
-        # Beyond the worst usual path, the share falls on by a factor e for each standard deviation.
-        return (1 + as_bad) / (1 + count) * (self._ranked[-1] - worst).clamp_max(0).exp()
+        numbers = self._sensors.read(paths)
+        worst = _worst((self._fit.scores(numbers) - self._means) / self._spreads)
+        # A usual path would vouch for itself, so it keeps its held-out scores, and is ranked among the others.
+        keys = _keys(numbers)
+        nearest = torch.searchsorted(self._keys, keys - SAME_KEY).clamp_max(len(self._keys) - 1)
+        is_usual = ((self._keys[nearest] - keys).abs() <= SAME_KEY)[:, None]
+        worst = self._held_out[nearest].where(is_usual, worst)
+        others = len(self._ranked) - is_usual.long()
+        as_bad = others - torch.searchsorted(self._ranked, worst.contiguous())
+        is_oddest = is_usual & (worst.amax(1, keepdim=True) == self._ranked[-1])
+        oddest_other = self._ranked[-2].where(is_oddest, self._ranked[-1])
+        # Beyond the oddest usual path, the share falls on by a factor e for each standard deviation.
+        return (1 + as_bad) / (1 + others) * (oddest_other - worst).clamp_max(0).exp()
+
+
+def _keys(numbers: Tensor) -> Tensor:
+    """`(n,)`: a number by which each path's views can be known again."""
+    flat = numbers.flatten(1).asinh()
+    return flat @ torch.arange(flat.shape[1]).to(flat).square().cos()
 
 
 class _UsualViews:

@@ -88,7 +88,10 @@ def plot_predictions(
         names = fitted._target_names
     reading = _schema_of(model).read(paths, times, covariates, or_rows=True, allow_unknown=True)
     truth = reading.targets(targets, names).values.numpy(force=True).reshape(len(mean), -1)
-    output = _check_output(output, truth.shape[1])
+    outputs = mean.size // len(mean)
+    if truth.shape[1] != outputs:
+        raise ValueError(f"The model has {outputs} outputs. Give the targets of them all, and choose one with output=.")
+    output = _check_output(output, outputs)
     is_known = ~np.isnan(truth[:, output])
     truth, mean, std = (each.reshape(len(is_known), -1)[is_known, output] for each in (truth, mean, std))
     is_inside = np.abs(mean - truth) <= DEVIATIONS * std
@@ -242,12 +245,12 @@ def plot_running(
 
 
 def plot_relevance(
-    estimator: Estimator, *, names: Sequence[Hashable] | None = None, top: int = 20, ax: Axes | None = None
+    estimator: Estimator | Regressor, *, names: Sequence[Hashable] | None = None, top: int = 20, ax: Axes | None = None
 ) -> Axes:
-    """Bars of a fitted estimator's `channel_relevance_`, greatest first.
+    """Bars of each channel's relevance, greatest first.
 
     Args:
-        estimator: A fitted `SignatureGPClassifier` or `SignatureGPRegressor`.
+        estimator: A fitted estimator, or an exact or variational model.
         names: A name for each channel other than time. By default the tables' columns, or else their numbers.
         top: The most channels to show.
         ax: The axes to draw on and return. By default, a new figure's.
@@ -263,8 +266,10 @@ def plot_relevance(
         ['signal', 'noise']
     """
     top = check_integer("top", top, least=1)
-    relevance = estimator.channel_relevance_
-    labels = _channel_labels(names, estimator.channel_names_, len(relevance))
+    fitted: Any = estimator
+    is_model = hasattr(fitted, "schema")
+    relevance = fitted.channel_relevance.numpy(force=True) if is_model else fitted.channel_relevance_
+    labels = _channel_labels(names, _schema_of(fitted).channel_names, len(relevance))
     shown = _greatest_first(relevance)[:top]
     bars = range(len(shown))
 

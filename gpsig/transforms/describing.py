@@ -11,14 +11,14 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import pad
 
-from gpsig.data.gaps import is_gap, may_have
+from gpsig.data.gaps import GAP, is_gap, may_have
 from gpsig.data.paths import PaddedPaths, RaggedPaths, step_clock, with_clock
 from gpsig.data.scaling import evenly_spaced, without_wild_reach
 from gpsig.runtime.devices import cpu_by_default, indices, read_once
 from gpsig.runtime.memo import Memo
 from gpsig.transforms.features import Thinning
 from gpsig.views import curves
-from gpsig.views.curves import CURVE_VIEWS, Curves, Place, with_ties_spread
+from gpsig.views.curves import CURVE_VIEWS, QUARTERS, Curves, Place, with_ties_spread
 from gpsig.views.patterns import Patterns
 from gpsig.views.series import SPECTRUM, EvenGrid, spectrum
 from gpsig.views.table import Family, families_of, header_widths, points_in_header
@@ -40,7 +40,7 @@ class Seen(NamedTuple):
 
     points: Tensor  # (n, length, channels), with their gaps filled and their tied times spread
     curves: Curves  # of the channels other than the time
-    unknown: Tensor | None  # (n, len(Place), those channels), the share of each place that any gaps leave open
+    unknown: Tensor | None  # (n, places + quarters, those channels), the share of each that any gaps leave open
 
 
 class Describing(nn.Module):
@@ -136,8 +136,9 @@ class Describing(nn.Module):
         unknown = None
         if may_have(gaps):
             values, open_shares = self.course(values, gaps, times)
-            places = [Curves(open_shares, times).level, open_shares[:, :1], open_shares[:, -1:]]
-            unknown = pad(torch.cat(places, 1), (0, 0, 0, 1))
+            shares = Curves(open_shares, times)
+            places = torch.cat([shares.level, open_shares[:, :1], open_shares[:, -1:]], 1)
+            unknown = torch.cat([pad(places, (0, 0, 0, 1)), CURVE_VIEWS["quarters"].read(shares)], 1)
         points = values
         if self.time_channel is not None and self.channels > 1:
             clock = paths[:, :1, self.time_channel, None].double() + times[..., None]
@@ -160,6 +161,15 @@ class Describing(nn.Module):
         return self._memo.recall(
             paths.dtype, torch.is_inference_mode_enabled(), (paths,), lambda: self._described(paths)
         )
+
+    def with_and_without(self, paths: Tensor, quarters: Tensor) -> tuple[Tensor, Tensor]:
+        """The descriptions of `(n, length, channels)` paths, whole and with one of their quarters not measured."""
+        times = self._values_and_times(paths)[1]
+        progress = (times / times[:, -1:].clamp_min(_TINY)).round(decimals=6)  # or rounding would decide at the edges
+        quarter_of = (QUARTERS * progress).long().clamp_max(QUARTERS - 1)
+        is_value = indices([channel != self.time_channel for channel in range(self.channels)], like=paths).bool()
+        is_lost = (quarter_of == quarters[:, None])[..., None] & is_value
+        return self._described(paths), self._described(paths.masked_fill(is_lost, GAP))
 
     def extra_repr(self) -> str:
         return ", ".join(self.names)
@@ -219,13 +229,13 @@ class Describing(nn.Module):
         return numbers, ~pad(lacking, (0, numbers.shape[1] - lacking.shape[1]))
 
     def _unknown(self, seen: Seen) -> Tensor:
-        """`(n, 1 + parts)`: the share that is unknown of the whole path, and of each view of each group."""
+        """The share that is unknown of the whole path, of each view of each group, and of each quarter of each."""
         of_channels, _ = self.families
         if seen.unknown is None:
-            return seen.points.new_zeros(len(seen.points), header_widths(self.families)[1])
+            return seen.points.new_zeros(len(seen.points), sum(header_widths(self.families)[1:3]))
         whole = seen.unknown[:, Place.ALL].mean(1, keepdim=True)
         by_view = seen.unknown[:, indices([int(_place(name)) for name in of_channels.names], like=whole).long()]
-        by_group = self._in_groups(by_view).mean(-1).mT.flatten(1)
+        by_group = self._in_groups(torch.cat([by_view, seen.unknown[:, len(Place) :]], 1)).mean(-1).mT.flatten(1)
         return torch.cat([whole, by_group], 1)
 
     def _in_groups(self, values: Tensor) -> Tensor:

@@ -6,7 +6,7 @@ import math
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
-from gpsig.views.curves import CURVE_VIEWS, LAST_POINT
+from gpsig.views.curves import CURVE_VIEWS, LAST_POINT, QUARTERS
 from gpsig.views.patterns import BANKS, PATTERN_VIEWS
 from gpsig.views.series import BANDS, SPECTRUM
 
@@ -60,12 +60,12 @@ def families_of(names: Sequence[str], channels: int) -> tuple[Family, Family]:
 def header_widths(families: Sequence[Family]) -> list[int]:
     """How many numbers a description has of each kind, in their order.
 
-    They are how far the path falls short, each view's excess, how unknown the path is, how unknown each view of each
-    group of channels is, and the views' own.
+    They are how far the path falls short and each view's excess; how unknown the path is, and each view of each group
+    of channels; how unknown each quarter of each such group is; and the views' own.
     """
     views = sum(len(family.names) for family in families)
     parts = sum(len(family.names) * family.groups for family in families if family.channels_in_group)
-    return [1 + views, 1 + parts, sum(family.width for family in families)]
+    return [1 + views, 1 + parts, QUARTERS * families[0].groups, sum(family.width for family in families)]
 
 
 def points_in_header(families: Sequence[Family], channels: int) -> int:

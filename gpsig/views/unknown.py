@@ -52,7 +52,9 @@ class UsualCourse(nn.Module):
         """
         line, before, after = bridge(values, gaps, times, 0, times.shape[1] - 1)
         duration = times[:, -1:].detach()
-        now = (times.detach() / duration.where(duration > 0, 1) * (MOMENTS - 1)).round().clamp(0, MOMENTS - 1).long()
+        # Halfway lies between two moments, and the last bit of a time must not choose.
+        progress = (times.detach() / duration.where(duration > 0, 1)).round(decimals=6)
+        now = (progress * (MOMENTS - 1)).round().clamp(0, MOMENTS - 1).long()
         now = now[..., None].expand_as(values)
         channel = torch.arange(values.shape[-1], device=values.device)
         covariances = self.covariances.double()

@@ -69,3 +69,12 @@ def test_effects_find_the_channel_and_the_phase_in_which_running_warm_matters():
     assert_allclose(model.explain(warm, by_channel=True), expected, atol=0.15)
     difference = model.predict(warm)[0] - model.predict(warm - 1.5)[0]
     assert_allclose(model.explain(warm).sum(1), difference, atol=0.01)
+
+
+def test_a_training_path_is_compared_with_the_others():
+    paths = np.random.default_rng(0).normal(50, 1, (100, 20, 3))
+    paths[7, 10:, 1] = -999
+    values = ExactPathGP(paths, paths[:, 0, 0], covariates=paths[:, 1, 0]).novelty(paths, by_channel=True).cpu()
+    assert values[7, 1] < 1e-6 and values[7].argmin() == 1
+    ranks = np.sort(values.amin(1).numpy())
+    np.testing.assert_allclose(ranks[1:], np.arange(2, 101) / 100, rtol=1e-6)

@@ -143,13 +143,14 @@ def test_all_that_reads_paths_drops_marked_padding():
     assert_close(*(regressor.fit(each, TOTALS).predict(each) for each in (padded, paths)))
 
 
-def test_only_padding_to_a_given_length_is_marked_and_only_by_rounding():
+def test_only_rows_of_a_given_length_are_marked_and_only_by_rounding():
     plain = pack(SHORT)
     marked = pack(SHORT, length=5)
     assert_close(marked, plain, rtol=1e-14, atol=1e-300)
     assert torch.equal(plain[0, -2:], torch.tensor(SHORT[0][-1]))
     assert torch.equal(marked[1], plain[1])
-    assert_close(Fade(2)(unpack(marked, 2)), Fade(2)(unpack(plain, 2)))
+    are_padded = [len(path) < 5 for path in SHORT]
+    assert_close(Fade(2)(unpack(marked[are_padded], 2)), Fade(2)(unpack(plain[are_padded], 2)))
 
 
 def test_a_curve_that_settles_is_not_taken_for_padding():
@@ -167,3 +168,12 @@ def test_a_models_kernel_takes_the_rows_that_the_model_packs():
         model.covar_module(rows).to_dense(),
         model.covar_module(torch.tensor(rows.tolist(), dtype=rows.dtype)).to_dense(),
     )
+
+
+def test_a_still_end_that_fills_the_length_counts_in_a_stock_kernel_of_unequal_paths():
+    rng = np.random.default_rng(0)
+    paths = [rng.normal(size=(length, 2)) for length in rng.integers(5, 15, 20)]
+    held = np.vstack([paths[0][:5], np.ones((9, 2))])
+    moving = held + np.eye(14, 2, -13) * 1e-9
+    gram = default_kernel(paths)(pack([held, moving, paths[1]], length=14)).to_dense()
+    torch.testing.assert_close(gram[0], gram[1], rtol=1e-4, atol=0)

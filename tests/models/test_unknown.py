@@ -190,3 +190,41 @@ def test_a_classifier_is_unsure_without_the_channel_that_decides():
     assert (
         classifier.predict_proba(absent).max(1).mean() < 0.7 < 0.9 < classifier.predict_proba(WALKS[60:]).max(1).mean()
     )
+
+
+def walks_and_late_rises(count, seed):
+    rng = np.random.default_rng(seed)
+    paths = rng.normal(size=(count, 40, 2)).cumsum(1)
+    return paths, paths[:, 30:, 0].mean(1) - paths[:, 20:30, 0].mean(1) + rng.normal(0, 0.2, count)
+
+
+def test_a_gap_in_the_phase_that_decides_the_target_leaves_the_intervals_honest():
+    model = ExactPathGP(*walks_and_late_rises(100, 0)).fit(verbose=False)
+    new, truth = walks_and_late_rises(300, 1)
+    early, late = new.copy(), new.copy()
+    early[:, 2:10, 0] = late[:, 30:, 0] = np.nan
+    low, high = model.quantiles(late, [0.05, 0.95]).numpy().T
+    assert ((low < truth) & (truth < high)).mean() > 0.85
+    squares = []
+    for paths in new, late:
+        mean, variance = (each.numpy() for each in model.predict(paths, observation_noise=True))
+        squares.append(np.mean((mean - truth) ** 2 / variance))
+    assert 0.5 < squares[1] / squares[0] < 2
+    # Ten steps of a walk that were not seen add 385 / 100 to the variance of their mean.
+    assert variance.mean() > 3.85
+    assert model.predict(early)[1].mean() < 0.3 * 3.85
+
+
+def test_a_classifier_is_not_too_sure_when_its_sensor_stops_partway():
+    paths, rises = walks_and_late_rises(100, 0)
+    classifier = SignatureGPClassifier(random_state=0).fit(paths, rises > 0)
+    new, truth = walks_and_late_rises(300, 1)
+    new[:, 30:, 0] = np.nan
+    assert classifier.predict_proba(new).max(1).mean() < classifier.score(new, truth > 0) + 0.05
+
+
+def test_uneven_dates_that_are_still_text_ask_too():
+    stamps = ["2026-03-01 00:00", "2026-03-01 00:05", "2026-03-01 07:00"]
+    log = pd.DataFrame({"level": range(6)}, pd.MultiIndex.from_product([["A", "B"], stamps], names=["id", "stamp"]))
+    with pytest.raises(ValueError, match="times='stamp'"):
+        gpsig.pack(log)

@@ -58,3 +58,11 @@ def test_a_running_path_is_drawn_in_its_own_time_and_shaded_from_its_fault():
         plots.plot_effects(model, logs[0])
     with pytest.raises(ValueError, match="needs a RunningPathGP"):
         plots.plot_running(ExactPathGP(PATHS, ENDS["a"]), PATHS[0])
+
+
+def test_one_outputs_targets_are_not_scored_against_anothers_predictions():
+    paths = np.random.default_rng(0).normal(size=(10, 4, 2))
+    model = ExactPathGP(paths, paths[:, -1], views=["ending"])
+    with pytest.raises(ValueError, match="2 outputs"):
+        plots.plot_predictions(model, paths, paths[:, -1, 1])
+    assert sum(bar.get_width() for bar in plots.plot_relevance(model).patches) == pytest.approx(1)

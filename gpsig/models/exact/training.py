@@ -6,7 +6,7 @@ import math
 from collections.abc import Callable
 from contextlib import nullcontext
 from itertools import combinations, pairwise
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING, NamedTuple, cast
 
 import numpy as np
 import torch
@@ -47,6 +47,8 @@ from gpsig.runtime.distributed import (
 from gpsig.runtime.memory import require_memory
 from gpsig.storage.fingerprints import are_same, checksum
 from gpsig.storage.migrations.state import LAYOUT
+from gpsig.transforms.describing import Describing
+from gpsig.views.curves import QUARTERS
 
 if TYPE_CHECKING:
     from gpsig.models.exact.model import ExactPathGP
@@ -67,6 +69,8 @@ SCALE_SHARE = 1 / 8
 LEAST_PATH_SHARE = 0.5  # of the weights; with less, the signature kernel's costly gradient would change little
 PATHS_OF_CLASS = 4  # that a sample holds, if the class has them, even if others must then be left out
 PROBED_PATHS = 48  # on which the worth of each channel is measured
+EMPHASES = (0, 0.25, 0.5, 1, 2, 4, 8, 16, 32)  # between which that on each quarter is interpolated
+MOST_LOST = 0.9
 LABEL_NOISE_SHARE = 0.5  # of the held-out error, where nothing can be predicted
 COPIES_OF_PARTS = 2  # that the gradients of their scales need
 
@@ -183,6 +187,7 @@ def _climb_in_rounds(model: ExactPathGP, kernel: SumOfViews, relatives: Relative
             _search(model, sample, relatives, options._replace(steps=steps, verbose=verbose))
 
     kernel.worth.fill_(-1)
+    kernel.emphasis.zero_()
     # The noise is always found first, or the kernel would roughen to stand in for it.
     few = sample_of(targets, scaled, balanced=True)
     if options.steps and kernel.signature is not None and any(parameter.requires_grad for parameter in of_path):
@@ -196,8 +201,11 @@ def _climb_in_rounds(model: ExactPathGP, kernel: SumOfViews, relatives: Relative
         share = kernel.path_share if beside is None else beside.path_share
         search(few, of_path if share < LEAST_PATH_SHARE else [], options.steps, verbose=options.verbose)
     # What the training paths lack is noise to them, so the noise is found again once its worth is known.
-    changes = _changes_without_sources(model, kernel, few)
-    kernel.worth.copy_(changes / _factor_on(model, beside))
+    with torch.no_grad():
+        given = Factorised(model._gram, [model._as_one_block(model._gram, few)])
+        changes = _changes_without_sources(model, kernel, few, given)
+        kernel.worth.copy_(changes / _factor_on(model, beside))
+        _measure_emphasis(model, kernel, given, _factor_on(model, beside))
     if not options.steps or scaled < count:
         search(sample_of(targets, weighed), scales, WEIGHT_STEPS, verbose=options.verbose)
     else:
@@ -205,10 +213,10 @@ def _climb_in_rounds(model: ExactPathGP, kernel: SumOfViews, relatives: Relative
     kernel.worth.copy_(changes / _factor_on(model, beside))
 
 
-@torch.no_grad()
-def _changes_without_sources(model: ExactPathGP, kernel: SumOfViews, sample: Tensor | slice) -> Tensor:
+def _changes_without_sources(
+    model: ExactPathGP, kernel: SumOfViews, sample: Tensor | slice, given: Factorised
+) -> Tensor:
     """For each of the kernel's `sources`, the mean squared change in standardised predictions without it."""
-    given = Factorised(model._gram, [model._as_one_block(model._gram, sample)])
     probed = sample_of(model._with_output_axis(model.train_targets)[..., sample, :], PROBED_PATHS)
     # In their own order, the kernel might take them for the training set with itself.
     rows = model.train_inputs[0][..., sample, :][..., probed, :].flip(-2)
@@ -218,6 +226,35 @@ def _changes_without_sources(model: ExactPathGP, kernel: SumOfViews, sample: Ten
         with kernel.without(source):
             changes.append((model._query(rows, given).mean - means).square().mean())
     return torch.stack(changes)
+
+
+def _measure_emphasis(model: ExactPathGP, kernel: SumOfViews, given: Factorised, factor: Tensor | float) -> None:
+    """Set that under which losing a quarter of a path adds as much variance as it changes the predictions.
+
+    `factor` is that on the sum of views.
+    """
+    parts = model._default_parts
+    (rows,) = model.train_inputs
+    if parts is None or parts.probes is None or rows.ndim > 2:
+        return
+    points = parts.probes[: len(rows)].padded().points.to(rows)
+    quarters = torch.arange(len(points), device=rows.device) % QUARTERS
+    describing = cast(Describing, parts.features[-1])
+    whole, gapped = describing.with_and_without(points, quarters)
+    means = []
+    for descriptions in whole, gapped:
+        with kernel.standing_in(descriptions):
+            means.append(model._query(rows[: len(points)].flip(0), given).mean)
+    changes = (means[1] - means[0]).square().mean(1) / factor
+
+    tried = rows.new_tensor(EMPHASES)[:, None].expand(-1, QUARTERS)
+    added = (kernel.unknown_variance(gapped, tried) - kernel.unknown_variance(whole, tried))[..., 0]
+    for quarter in range(min(QUARTERS, len(points))):
+        is_lost = quarters == quarter
+        variances = added[:, is_lost].mean(1).cummax(0).values
+        # The variance levels off at the channels' whole worth. To reach that, the least gap would have to cost it all.
+        wanted = changes[is_lost].mean().minimum(MOST_LOST * variances[-1])
+        kernel.emphasis[quarter] = np.interp(wanted.item(), variances.cpu(), EMPHASES) if wanted > variances[0] else 0
 
 
 @torch.no_grad()
