@@ -26,7 +26,7 @@ from botorch.utils.multi_objective.box_decompositions import DominatedPartitioni
 from optimisation_problems import PROBLEMS
 from optimisation_rivals import DefaultGP, NoisyDefaultGP, RandomSearch, cobyqa, on_knots
 from recording import record
-from scipy.stats import iqr
+from scipy.stats import gmean, iqr
 from threadpoolctl import threadpool_limits
 from tqdm import tqdm
 
@@ -49,6 +49,7 @@ METHODS = ["gpsig", "flat", "knots", "cobyqa", "sobol"]
 EVALUATIONS = 60
 EARLY = 25
 ROUND = 8
+LEAST_REGRET = 1e-6  # in a geometric mean, since a run may find the very best plan
 STARTS = 4
 MANY_STARTS = 32  # for problems with several optima
 FRONT_POINTS = 20
@@ -179,7 +180,8 @@ def summary(task, name, best, runs):
         table = pd.DataFrame(runs)
         finals, others = (best - table.pop("value")) / abs(best), table.mean().to_dict()
     quartiles = zip(("lower_quartile", "median", "upper_quartile"), np.quantile(finals, [0.25, 0.5, 0.75]), strict=True)
-    return {"seeds": len(runs), **dict(quartiles), **others}
+    geometric_mean = gmean(np.maximum(finals, LEAST_REGRET))
+    return {"seeds": len(runs), **dict(quartiles), "geometric_mean": geometric_mean, **others}
 
 
 def compare(task, folder, names, methods, seeds, *, kept_only):

@@ -5,6 +5,7 @@ import re
 from functools import partial
 from pathlib import Path
 
+import numpy as np
 import pandas as pd
 
 ROOT = Path(__file__).parents[1]
@@ -161,13 +162,6 @@ def calibration():
 
 
 @table
-def forecasts():
-    rows = results("calibration", "case", "model").dropna(subset="RMSE of the last value")
-    last = across(rows, "RMSE of the last value", {"ExactPathGP": "Repeating the last value"})
-    return shown(across(rows, "RMSE", MODELS).join(last).iloc[:4], ".2f").rename_axis("RMSE")
-
-
-@table
 def covariates():
     errors = ("RMSE", "gpsig RMSE", ".2f"), ("The rival's", "flat RMSE", ".2f"), ("Seeds won", "wins", "d")
     shares = ("Inside 90 % intervals", "gpsig coverage", ".0%"), ("Inside the rival's", "flat coverage", ".0%")
@@ -257,6 +251,26 @@ def optimisation_regret():
 
 
 @table
+def optimisation_parts():
+    def ratios(task):
+        regrets = results(f"optimisation_{task}_parts", "problem", "method")["geometric_mean"].unstack(sort=False)
+        logarithms = np.log(regrets)
+        return np.exp(logarithms.drop(columns="gpsig").sub(logarithms["gpsig"], axis=0).mean())
+
+    rows = pd.DataFrame({"With noise": ratios("noise"), "Without": ratios("regret")}).rename(str.capitalize)
+    return shown(rows, ".2f").rename_axis("Change")
+
+
+@table
+def calls():
+    chosen = """ExactPathGP.fit; ExactPathGP.fit, messy records; ExactPathGP, one path; ExactPathGP.explain;
+        VariationalPathGP.fit; RunningPathGP.fit; RunningPathGP, one step; RunningPathGP.novelty;
+        SignatureGPClassifier.fit; SignatureGPClassifier.explain; Optimizer.ask; Optimizer.ask, a round of 8"""
+    rows = results("calls", "call").loc[[name.strip() for name in chosen.split(";")]]
+    return columns(rows, "Call", *((name.capitalize(), name, "#.2g") for name in rows)).replace(r"\.$", "", regex=True)
+
+
+@table
 def optimisation_timing():
     specs = ("Outcomes", "outcomes", "d"), ("gpsig, seconds", "gpsig", ".2f"), ("Default GP, flat", "flat", ".2f")
     return columns(results("optimisation_timing", "problem").rename("`{}`".format), "Problem", *specs)
@@ -282,7 +296,7 @@ def beside_pysiglib(name):
     return slashed(results(name, "paths"), "Paths", *specs, *errors)
 
 
-TABLES |= {name: partial(beside_pysiglib, name) for name in ("gram_rbf", "gram_cheapest", "gram_linear")}
+TABLES |= {name: partial(beside_pysiglib, name) for name in ("gram_rbf", "gram_cheapest")}
 
 
 @table
@@ -298,23 +312,11 @@ def gram_awkward():
 
 
 @table
-def gram_variants():
-    rows = results("gram_variants", "paths").drop(columns="work")
-    return slashed(rows, "Paths", *((name[0].upper() + name[1:], name, ".2f") for name in rows))
-
-
-@table
 def long_paths():
     large = results("gram_large", "paths").rename("Gram of {}, with gradients (`gram.py`)".format)
     rows = pd.concat([results("long_paths", "job"), large]).rename(lambda job: job.replace("1 pairs", "One pair"))
     specs = ("Times faster than pySigLib", "times faster", ".0f"), ("MB beyond the imports", "MB", ".0f")
     return columns(rows, "Job", ("Seconds", "seconds", ".2f"), *specs)
-
-
-@table
-def peak():
-    specs = ("Billion cells a second", "billion cells a second", ".2f"), ("Share of peak", "share of peak", ".0%")
-    return columns(results("peak", "paths"), "Paths", *specs)
 
 
 @table
@@ -338,26 +340,6 @@ def truncated():
 
 
 @table
-def levels():
-    return slashed(
-        results("levels", "job"),
-        "Job",
-        ("ms", "ms", ".0f"),
-        ("Times faster than the recurrence", "recurrence / levels", ".0f"),
-        ("Than that in blocks", "recurrence in blocks / levels", ".0f"),
-        ("Time over the order-4 Gram's", "levels / Gram", ".2f"),
-    )
-
-
-@table
-def features_scale():
-    rows = results("features_scale", "paths", "length")
-    rows.index = [f"{paths:,} of {length:,} x 4" for paths, length in rows.index]
-    memory = "MB beyond the input, its copy and the result"
-    return columns(rows, "Paths", ("Seconds", "seconds", ".1f"), (memory, memory, ".0f"))
-
-
-@table
 def features_accuracy():
     rows = results("features_accuracy", "set")
     names = {"Nyström": "`SignatureFeatures`"}
@@ -368,14 +350,6 @@ def features_accuracy():
     }
     specs = ("Mean accuracy", "mean", ".3f"), ("PenDigits", "one", ".3f"), ("CPU seconds in all", "time", ".1f")
     return columns(pd.DataFrame(figures).T, "Features", *specs)
-
-
-@table
-def prefixes():
-    rows = results("prefixes", "job").rename(lambda job: job.replace("1 pairs", "One pair"))
-    orders = {"`order=None`": rows[rows["order"].isna()], "`order=4`": rows[rows["order"] == 4]}
-    each = [slashed(own, "Job", (heading, "grid / last corner", ".1f")) for heading, own in orders.items()]
-    return pd.concat(each, axis=1)
 
 
 @table
@@ -391,22 +365,10 @@ def fading():
 
 
 @table
-def matern_accuracy():
-    error = ("Largest error against mpmath", "largest error, relative above 1", ".1e")
-    return columns(results("matern_accuracy", "of"), "Of", error)
-
-
-@table
 def matern_speed():
     specs = ("ms", "ms", ".1f"), ("With gradients", "ms with gradients", ".0f")
     rival = ("Times faster than scikit-learn", "scikit-learn's time over ours", ".0f")
     return columns(results("matern_speed", "job"), "Job", *specs, rival)
-
-
-@table
-def sampling():
-    rows = results("sampling", "a million points of").rename(lambda name: name[0].upper() + name[1:])
-    return columns(rows, "A million points of", ("Seconds", "seconds", ".2f"))
 
 
 @table
@@ -419,34 +381,6 @@ def hurst():
         ("Coverage of ±1.96 standard errors", "95 % coverage", ".1%"),
         ("Misread without `kind`", "misread", ".0%"),
         ("With no warning", "with no warning", ".1%"),
-    )
-
-
-@table
-def hurst_misfits():
-    refused = ("Refused, and rightly named", "rightly named", ".0%")
-    unchecked = ("Median H with `check=False`", "H with check=False", ".2f")
-    return columns(results("hurst_misfits", "changed by").rename(str.capitalize), "Changed by", refused, unchecked)
-
-
-@table
-def mmd_test():
-    rows = results("mmd_test", "H", "standardised")
-    rows.index = [pair + ", each path standardised" * standardised for pair, standardised in rows.index]
-    return columns(rows, "Hurst exponents", ("Rejected", "rejected", ".1%"), ("Trials", "trials", ",d"))
-
-
-@table
-def gpu_instructions():
-    rows = results("gpu_instructions", "pass", "card")
-    rows.index = [f"{name.capitalize()}, {card}" for name, card in rows.index]
-    return columns(
-        rows,
-        "Pass and card",
-        ("Instructions for a cell, at the best length", "at best", ".0f"),
-        ("At the worst", "at worst", ".0f"),
-        ("The worst length", "worst length", "d"),
-        ("Worst over best", "worst over best", ".2f"),
     )
 
 
