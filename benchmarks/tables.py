@@ -5,8 +5,8 @@ import re
 from functools import partial
 from pathlib import Path
 
-import numpy as np
 import pandas as pd
+from scipy.stats import gmean
 
 ROOT = Path(__file__).parents[1]
 TABLE = re.compile(r"^<!-- table: (\w+) -->\n\n(?:\|.*\n)*", re.MULTILINE)
@@ -254,11 +254,11 @@ def optimisation_regret():
 def optimisation_parts():
     def ratios(task):
         regrets = results(f"optimisation_{task}_parts", "problem", "method")["geometric_mean"].unstack(sort=False)
-        logarithms = np.log(regrets)
-        return np.exp(logarithms.drop(columns="gpsig").sub(logarithms["gpsig"], axis=0).mean())
+        each = regrets.drop(columns="gpsig").div(regrets["gpsig"], axis=0)
+        return shown(each.apply(gmean), ".2f") + " / " + shown(each.median(), ".2f")
 
-    rows = pd.DataFrame({"With noise": ratios("noise"), "Without": ratios("regret")}).rename(str.capitalize)
-    return shown(rows, ".2f").rename_axis("Change")
+    rows = pd.DataFrame({"With noise": ratios("noise"), "Without": ratios("regret")}).fillna("")
+    return rows.rename(str.capitalize).rename_axis("Change")
 
 
 @table

@@ -46,15 +46,20 @@ HOLDERS = {
 
 
 @pytest.mark.parametrize("name", HOLDERS)
-def test_compiling_changes_nothing_and_tracing_is_refused(name):
+def test_compiling_changes_nothing(name):
     module = HOLDERS[name]()
     compiled = torch.compile(module, backend="eager")
     for rows in (ROWS[:3].clone().requires_grad_(), ROWS[3:7].clone().requires_grad_()):
         values, expected = compiled(rows), module(rows)
         assert_close(values, expected)
         assert_close(*(torch.autograd.grad(each.sum(), rows) for each in (values, expected)))
+
+
+@pytest.mark.skipif(not hasattr(torch.jit, "trace"), reason="this Torch has no tracer")
+@pytest.mark.parametrize("name", HOLDERS)
+def test_tracing_is_refused(name):
     with pytest.raises(RuntimeError, match="trace cannot record"):
-        torch.jit.trace(module, ROWS[:3])
+        torch.jit.trace(HOLDERS[name](), ROWS[:3])
 
 
 @pytest.mark.parametrize("function", [gpsig.signature_kernel, gpsig.signature_gram, gpsig.signature_mmd])

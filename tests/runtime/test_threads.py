@@ -19,6 +19,9 @@ threading.Thread(target=solve).start()
 """
 
 
+@pytest.mark.skipif(
+    (3, 12) <= sys.version_info < (3, 12, 3), reason="these start no thread once the main one has ended"
+)
 def test_a_thread_that_outlives_the_main_one_loads_the_solver_and_runs_it():
     result = subprocess.run([sys.executable, "-c", OUTLIVING], capture_output=True, text=True)
     assert result.stdout, result.stderr
