@@ -135,8 +135,8 @@ def refuse_unknown(given: Sequence[Hashable], known: Sequence[str], noun: str, c
 # Files and their cells
 
 
-def read_sheet(source: Any, numbers: Sequence[str]) -> pd.DataFrame:
-    """The table without stray spaces in its names, or empty rows, and with numbers in the path's and these columns."""
+def read_sheet(source: Any) -> pd.DataFrame:
+    """The table without stray spaces in its names, and without empty rows."""
     table = _read_file(Path(source).expanduser()) if isinstance(source, str | os.PathLike) else as_pandas(source)
     _refuse_other_separator(table.columns)
     table = table.rename(columns=lambda name: name.strip() if isinstance(name, str) else name)
@@ -144,9 +144,18 @@ def read_sheet(source: Any, numbers: Sequence[str]) -> pd.DataFrame:
         raise ValueError(f"The table repeats the column {table.columns[table.columns.duplicated()][0]!r}. Keep one.")
     is_empty = table.map(is_blank)
     is_spare = is_empty.all() & table.columns.astype(str).str.startswith("Unnamed: ")
-    table = table.loc[~is_empty.all(axis=1), ~is_spare]
-    holds_text = [name for name in table if table[name].dtype.kind == "O" and (name in numbers or _is_step(name))]
-    return table.assign(**{name: [_number(cell, name) for cell in table[name]] for name in holds_text})
+    return table.loc[~is_empty.all(axis=1), ~is_spare]
+
+
+def with_numbers(table: pd.DataFrame, names: Sequence[str]) -> pd.DataFrame:
+    """The table with numbers for the text in these columns, and in its paths'."""
+    ids = Ids.from_index(table.index, "wide")
+    columns = {
+        name: [_number(cell, name, ids.name(row)) for row, cell in enumerate(table[name])]
+        for name in table
+        if table[name].dtype.kind == "O" and (name in names or _is_step(name))
+    }
+    return table.assign(**columns)
 
 
 def _read_file(file: Path) -> pd.DataFrame:
@@ -168,7 +177,7 @@ def _refuse_other_separator(columns: pd.Index) -> None:
             )
 
 
-def _number(cell: Any, column: str) -> Any:
+def _number(cell: Any, column: str, path: str) -> Any:
     if not isinstance(cell, str):
         return cell
     if cell.strip().lower() in ("", *NO_NUMBER):
@@ -177,7 +186,8 @@ def _number(cell: Any, column: str) -> Any:
         return float(cell)
     except ValueError:
         raise ValueError(
-            f"The column {column!r} holds {cell!r}. Give a number with a point for its decimals, or leave it blank."
+            f"The column {column!r} holds {cell!r} for path {path}. Give a number with a point for its decimals, or "
+            "leave it blank."
         ) from None
 
 

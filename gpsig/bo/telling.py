@@ -29,6 +29,7 @@ from gpsig.bo.tables import (
     read_records,
     read_sheet,
     refuse_unknown,
+    with_numbers,
 )
 from gpsig.bo.trials import CANCELLED, CLOSE, DONE, FAILED, PENDING, SAME, STATUSES, Entry, Trials, distances
 from gpsig.data.arrays import as_array, as_pandas, is_frame
@@ -115,7 +116,7 @@ def _read_table(trials: Trials, table: Any) -> tuple[ParsedPaths, list[Record]]:
         if not holds_names(table, [number]):
             raise TypeError("Give the paths' results too, or None for a failure. Only a table can be told by itself.")
         table = pd.DataFrame(read_records(table, [number], NO_IDS, "results"))
-    table = read_sheet(table, numbers=[*trials.goals.names, *trials.space.setting_codes.numeric_names])
+    table = read_sheet(table)
     others = other_columns(table)
     if number in table.index.names and number not in table:
         table = table.assign(**{number: table.index.get_level_values(number)})
@@ -126,10 +127,11 @@ def _read_table(trials: Trials, table: Any) -> tuple[ParsedPaths, list[Record]]:
             "the names must be on the first line. Otherwise give each row its number from `to_frame`, or give the "
             "paths and then their results."
         )
-    records = table[others].to_dict("records")
     if number in table:  # errors then name a row as the user does
         labels = enumerate(map(_label, table[number]), start=1)
         table.index = pd.Index([f"row {row}" if own is None else f"trial {own}" for row, own in labels])
+    table = with_numbers(table, [*trials.goals.names, *trials.space.setting_codes.numeric_names])
+    records = table[others].to_dict("records")
     if len(others) < table.shape[1]:
         return from_step_columns(table, trials.path_format), records
     return _recorded_plans(trials, records), records

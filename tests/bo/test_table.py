@@ -116,7 +116,7 @@ def test_a_number_is_enough(campaign):
         (lambda table: table.assign(**{"feed[0]": 2 - table["feed[0]"].round()}), "another plan"),
         (lambda table: table.assign(status="failed"), "has results, but its row says"),
         (lambda table: table.assign(status="running"), "status of path .* 'running'"),
-        (lambda table: table.assign(titre="1,5"), "'titre' holds '1,5'"),
+        (lambda table: table.assign(titre="1,5"), "'titre' holds '1,5' for path 'trial 0'"),
         (lambda table: table.assign(lot=1), r"Unknown name 'lot'.*notes=\["),
         (lambda table: table[["titre"]].rename(index={3: 60}), "no trial 60"),
         (lambda table: table.rename(index={6: 6.5}), "must be an integer"),
