@@ -254,10 +254,15 @@ def optimisation_regret():
 def optimisation_parts():
     def ratios(task):
         regrets = results(f"optimisation_{task}_parts", "problem", "method")["geometric_mean"].unstack(sort=False)
-        each = regrets.drop(columns="gpsig").div(regrets["gpsig"], axis=0)
+        return regrets.drop(columns="gpsig").div(regrets["gpsig"], axis=0)
+
+    def averages(task):
+        each = ratios(task)
         return shown(each.apply(gmean), ".2f") + " / " + shown(each.median(), ".2f")
 
-    rows = pd.DataFrame({"With noise": ratios("noise"), "Without": ratios("regret")}).fillna("")
+    laboratory = shown(ratios("laboratory").squeeze(), ".2f")
+    rows = pd.DataFrame({"With noise": averages("noise"), "Without": averages("regret"), "Laboratory": laboratory})
+    rows = rows.fillna("")
     return rows.rename(str.capitalize).rename_axis("Change")
 
 
